@@ -1,0 +1,1 @@
+"""What every op shares: dispatch, transforms, sharding and kernel launch. It knows no op."""

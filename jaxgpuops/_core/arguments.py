@@ -1,0 +1,147 @@
+"""What the public functions share: compilation, dtype rules and argument checks."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+FLOATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+
+
+def _frozen(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{op}: {name}={value} is traced, but it must be known at compile time. "
+            "Pass a Python value, or list it in jit's static_argnames."
+        )
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    return tuple(_frozen(op, name, v) for v in value) if isinstance(value, list | tuple) else value
+
+
+def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
+    """Jits a public function, so that an eager call runs its checks once for each signature."""
+
+    def decorate(function: F) -> F:
+        names = (*static, "implementation")
+        compiled = jax.jit(function, static_argnames=names)
+
+        @functools.wraps(function)
+        def call(*args: Any, **named: Any) -> Any:
+            try:
+                return compiled(*args, **named)
+            except ValueError as error:
+                if "Non-hashable static" not in str(error):
+                    raise
+            bound = inspect.signature(function).bind(*args, **named)
+            for name in bound.arguments.keys() & names:
+                bound.arguments[name] = _frozen(function.__name__, name, bound.arguments[name])
+            return compiled(*bound.args, **bound.kwargs)
+
+        return call  # type: ignore[return-value]
+
+    return decorate
+
+
+def wide(dtype: DTypeLike) -> np.dtype:
+    """The dtype that arithmetic on `dtype` is done in."""
+    dtype = jnp.dtype(dtype)
+    return jnp.dtype(jnp.float32) if dtype in FLOATS[1:3] else dtype
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return x.astype(wide(x.dtype))
+
+
+def is_float(dtype: DTypeLike) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def lowest(dtype: DTypeLike) -> Any:
+    """The identity of a maximum."""
+    return -np.inf if is_float(dtype) else int(jnp.iinfo(dtype).min)
+
+
+def promoted(op: str, *values: ArrayLike, integers: bool = False) -> np.dtype:
+    """The result's dtype by jnp's rules. Integers become floats unless `integers` is set."""
+    dtype = jnp.result_type(*values)
+    if jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_:
+        if not integers:
+            return jnp.dtype(jnp.float64 if dtype.itemsize == 8 else jnp.float32)
+        if jnp.issubdtype(dtype, jnp.bool_) or jnp.iinfo(dtype).bits >= 8:
+            return dtype
+    if dtype not in FLOATS:
+        raise TypeError(
+            f"{op}: dtype {dtype} is not supported. "
+            "Cast the input to float32, bfloat16, float16 or float64."
+        )
+    return dtype
+
+
+def as_real(op: str, value: ArrayLike, integers: bool = False) -> jax.Array:
+    """A float array; or with `integers`, a float or integer one."""
+    array = jnp.asarray(value)
+    dtype = promoted(op, array, integers=integers)
+    return array.astype(jnp.int32 if dtype == jnp.bool_ else dtype)
+
+
+def as_ids(op: str, name: str, value: ArrayLike) -> jax.Array:
+    ids = jnp.asarray(value)
+    if ids.size == 0:
+        return ids.astype(jnp.int32)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} has dtype {ids.dtype}. Cast it to an integer dtype.")
+    return ids
+
+
+def equals(ids: jax.Array, value: int | None) -> jax.Array:
+    """`ids == value`, where a value that the dtype cannot hold does not wrap around."""
+    limits = jnp.iinfo(ids.dtype)
+    if value is None or not limits.min <= value <= limits.max:
+        return jnp.zeros_like(ids, bool)
+    return ids == np.array(value, ids.dtype)
+
+
+def within(ids: jax.Array, count: int) -> jax.Array:
+    """`0 <= ids < count`, for any integer dtype."""
+    if count == 0:
+        return jnp.zeros_like(ids, bool)
+    return (ids >= 0) & (ids <= np.array(min(count - 1, jnp.iinfo(ids.dtype).max), ids.dtype))
+
+
+def one_of(op: str, name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{op}: {name}={value!r} is unknown. Pass one of {list(choices)}.")
+
+
+def as_axis(op: str, axis: Any, rank: int) -> int:
+    if not isinstance(axis, numbers.Integral) or not -rank <= int(axis) < rank:
+        remedy = f"Pass an integer from {-rank} to {rank - 1}." if rank else "Give it an axis."
+        raise ValueError(f"{op}: axis={axis!r} does not fit an input of rank {rank}. {remedy}")
+    return int(axis) % rank
+
+
+def as_axes(op: str, axis: Any, rank: int) -> tuple[int, ...]:
+    """Sorted axes from one axis, a tuple of them, or None for all."""
+    given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    found = sorted(as_axis(op, one, rank) for one in given)
+    if len(set(found)) != len(found):
+        raise ValueError(f"{op}: axis={axis!r} names an axis twice. Name each one once.")
+    return tuple(found)
+
+
+def same_shape(op: str, name: str, array: jax.Array, shape: tuple[int, ...], why: str) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{op}: {name} has shape {array.shape}. Pass shape {shape}: {why}.")
+
+
+def broadcastable(op: str, name: str, array: jax.Array, shape: tuple[int, ...]) -> None:
+    sizes = zip(array.shape[::-1], shape[::-1])
+    if array.ndim > len(shape) or any(n not in (1, full) for n, full in sizes):
+        raise ValueError(f"{op}: {name} has shape {array.shape}. Pass one that fits {shape}.")

@@ -1,0 +1,18 @@
+"""Every use of JAX's private parts."""
+
+from typing import Any
+
+from jax._src import dispatch
+from jax.extend.core import Primitive
+
+
+def lower_with_devices(primitive: Primitive) -> None:
+    """Gives a primitive's lowering the device list, which `custom_partitioning` needs."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def spans_automatic_mesh(context: Any) -> bool:
+    """Whether this lowering is for several devices of a named mesh, outside any shard_map."""
+    axis_context = context.module_context.axis_context
+    has_mesh = getattr(axis_context, "abstract_mesh", None) is not None
+    return has_mesh and axis_context.num_devices > 1

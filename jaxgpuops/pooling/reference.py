@@ -1,0 +1,194 @@
+"""Pooling in jnp, one spatial axis at a time."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core.arguments import is_float, lowest, wide, widen
+from jaxgpuops.pooling.geometry import Axis, Geometry, planes, with_spatial
+
+_MOST_UNROLLED = 8
+
+
+def _along(values: Any, dim: int) -> Any:
+    """Shapes a table so that its last axis lies along `dim`, which counts from the end."""
+    return values.reshape(values.shape + (1,) * (-dim - 1))
+
+
+def _is_unrolled(axis: Axis) -> bool:
+    return axis.window <= _MOST_UNROLLED and not axis.adaptive
+
+
+def _slices(x: jax.Array, axis: Axis, dim: int, fill: Any) -> list[jax.Array]:
+    """For each cell of the window, that cell of every window."""
+    padding = [(0, 0, 0)] * x.ndim
+    padding[dim] = (axis.before, axis.after, 0)
+    x = lax.pad(x, np.array(fill, x.dtype), padding)
+    reach = (axis.out - 1) * axis.stride + 1
+    firsts = range(0, axis.span, axis.dilation)
+    return [lax.slice_in_dim(x, i, i + reach, axis.stride, x.ndim + dim) for i in firsts]
+
+
+def _windows(x: jax.Array, axis: Axis, dim: int, fill: Any) -> jax.Array:
+    """Replaces axis `dim` by two: the window, and the cell in it."""
+    if axis.stride == axis.window == axis.span and axis.before == axis.after == 0:
+        return x.reshape(*x.shape[:dim], axis.out, axis.window, *x.shape[x.ndim + dim + 1 :])
+    cell = jnp.arange(axis.window)
+    positions = axis.starts()[:, None] + cell * axis.dilation
+    has_data = (positions >= 0) & (positions < axis.size) & (cell < axis.lengths()[:, None])
+    values = jnp.take(x, positions, axis=dim, mode="clip")
+    return jnp.where(_along(has_data, dim), values, np.array(fill, x.dtype))
+
+
+def _max_along(
+    x: jax.Array, place: jax.Array, axis: Axis, dim: int, inner_cells: int
+) -> tuple[jax.Array, jax.Array]:
+    """Pools one axis, carrying along each winner's place within the axes already pooled."""
+    first = _along(np.minimum(axis.cells_before(0), axis.window - 1), dim)
+    if _is_unrolled(axis):
+        values, places = _slices(x, axis, dim, lowest(x.dtype)), _slices(place, axis, dim, 0)
+        x, place = values[0], places[0]
+        for k in range(1, axis.window):
+            wins = ~(values[k] <= x) & (x == x)
+            if k <= first.max():
+                wins |= first == k
+            x = jnp.where(wins, values[k], x)
+            place = jnp.where(wins, places[k] + k * inner_cells, place)
+        return x, place
+    windows = _windows(x, axis, dim, lowest(x.dtype))
+    cell = jnp.maximum(jnp.argmax(windows, dim), first)
+
+    def winning(array: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(array, jnp.expand_dims(cell, dim), dim).squeeze(dim)
+
+    inner = winning(_windows(place, axis, dim, 0)) if inner_cells > 1 else 0
+    return winning(windows), (cell * inner_cells + inner).astype(place.dtype)
+
+
+def _blended(pooled: jax.Array, blend: jax.Array | None, alpha: float, beta: float) -> jax.Array:
+    pooled = pooled if alpha == 1 else alpha * widen(pooled)
+    return pooled if blend is None else pooled + beta * widen(blend)
+
+
+def max_pool(
+    x: jax.Array, blend: jax.Array | None, *, geometry: Geometry, alpha: float, beta: float
+) -> tuple[jax.Array, jax.Array]:
+    """The result, and each winner's place in its window."""
+    shape = geometry.pooled_shape(x.shape)
+    if x.size == 0:
+        return jnp.zeros(shape, x.dtype), jnp.zeros(shape, geometry.place_dtype)
+    pooled, place, inner_cells = x, jnp.zeros(x.shape, geometry.place_dtype), 1
+    # The last axis goes first, so that of equal maxima the first in row-major order wins.
+    for axis, dim in reversed(list(zip(geometry.axes, geometry.dims))):
+        pooled, place = _max_along(pooled, place, axis, dim, inner_cells)
+        inner_cells *= axis.window
+    return _blended(pooled, blend, alpha, beta).astype(x.dtype), place
+
+
+def flat_indices(place: jax.Array, geometry: Geometry) -> jax.Array:
+    """Places in windows as positions in the flattened spatial axes; -1 for padding."""
+    index, has_data, inner_cells = jnp.int32(0), jnp.bool_(True), geometry.cells
+    for axis, dim in zip(geometry.axes, geometry.dims):
+        inner_cells //= axis.window
+        cell = place.astype(jnp.int32) // inner_cells % axis.window
+        position = _along(axis.starts().astype(np.int32), dim) + cell * axis.dilation
+        index = index * axis.size + position
+        has_data &= (position >= 0) & (position < axis.size)
+    return jnp.where(has_data, index, -1)
+
+
+def blend_gradient(dy: jax.Array, blend: jax.Array | None, beta: float) -> jax.Array | None:
+    return None if blend is None else (beta * widen(dy)).astype(blend.dtype)
+
+
+def _at(array: jax.Array, index: jax.Array) -> Any:
+    """Indexes the middle axis of [batch, positions, channels]."""
+    batch, _, channels = jnp.indices(index.shape, sparse=True)
+    return array.at[batch, index, channels]
+
+
+def max_pool_backward(
+    dy: jax.Array,
+    outputs: tuple[None, jax.Array],
+    x: jax.Array,
+    blend: jax.Array | None,
+    *,
+    geometry: Geometry,
+    alpha: float,
+    beta: float,
+) -> tuple[jax.Array, jax.Array | None]:
+    small = planes(dy.shape, geometry.dims)
+    index = flat_indices(outputs[1], geometry).reshape(small)
+    dx = _at(jnp.zeros(planes(x.shape, geometry.dims), wide(x.dtype)), index).add(
+        alpha * widen(dy).reshape(small), mode="drop", wrap_negative_indices=False
+    )
+    return dx.reshape(x.shape).astype(x.dtype), blend_gradient(dy, blend, beta)
+
+
+def avg_pool(
+    x: jax.Array, blend: jax.Array | None, *, geometry: Geometry, alpha: float, beta: float
+) -> jax.Array:
+    if x.size == 0:
+        return jnp.zeros(geometry.pooled_shape(x.shape), x.dtype)
+    total, count = widen(x), np.ones((), wide(x.dtype))
+    settings = [(1, 1, (0, 0), 1)] * x.ndim
+    for axis, dim in zip(geometry.axes, geometry.dims):
+        if axis.adaptive or axis.is_global:
+            total = _windows(total, axis, dim, 0).sum(dim)
+        else:
+            settings[dim] = (axis.window, axis.stride, (axis.before, max(axis.after, 0)), axis.dilation)
+        counts = np.array(axis.window) if axis.counts_all else _along(axis.counts(), dim)
+        count = jnp.asarray(counts, total.dtype) * count
+    window, strides, padding, dilation = zip(*settings)
+    if any(setting != (1, 1, (0, 0), 1) for setting in settings):
+        total = lax.reduce_window(total, 0.0, lax.add, window, strides, padding, None, dilation)
+        total = lax.slice(total, (0,) * x.ndim, geometry.pooled_shape(x.shape))
+    return _blended(total / count, blend, alpha, beta).astype(x.dtype)
+
+
+def spoiled_value(dtype: np.dtype) -> Any:
+    return math.nan if is_float(dtype) else lowest(dtype)
+
+
+def surviving(index: jax.Array, owners: jax.Array, spoiled: jax.Array) -> jax.Array:
+    """The indices whose values reached the output, and -1 for the others."""
+    position = lax.broadcasted_iota(jnp.int32, index.shape, 1)
+    owner = _at(owners, index).get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return jnp.where((owner == position) & ~spoiled, index, -1)
+
+
+def max_unpool(
+    y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The result, and the indices whose values are in it."""
+    shape = with_spatial(y.shape, dims, sizes)
+    small, large = planes(y.shape, dims), planes(shape, dims)
+    index = indices.reshape(small)
+    spoiled = jnp.any((index < -1) | (index >= large[1]), axis=1, keepdims=True)
+    owners = _at(jnp.full(large, -1, jnp.int32), index).max(
+        lax.broadcasted_iota(jnp.int32, small, 1), mode="drop", wrap_negative_indices=False
+    )
+    kept = surviving(index, owners, spoiled)
+    out = _at(jnp.zeros(large, y.dtype), kept).add(
+        y.reshape(small), mode="drop", wrap_negative_indices=False
+    )
+    out = jnp.where(spoiled, np.array(spoiled_value(y.dtype), y.dtype), out)
+    return out.reshape(shape), kept.reshape(y.shape)
+
+
+def max_unpool_backward(
+    cotangent: jax.Array,
+    outputs: tuple[None, jax.Array],
+    y: jax.Array,
+    _indices: jax.Array,
+    *,
+    dims: range,
+    sizes: tuple[int, ...],
+) -> jax.Array:
+    cotangent = cotangent.reshape(planes(cotangent.shape, dims))
+    found = _at(cotangent, outputs[1].reshape(planes(y.shape, dims)))
+    return found.get(mode="fill", fill_value=0, wrap_negative_indices=False).reshape(y.shape)

@@ -1,0 +1,1 @@
+"""Device code. It knows nothing of JAX, and is imported as `jaxgpuops._kernels`."""

@@ -1,0 +1,41 @@
+"""Device functions that every family uses.
+
+Shapes are compile-time constants throughout, which is what lets Triton use 16-byte accesses.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def program(HUGE: tl.constexpr) -> tl.tensor:
+    """This program's number, in a type wide enough for the offsets computed from it."""
+    return tl.program_id(0).to(tl.int64 if HUGE else tl.int32)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """Half precision to float32; other types as they are."""
+    if x.dtype == tl.float16 or x.dtype == tl.bfloat16:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, value.to(pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def beats(value: tl.tensor, best: tl.tensor) -> tl.tensor:
+    """Whether `value` replaces an earlier maximum: NaN beats every number, and ties do not."""
+    return ~(value <= best) & (best == best)
+
+
+@triton.jit
+def put(items: tl.tuple, INDEX: tl.constexpr, item: tl.tensor) -> tl.tuple:
+    """A tuple with one item replaced."""
+    result = ()
+    for i in tl.static_range(len(items)):
+        result = result + ((item if i == INDEX else items[i]),)
+    return result
