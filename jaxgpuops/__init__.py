@@ -1,6 +1,82 @@
 """Fast, deterministic ops for JAX, on Triton kernels."""
 
+from jaxgpuops import extend, primitives, sparse
 from jaxgpuops._core.table import use_implementation
+from jaxgpuops.activations import (
+    elu,
+    gated,
+    gelu,
+    leaky_relu,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+    swish,
+    tanh,
+)
+from jaxgpuops.losses.categorical import cross_entropy
+from jaxgpuops.losses.linear import linear_cross_entropy
+from jaxgpuops.losses.pointwise import (
+    binary_cross_entropy,
+    l2_loss,
+    multiclass_cross_entropy,
+    sigmoid_binary_cross_entropy,
+    squared_error,
+)
 from jaxgpuops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool, max_unpool
+from jaxgpuops.segments.embeddings import embedding_bag, embedding_lookup
+from jaxgpuops.segments.reductions import (
+    segment_argmax,
+    segment_logmeanexp,
+    segment_logsumexp,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_softmax,
+    segment_sum,
+)
+from jaxgpuops.softmaxes import log_softmax, logsumexp, softmax
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "elu",
+    "embedding_bag",
+    "embedding_lookup",
+    "extend",
+    "gated",
+    "gelu",
+    "l2_loss",
+    "leaky_relu",
+    "linear_cross_entropy",
+    "log_softmax",
+    "logsumexp",
+    "max_pool",
+    "max_unpool",
+    "multiclass_cross_entropy",
+    "primitives",
+    "relu",
+    "segment_argmax",
+    "segment_logmeanexp",
+    "segment_logsumexp",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_softmax",
+    "segment_sum",
+    "sigmoid",
+    "sigmoid_binary_cross_entropy",
+    "silu",
+    "softmax",
+    "softplus",
+    "sparse",
+    "squared_error",
+    "swish",
+    "tanh",
+    "use_implementation",
+]

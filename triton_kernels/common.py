@@ -39,3 +39,38 @@ def put(items: tl.tuple, INDEX: tl.constexpr, item: tl.tensor) -> tl.tuple:
     for i in tl.static_range(len(items)):
         result = result + ((item if i == INDEX else items[i]),)
     return result
+
+
+@triton.jit
+def strided(index: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
+    """The offset of a flat index in an array, from `tiling.terms`."""
+    offset = 0
+    for i in tl.static_range(0, len(TERMS), 3):
+        if TERMS[i + 1] == 0:
+            offset += index // TERMS[i] * TERMS[i + 2]
+        else:
+            offset += index // TERMS[i] % TERMS[i + 1] * TERMS[i + 2]
+    return offset
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Unlike Triton's default, keeps NaN."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
+def shift(peak: tl.tensor) -> tl.tensor:
+    """What to subtract before `exp`: the maximum, unless that would give inf - inf."""
+    return tl.where(is_finite(peak), peak, 0)
+
+
+@triton.jit
+def times(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """A product in which a zero weight cancels anything, even inf and NaN."""
+    return tl.where(weight == 0, 0, weight * value)

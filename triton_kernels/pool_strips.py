@@ -28,7 +28,9 @@ def _columns(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _tile(columns: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+def _tile(
+    columns: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
     """The inverse of `_columns`, for COUNT columns that lie STEP apart."""
     if COUNT == 1:
         return columns[FIRST]

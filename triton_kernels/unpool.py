@@ -15,7 +15,13 @@ def _elements(
     BATCH: tl.constexpr, SIZE: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, HUGE: tl.constexpr
 ) -> tl.tuple:
     offsets = program(HUGE) * TILE + tl.arange(0, TILE)
-    return offsets, offsets < BATCH * SIZE * C, offsets // C // SIZE, offsets // C % SIZE, offsets % C
+    return (
+        offsets,
+        offsets < BATCH * SIZE * C,
+        offsets // C // SIZE,
+        offsets // C % SIZE,
+        offsets % C,
+    )
 
 
 @triton.jit

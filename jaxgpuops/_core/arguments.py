@@ -68,6 +68,13 @@ def lowest(dtype: DTypeLike) -> Any:
     return -np.inf if is_float(dtype) else int(jnp.iinfo(dtype).min)
 
 
+def spoiled_value(dtype: DTypeLike) -> Any:
+    """What a bad value at run time gives: NaN, or the integer that lies farthest from 0."""
+    if is_float(dtype):
+        return np.nan
+    return int(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max)
+
+
 def promoted(op: str, *values: ArrayLike, integers: bool = False) -> np.dtype:
     """The result's dtype by jnp's rules. Integers become floats unless `integers` is set."""
     dtype = jnp.result_type(*values)

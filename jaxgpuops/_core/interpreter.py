@@ -132,6 +132,12 @@ def _libdevice(function: Callable[..., Any], x: Any, *rest: Any) -> Any:
     return tl.tensor(TensorHandle(data.astype(x.handle.data.dtype), x.dtype), x.type)
 
 
+def _with_constant(constant: Any, operator: Callable[..., Any], other: Any) -> Any:
+    """`constant * tensor` and the like are tensors, as they are when compiled."""
+    result = operator(constant, other)
+    return result.value if isinstance(other, tl.tensor) else result
+
+
 @functools.cache
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return interpreter.FunctionRewriter(function).rewrite_ast()
@@ -153,9 +159,14 @@ def _patched(memory: _Memory) -> Iterator[None]:
             for name, member in vars(tl.tensor).items()
             if isinstance(member, triton.JITFunction)
         }
+        operators = {
+            name: functools.partialmethod(_with_constant, getattr(tl.constexpr, name))
+            for name in ("__add__", "__sub__", "__mul__", "__truediv__", "__floordiv__")
+        }
         for target, replacements in (
             (triton.JITFunction, {"__call__": _call}),
             (tl.tensor, methods),
+            (tl.constexpr, operators),
             (interpreter, {"_get_np_dtype": _numpy_type}),
             (libdevice, {k: functools.partial(_libdevice, f) for k, f in _LIBDEVICE.items()}),
             (
@@ -199,3 +210,8 @@ def run(
             builder.set_grid_idx(x, y, z)
             kernel(**arguments)
     return [memory.arrays[name].copy() for name in outputs]
+
+
+def pointer_name(dtype: np.dtype) -> str:
+    """How a kernel's signature spells a pointer to `dtype`."""
+    return "*" + triton._utils.canonicalize_dtype(dtype.name)

@@ -1,6 +1,7 @@
 """Launches a Triton kernel, on the GPU or in the interpreter, with or without vmap."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import linecache
@@ -17,15 +18,16 @@ from jax.interpreters import batching, mlir
 type Tuning = tuple[tuple[str, int], ...]
 
 # CUDA 12's assembler refuses the PTX version that Triton would choose.
-_COMPILER_OPTIONS = {"ptx_version": 87, "enable_fp_fusion": True}
+COMPILER_OPTIONS = {"ptx_version": 87, "enable_fp_fusion": True}
 _MAX_GRID_Y = 65_535
 
 # The interpreter patches triton.language while it runs, so nothing may compile meanwhile.
-_triton_lock = threading.RLock()
+triton_lock = threading.RLock()
 _interpreting = jax.make_user_context(default_value=False)
 _tuning = jax.make_user_context(default_value=())
 # Every setting that a plan has asked for, with its latest value. The sweep starts from these.
 settings_seen: dict[str, int] = {}
+_recording: contextvars.ContextVar[list["Record"] | None] = contextvars.ContextVar("", default=None)
 
 
 def tuning(overrides: Mapping[str, int]) -> contextlib.AbstractContextManager[Any]:
@@ -58,6 +60,29 @@ class InPlace:
     """
 
     array: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A launch as Triton gets it."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    warps: int
+    stages: int
+    arrays: dict[str, Any]
+    constants: dict[str, Any]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Record]]:
+    """Collects the launches that are lowered in a block."""
+    records: list[Record] = []
+    token = _recording.set(records)
+    try:
+        yield records
+    finally:
+        _recording.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,11 +233,14 @@ def _run(*arrays: jax.Array, spec: _Launch) -> list[jax.Array]:
     constants = {p.name: p.default for p in spec.kernel.params if p.has_default}
     constants = {k: v for k, v in constants.items() if k not in inputs | outputs}
     constants |= dict(spec.constants)
+    if (records := _recording.get()) is not None:
+        types = {name: jax.typeof(a) for name, a in inputs.items()} | outputs
+        records.append(Record(kernel, grid, spec.warps, spec.stages, types, constants))
     if spec.interpret:
         from jaxgpuops._core import interpreter
 
         def callback(*values: Any) -> list[Any]:
-            with _triton_lock:
+            with triton_lock:
                 return interpreter.run(kernel, grid, dict(zip(inputs, values)), outputs, constants)
 
         return jax.pure_callback(callback, list(outputs.values()), *arrays)
@@ -228,7 +256,7 @@ def _run(*arrays: jax.Array, spec: _Launch) -> list[jax.Array]:
         out_type=list(fresh.values()),
         num_warps=spec.warps,
         num_stages=spec.stages,
-        backend_options=_COMPILER_OPTIONS,
+        backend_options=COMPILER_OPTIONS,
         **(inputs | refs | constants),
     )
     values = dict(zip(fresh, results)) | {name: jax.freeze(ref) for name, ref in refs.items()}
@@ -236,8 +264,8 @@ def _run(*arrays: jax.Array, spec: _Launch) -> list[jax.Array]:
 
 
 def _lower(context: Any, *values: Any, spec: _Launch) -> Any:
-    with _triton_lock:
-        return mlir.lower_fun(_run)(context, *values, spec=spec)
+    with triton_lock:
+        return mlir.lower_fun(functools.partial(_run, spec=spec))(context, *values)
 
 
 batching.primitive_batchers[_launch] = _vmap

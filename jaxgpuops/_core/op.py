@@ -14,8 +14,9 @@ from jaxgpuops._core import axes as axes_lib
 from jaxgpuops._core import launch, primitive, sharding, table
 from jaxgpuops._core.call import Call, keep, restore
 
-# The positions of the arguments, and of the outputs, that the backward pass reads.
-type Saved = tuple[Collection[int], Collection[int]]
+# The positions of the arguments, and of the outputs, that the backward pass reads. Or, from an
+# argument's position to that of the output that already is its gradient.
+type Saved = tuple[Collection[int], Collection[int]] | dict[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,9 @@ def define_op(
       reference_backward: Like `backward`, in jnp. If omitted, JAX derives it from `reference`.
       saves: The positions of the arguments and of the outputs that the backward pass reads, as
         two collections; or a function `saves(wanted, **static)` that returns them. By default,
-        all. An argument that is not saved arrives as zeros, and an output as None.
+        all. An argument that is not saved arrives as zeros, and an output as None. If the result
+        is a scalar and `forward` also returns the gradients, give a dict from each wanted
+        argument's position to its gradient's: the backward rule then only scales them.
     """
     table.register(table.REFERENCE, name, reference, reference_backward)
     if forward is not None:
@@ -114,6 +117,7 @@ class _Needs:
 
     wanted: tuple[bool, ...]
     types: tuple[Any, ...]
+    ready: tuple[int | None, ...] | None  # for each argument, the output that is its gradient
 
 
 def _forward_rule(op: Op, call: Call, *primals: Any) -> tuple[list[jax.Array], Any]:
@@ -121,28 +125,31 @@ def _forward_rule(op: Op, call: Call, *primals: Any) -> tuple[list[jax.Array], A
     moving = [p.perturbed and jnp.issubdtype(p.value.dtype, jnp.inexact) for p in primals]
     wanted = tuple(map(bool, restore(moving, call.present)))
     saves = op.saves(wanted, **dict(call.static)) if callable(op.saves) else op.saves
+    ready = None
+    if isinstance(saves, dict):
+        ready = tuple(saves[i] if is_wanted else None for i, is_wanted in enumerate(wanted))
+        saves = (), [i for i in ready if i is not None]
     saved_args, saved_outputs = saves or (range(len(wanted)), range(len(call.wanted)))
     computed = tuple(shown or i in saved_outputs for i, shown in enumerate(call.wanted))
     outputs = restore(primitive.bind(dataclasses.replace(call, wanted=computed), *arrays), computed)
     args = restore(arrays, call.present)
     return keep(outputs, call.wanted), (
-        _Needs(wanted, tuple(None if a is None else jax.typeof(a) for a in args)),
+        _Needs(wanted, tuple(None if a is None else jax.typeof(a) for a in args), ready),
         [output if i in saved_outputs else None for i, output in enumerate(outputs)],
         [arg if i in saved_args else None for i, arg in enumerate(args)],
     )
 
 
-def _backward_rule(_op: Op, call: Call, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-    needs, outputs, args = saved
-    if isinstance(cotangents[0], SymbolicZero) or not any(needs.wanted):
-        return (None,) * sum(call.present)
+def _backward_pass(
+    call: Call, needs: _Needs, cotangent: jax.Array, outputs: Sequence[Any], args: Sequence[Any]
+) -> list[Any]:
     # Zeros stand in for what was not saved. They carry its shape through vmap and sharding, and
     # XLA drops them because nothing reads them.
     args = [
         ad.zeros_like_aval(type_) if arg is None and type_ is not None else arg
         for arg, type_ in zip(args, needs.types)
     ]
-    inputs = [cotangents[0], *outputs, *args]
+    inputs = [cotangent, *outputs, *args]
     present = tuple(a is not None for a in inputs)
     backward = dataclasses.replace(
         call,
@@ -151,7 +158,20 @@ def _backward_rule(_op: Op, call: Call, saved: Any, cotangents: Sequence[Any]) -
         present=present,
         wanted=needs.wanted,
     )
-    gradients = restore(primitive.bind(backward, *keep(inputs, present)), needs.wanted)
+    return restore(primitive.bind(backward, *keep(inputs, present)), needs.wanted)
+
+
+def _backward_rule(_op: Op, call: Call, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    needs, outputs, args = saved
+    if isinstance(cotangents[0], SymbolicZero) or not any(needs.wanted):
+        return (None,) * sum(call.present)
+    if needs.ready is None:
+        gradients = _backward_pass(call, needs, cotangents[0], outputs, args)
+    else:
+        gradients = [
+            None if i is None else (cotangents[0] * outputs[i]).astype(type_.dtype)
+            for i, type_ in zip(needs.ready, needs.types)
+        ]
     gradients = [
         jax.reshard(g, type_.sharding) if g is not None and type_.sharding.mesh.explicit_axes else g
         for g, type_ in zip(gradients, needs.types)

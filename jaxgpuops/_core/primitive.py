@@ -121,7 +121,9 @@ def _backend(call: Call, for_cuda: bool) -> str:
             "implementation='interpret' to run the kernels on the CPU, or leave it out."
         )
     if problem:
-        raise RuntimeError(f"{call.op}: cannot use implementation={call.implementation!r}: {problem}")
+        raise RuntimeError(
+            f"{call.op}: cannot use implementation={call.implementation!r}: {problem}"
+        )
     return call.implementation
 
 

@@ -136,3 +136,9 @@ def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         lax.pcast(a, tuple(sorted(union - own)), to="varying") if union - own else a
         for a, own in zip(arrays, varying)
     ]
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """The array whole on every device, for jnp code that an explicit mesh would refuse to split."""
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.reshard(array, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else array

@@ -29,6 +29,11 @@ class Entry:
         return pkgutil.resolve_name(source) if isinstance(source, str) else source
 
 
+def deferred(source: str) -> Callable[..., Any]:
+    """The function at "module:name", imported when it is first called."""
+    return lambda *args, **named: pkgutil.resolve_name(source)(*args, **named)
+
+
 _entries: dict[tuple[str, str], Entry] = {}
 _default = jax.make_user_context(default_value=None)
 

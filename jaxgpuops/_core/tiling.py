@@ -1,6 +1,7 @@
 """Arithmetic for launch plans."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -47,3 +48,33 @@ def is_huge(*sizes: int) -> bool:
 
 def like(array: Any, dtype: DTypeLike | None = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype if dtype is None else dtype)
+
+
+def strides(shape: Sequence[int], rank: int) -> list[int]:
+    """Row-major strides of an array that is broadcast to `rank` axes."""
+    own = [math.prod(shape[i + 1 :]) * (size != 1) for i, size in enumerate(shape)]
+    return [0] * (rank - len(shape)) + own
+
+
+def collapse(
+    shape: Sequence[int], layouts: Sequence[Sequence[int]]
+) -> tuple[list[int], list[list[int]]]:
+    """Drops axes of size 1, and merges neighbours that every array's strides treat as one."""
+    sizes: list[int] = []
+    columns: list[Sequence[int]] = []
+    for size, *column in zip(shape, *layouts):
+        if size == 1:
+            continue
+        if sizes and all(outer == inner * size for outer, inner in zip(columns[-1], column)):
+            size *= sizes.pop()
+            columns.pop()
+        sizes.append(size)
+        columns.append(column)
+    return sizes, [[column[i] for column in columns] for i in range(len(layouts))]
+
+
+def terms(shape: Sequence[int], layout: Sequence[int]) -> tuple[int, ...]:
+    """(divisor, modulus or 0, stride) for each axis, flattened, to turn an index into an offset."""
+    sizes, (merged,) = collapse(shape, [layout])
+    triples = [(math.prod(sizes[i + 1 :]), sizes[i] * (i > 0), s) for i, s in enumerate(merged)]
+    return tuple(number for triple in triples if triple[2] for number in triple)

@@ -56,9 +56,12 @@ def compiler_problem() -> str | None:
     return None
 
 
+def has_nvidia_gpu() -> bool:
+    return "cuda" in jax.local_devices()[0].client.platform_version.lower()
+
+
 def compute_capability() -> int:
     """That of this process's NVIDIA GPU (90 for 9.0). Without one, an H100's."""
-    device = jax.local_devices()[0]
-    if "NVIDIA" in device.device_kind or "Tesla" in device.device_kind:
-        return int(device.compute_capability.replace(".", ""))
+    if has_nvidia_gpu():
+        return int(jax.local_devices()[0].compute_capability.replace(".", ""))
     return 90

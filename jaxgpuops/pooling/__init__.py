@@ -172,7 +172,15 @@ def avg_pool(
     name = "avg_pool"
     x = arguments.as_real(name, x)
     geometry = geometries.regular(
-        name, x.shape, window_shape, strides, padding, layout, dilation, ceil_mode, count_include_pad
+        name,
+        x.shape,
+        window_shape,
+        strides,
+        padding,
+        layout,
+        dilation,
+        ceil_mode,
+        count_include_pad,
     )
     return _pool(name, _avg_pool, x, geometry, implementation, False, alpha, beta, blend)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import tiling
-from jaxgpuops._core.arguments import lowest
+from jaxgpuops._core.arguments import lowest, spoiled_value
 from jaxgpuops._core.launch import InPlace, launch, setting
 from jaxgpuops._core.tiling import cdiv, ceil_pow2, floor_pow2, like
 from jaxgpuops._kernels import pool_loops, pool_strips, unpool
@@ -35,7 +35,9 @@ class Pool:
     huge: bool
 
     @classmethod
-    def of(cls, x: jax.Array, geometry: Geometry, is_max: bool, alpha: float, beta: float) -> "Pool":
+    def of(
+        cls, x: jax.Array, geometry: Geometry, is_max: bool, alpha: float, beta: float
+    ) -> "Pool":
         axes = list(geometry.axes)
         while len(axes) > 1 and all(a.is_global and a.counts_all for a in axes[-2:]):
             axes[-2:] = [global_axis(axes[-2].size * axes[-1].size)]
@@ -92,7 +94,9 @@ def _run_length(pool: Pool, dtype: Any) -> int:
 def _vectors(pool: Pool, dtype: Any, loaded: tuple[int, int], stored: int) -> dict[str, int]:
     if pool.channels > 1:
         return dict(LOAD_VECTOR=1, STORE_VECTOR=1)
-    return dict(LOAD_VECTOR=tiling.vector(dtype, *loaded), STORE_VECTOR=tiling.vector(dtype, stored))
+    return dict(
+        LOAD_VECTOR=tiling.vector(dtype, *loaded), STORE_VECTOR=tiling.vector(dtype, stored)
+    )
 
 
 def _forward(
@@ -202,7 +206,7 @@ def max_unpool(
         owners=InPlace(jnp.full(large, -1, jnp.int32)),
         spoiled=InPlace(jnp.zeros((small[0], 1, small[2]), jnp.int8)),
     )
-    spoiled = reference.spoiled_value(y.dtype)
+    spoiled = spoiled_value(y.dtype)
     results = _unpool_launch(
         unpool.unpool_forward, out.size, small, large, y=y, out=out, SPOILED=spoiled, **claims
     )

@@ -1,6 +1,5 @@
 """Pooling in jnp, one spatial axis at a time."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core.arguments import is_float, lowest, wide, widen
+from jaxgpuops._core.arguments import lowest, spoiled_value, wide, widen
 from jaxgpuops.pooling.geometry import Axis, Geometry, planes, with_spatial
 
 _MOST_UNROLLED = 8
@@ -140,7 +139,12 @@ def avg_pool(
         if axis.adaptive or axis.is_global:
             total = _windows(total, axis, dim, 0).sum(dim)
         else:
-            settings[dim] = (axis.window, axis.stride, (axis.before, max(axis.after, 0)), axis.dilation)
+            settings[dim] = (
+                axis.window,
+                axis.stride,
+                (axis.before, max(axis.after, 0)),
+                axis.dilation,
+            )
         counts = np.array(axis.window) if axis.counts_all else _along(axis.counts(), dim)
         count = jnp.asarray(counts, total.dtype) * count
     window, strides, padding, dilation = zip(*settings)
@@ -148,10 +152,6 @@ def avg_pool(
         total = lax.reduce_window(total, 0.0, lax.add, window, strides, padding, None, dilation)
         total = lax.slice(total, (0,) * x.ndim, geometry.pooled_shape(x.shape))
     return _blended(total / count, blend, alpha, beta).astype(x.dtype)
-
-
-def spoiled_value(dtype: np.dtype) -> Any:
-    return math.nan if is_float(dtype) else lowest(dtype)
 
 
 def surviving(index: jax.Array, owners: jax.Array, spoiled: jax.Array) -> jax.Array:

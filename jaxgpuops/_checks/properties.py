@@ -1,0 +1,146 @@
+"""What every op promises, as checks of a function of arrays against its own `"xla"` form."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType
+
+from jaxgpuops._checks import compiling
+from jaxgpuops._checks.comparing import assert_close, tolerance, with_gradients
+from jaxgpuops._core.arguments import is_float, widen
+from jaxgpuops._core.table import REFERENCE, use_implementation
+
+type Function = Callable[..., Any]
+
+
+def _run(implementation: str | None, function: Function, *args: Any) -> Any:
+    with use_implementation(implementation):
+        return jax.block_until_ready(jax.jit(function)(*args))
+
+
+def _agrees(
+    implementation: str | None,
+    function: Function,
+    args: Sequence[Any],
+    other: Function | None = None,
+) -> None:
+    expected = _run(REFERENCE, other or function, *args)
+    assert_close(_run(implementation, function, *args), expected, tolerance(args, expected))
+
+
+def values(function: Function, args: Sequence[Any], implementation: str | None) -> None:
+    """Eager calls, `eval_shape`, and the same bits twice."""
+    expected = _run(REFERENCE, function, *args)
+    with use_implementation(implementation):
+        first, second, types = function(*args), function(*args), jax.eval_shape(function, *args)
+    assert_close(first, expected, tolerance(args, expected))
+    for one, two, type_ in zip(*map(jax.tree.leaves, (first, second, types))):
+        np.testing.assert_equal((one.shape, one.dtype), (type_.shape, type_.dtype))
+        np.testing.assert_equal(np.asarray(one).tobytes(), np.asarray(two).tobytes())
+
+
+def gradients(function: Function, args: Sequence[Any], implementation: str | None) -> None:
+    _agrees(implementation, with_gradients(function), args)
+
+
+def _stacked(array: Any, axis: int) -> np.ndarray:
+    """Three different examples. Ids keep their values, and so stay valid."""
+    array = np.asarray(array)
+    if is_float(array.dtype):
+        return np.stack([array, np.flip(array), np.roll(array, 1)], axis)
+    return np.stack([array] * 3, axis)
+
+
+def vmap(function: Function, args: Sequence[Any], implementation: str | None) -> None:
+    """Over all arguments and over each alone, outside `grad` and inside it."""
+    count = len(args)
+    alone = [[-1 if i == j else None for i in range(count)] for j in range(count) if count > 1]
+    for axes in [[0] * count, *alone] if count else []:
+        stacks = [a if axis is None else _stacked(a, axis) for a, axis in zip(args, axes)]
+
+        def looped(inner: Function, axes: Sequence[int | None] = axes) -> Function:
+            def at(i: jax.Array, arrays: Sequence[Any]) -> Any:
+                return inner(*[a if d is None else jnp.take(a, i, d) for a, d in zip(arrays, axes)])
+
+            return lambda *arrays: lax.map(lambda i: at(i, arrays), jnp.arange(3))
+
+        def orders(mapper: Callable[[Function], Function]) -> Function:
+            outside, inside = mapper(with_gradients(function)), with_gradients(mapper(function))
+            return lambda *arrays: (outside(*arrays), inside(*arrays))
+
+        mapped = orders(lambda inner, axes=axes: jax.vmap(inner, tuple(axes)))  # type: ignore[misc]
+        _agrees(implementation, mapped, stacks, orders(looped))
+
+
+def checkpoint_and_scan(
+    function: Function, args: Sequence[Any], implementation: str | None
+) -> None:
+    def scanned(*stacks: jax.Array) -> Any:
+        step = jax.checkpoint(lambda _, arrays: (None, function(*arrays)))
+        return lax.scan(step, None, stacks, length=3)[1]
+
+    _agrees(implementation, with_gradients(scanned), [_stacked(a, 0) for a in args])
+
+
+def second_derivatives(function: Function, args: Sequence[Any], implementation: str | None) -> None:
+    """Reverse over reverse, and forward over reverse as `jax.hessian` has it."""
+    if not args or not is_float(args[0].dtype):
+        return
+
+    def both(x: jax.Array, *rest: Any) -> Any:
+        def curved(x: jax.Array) -> jax.Array:
+            return jnp.sin(widen(jax.tree.leaves(function(x, *rest))[0])).sum()
+
+        slope = jax.grad(curved)
+        return jax.grad(lambda x: (slope(x) ** 2).sum())(x), jax.jvp(slope, (x,), (jnp.cos(x),))
+
+    expected = _run(REFERENCE, both, *args)
+    assert_close(_run(implementation, both, *args), expected, 10 * tolerance(args))
+
+
+def sharded(
+    function: Function,
+    args: Sequence[Any],
+    implementation: str | None,
+    specs: Sequence[jax.P] | None = None,
+    axis_types: Sequence[AxisType] = (AxisType.Auto, AxisType.Explicit),
+) -> list[str]:
+    """Splits the arguments over the mesh axis "x", and returns the compiled programs.
+
+    By default, each argument is split along its first axis if that is as long as the first
+    argument's, over as many devices as divide it.
+    """
+    rows = args[0].shape[:1] if args else ()
+    count = jax.device_count()
+    if specs is None:
+        count = int(np.gcd(count, rows[0])) if rows else 1
+        specs = [jax.P("x") if rows and a.shape[:1] == rows else jax.P() for a in args]
+    both = with_gradients(function)
+    expected = _run(REFERENCE, both, *args)
+    programs = []
+    for axis_type in axis_types:
+        mesh = jax.make_mesh((count,), ("x",), (axis_type,), devices=jax.devices()[:count])
+        placed = [jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in zip(args, specs)]
+        scope = jax.set_mesh(mesh) if axis_type == AxisType.Explicit else contextlib.nullcontext()
+        with scope, use_implementation(implementation):
+            compiled = jax.jit(both).lower(*placed).compile()
+            assert_close(compiled(*placed), expected, tolerance(args, expected), f"{axis_type}")
+        programs.append(compiled.as_text() or "")
+    return programs
+
+
+def compiles(function: Function, args: Sequence[Any], _implementation: str | None) -> None:
+    """Each kernel compiles and assembles for every supported architecture, and spills nothing."""
+    for record in compiling.launches(with_gradients(function), *args):
+        for architecture in compiling.ARCHITECTURES:
+            kernel = compiling.compile_kernel(record, architecture)
+            if kernel.spilled_bytes:
+                raise AssertionError(
+                    f"{kernel.name} spills {kernel.spilled_bytes} bytes on sm_{architecture}. "
+                    "Use a smaller block or more warps."
+                )

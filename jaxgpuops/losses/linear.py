@@ -1,0 +1,221 @@
+"""Cross-entropy fused with the linear layer before it, a chunk of rows at a time."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxgpuops import _rows
+from jaxgpuops._core import arguments
+from jaxgpuops._core.arguments import public, wide
+from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._core.launch import setting
+from jaxgpuops._core.op import Saved, define_op
+from jaxgpuops._core.tiling import cdiv
+from jaxgpuops._core.numerics import times
+from jaxgpuops._rows import CLASSES, reference
+from jaxgpuops._rows.reference import Job, LossOptions, Sweep
+from jaxgpuops.losses import examples
+from jaxgpuops.losses.pointwise import Reduction
+
+# Arguments: x, kernel, bias, labels, shares, factors, class_weights.
+# Outputs: the loss, then the gradient of its sum for each argument.
+_FACTORS = 5
+
+
+def _chunks(rows: int, classes: int) -> tuple[int, int]:
+    """The number of chunks, and the rows in each. Fewer rows would starve the matrix products."""
+    most = setting("linear.rows", max(4096, 2**27 // classes))
+    count = cdiv(max(rows, 1), most)
+    return count, rows if count == 1 else min(cdiv(rows, count * 16) * 16, most)
+
+
+def _headroom(factors: jax.Array) -> jax.Array:
+    """A power of two that lifts the logits' gradient out of float16's subnormal range."""
+    largest = jnp.max(jnp.abs(factors), initial=0, where=jnp.isfinite(factors))
+    return jnp.ldexp(jnp.float32(1), 10 - jnp.frexp(lax.stop_gradient(largest))[1].clip(-100))
+
+
+def _gradients(
+    sweep: Sweep,
+    args: Sequence[Any],
+    wanted: Sequence[bool],
+    options: LossOptions,
+    precision: Any,
+    mesh_axes: MeshAxes,
+) -> list[Any]:
+    """The gradient of the summed loss for each wanted argument, and always for the factors."""
+    x, kernel, bias, labels, shares, factors, class_weights = args
+    over = mesh_axes.get(CLASSES, ())
+    rows, (hidden, classes) = labels.size, kernel.shape
+    count, size = _chunks(rows, classes)
+    dot = partial(lax.dot_general, precision=precision, preferred_element_type=wide(x.dtype))
+    is_float16 = x.dtype == jnp.float16
+    lift = _headroom(factors) if is_float16 else 1.0
+
+    def chunked(array: jax.Array, *tail: int) -> jax.Array:
+        padding = [(0, count * size - rows)] + [(0, 0)] * len(tail)
+        return jnp.pad(array.reshape(rows, *tail), padding).reshape(count, size, *tail)
+
+    @partial(jax.checkpoint, prevent_cse=False)  # for callers that differentiate this code itself
+    def step(sums: dict[int, jax.Array], chunk: Sequence[jax.Array]) -> tuple[Any, Any]:
+        x, labels, shares, factors = chunk
+        logits = jnp.dot(x, kernel, precision=precision)
+        job = Job(
+            "cross_entropy",
+            logits if bias is None else logits + bias,
+            -1,
+            over,
+            class_weights=class_weights,
+            labels=labels,
+            shares=shares,
+            factors=factors * lift,
+            options=options,
+            overwrites=not wanted[4] and not wanted[6],
+        )
+        stats, dlogits = sweep(job, emits=any(wanted[:3]))
+        dshares, dclass_weights = examples.weight_gradients(job, stats)
+        found: dict[int, Any] = {4: dshares, 5: examples.unweighted(job, stats), 6: dclass_weights}
+        if dlogits is not None:
+            found[0] = dot(dlogits, kernel, (((1,), (1,)), ((), ())))
+            found[0] = found[0] if is_float16 else found[0].astype(x.dtype)
+            found[1] = dot(x, dlogits, (((0,), (0,)), ((), ())))
+            found[2] = dlogits.sum(0, dtype=wide(x.dtype))
+        per_row = {i: found[i] for i in (0, 4, _FACTORS) if wanted[i] or i == _FACTORS}
+        return {i: total + found[i] for i, total in sums.items()}, per_row
+
+    sums = {i: jnp.zeros(args[i].shape, wide(x.dtype)) for i in (1, 2, 6) if wanted[i]}
+    labels = examples.local_labels(labels, classes, over)
+    sums, per_row = lax.scan(
+        step, sums, [chunked(x, hidden), *map(chunked, (labels, shares, factors))]
+    )
+    for i, parts in per_row.items():
+        sums[i] = parts.reshape(count * size, *parts.shape[2:])[:rows].reshape(args[i].shape)
+    if over and 0 in sums:
+        sums[0] = lax.psum(sums[0], over)
+    if is_float16:
+        sums = {i: value if i == _FACTORS else value / lift for i, value in sums.items()}
+    return [sums.get(i) for i in range(len(args))]
+
+
+def _forward(
+    sweep: Sweep,
+    *args: Any,
+    reduces: bool,
+    wanted: Sequence[bool],
+    mesh_axes: MeshAxes,
+    **static: Any,
+) -> tuple[Any, ...]:
+    gradients = _gradients(sweep, args, wanted[1:], mesh_axes=mesh_axes, **static)
+    loss = args[_FACTORS] * gradients[_FACTORS]
+    return loss.sum() if reduces else loss, *gradients
+
+
+def _backward(
+    sweep: Sweep,
+    cotangent: jax.Array,
+    _outputs: Any,
+    *args: Any,
+    reduces: bool,
+    wanted: Sequence[bool],
+    mesh_axes: MeshAxes,
+    **static: Any,
+) -> list[Any]:
+    scaled = [*args[:_FACTORS], times(args[_FACTORS], cotangent), args[-1]]
+    gradients = _gradients(sweep, scaled, wanted, mesh_axes=mesh_axes, **static)
+    gradients[_FACTORS] *= cotangent
+    return [None if g is None else g.astype(arg.dtype) for g, arg in zip(gradients, args)]
+
+
+def _saves(wanted: Sequence[bool], *, reduces: bool, **_: Any) -> Saved:
+    return {i: i + 1 for i in range(len(wanted))} if reduces else (range(len(wanted)), ())
+
+
+_TERMS = f"... _, _ {CLASSES}, {CLASSES}, ..., ..., ..., {CLASSES}"
+_linear_cross_entropy = define_op(
+    "linear_cross_entropy",
+    partial(_forward, reference.sweep),
+    axes=lambda *_, reduces, **__: f"{_TERMS} -> {'' if reduces else '...'}, {_TERMS}",
+    forward=partial(_forward, _rows.kernel_sweep),
+    backward=partial(_backward, _rows.kernel_sweep),
+    reference_backward=partial(_backward, reference.sweep),
+    saves=_saves,
+)
+
+
+@public("reduction", "ignore_index", "label_smoothing", "z_loss", "softcap")
+def linear_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    reduction: Reduction,
+    bias: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`cross_entropy(x @ kernel + bias, labels)`, without ever holding all the logits.
+
+    The loss and its gradients take three matrix products, or two if `kernel` is frozen.
+    `reduction="none"` takes one more. The other options are those of `cross_entropy`.
+
+    Args:
+      x: `[*batch, hidden]`.
+      kernel: `[hidden, classes]`. A tied embedding table's `.T` costs no copy under jit.
+      labels: Integers, `[*batch]`.
+      reduction: `"none"`, `"sum"` or `"mean"`.
+      bias: `[classes]`.
+
+    Example:
+      >>> x, kernel, labels = jnp.zeros((3, 8)), jnp.ones((8, 4)), jnp.array([0, 1, 2])
+      >>> print(f"{jgo.linear_cross_entropy(x, kernel, labels, reduction='mean'):.4f}")
+      1.3863
+    """
+    name = "linear_cross_entropy"
+    x, kernel, labels = (
+        jnp.asarray(x),
+        jnp.asarray(kernel),
+        arguments.as_ids(name, "labels", labels),
+    )
+    if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"{name}: x has shape {x.shape} and kernel {kernel.shape}. Pass [*batch, hidden] and "
+            "[hidden, classes]; for an embedding table, pass table.T."
+        )
+    arguments.same_shape(name, "labels", labels, x.shape[:-1], "one label for each row of x")
+    dtype = arguments.promoted(name, x, kernel)
+    if bias is not None:
+        bias = jnp.asarray(bias)
+        arguments.same_shape(name, "bias", bias, kernel.shape[1:], "one value for each class")
+        dtype = arguments.promoted(name, x, kernel, bias)
+        bias = bias.astype(dtype)
+    options = examples.options(name, kernel.shape[1], label_smoothing, z_loss, softcap)
+    return _linear_cross_entropy(
+        x.astype(dtype),
+        kernel.astype(dtype),
+        bias,
+        *examples.weigh(
+            name,
+            labels.shape,
+            wide(dtype),
+            labels,
+            options,
+            reduction,
+            ignore_index,
+            weights,
+            class_weights,
+        ),
+        options=options,
+        reduces=reduction != "none",
+        precision=jax.config.jax_default_matmul_precision,
+        implementation=implementation,
+    )

@@ -1,0 +1,173 @@
+"""Losses that apply a formula to each element, with their reduction in the same kernel."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxgpuops import _pointwise
+from jaxgpuops._core import arguments
+from jaxgpuops._core.arguments import public
+from jaxgpuops._pointwise import Formula, Pointwise
+
+type Reduction = Literal["none", "sum", "mean"]
+REDUCTIONS = ("none", "sum", "mean")
+
+
+@jax.custom_jvp
+def _logs(p: jax.Array, floor: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """log(p) and log(1 - p), at least -100, with slopes that are finite and never 0."""
+    return jnp.maximum(jnp.log(p), -100), jnp.maximum(jnp.log1p(-p), -100)
+
+
+@_logs.defjvp
+def _logs_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    (p, floor), (dp, _) = primals, tangents
+    return _logs(p, floor), (dp / jnp.maximum(p, floor), -dp / jnp.maximum(1 - p, floor))
+
+
+def _binary(p: jax.Array, t: jax.Array, floor: jax.Array) -> jax.Array:
+    log_yes, log_no = _logs(p, floor)
+    return -t * log_yes - (1 - t) * log_no
+
+
+def _sigmoid_binary(x: jax.Array, t: jax.Array, weight: jax.Array) -> jax.Array:
+    def term(share: jax.Array, logit: jax.Array) -> jax.Array:
+        surprise = jax.nn.softplus(-logit)
+        return share * jnp.where((share == 0) & (surprise == jnp.inf), 0, surprise)
+
+    return term(weight * t, x) + term(1 - t, -x)
+
+
+_OPS = {
+    name: _pointwise.define(name, Formula(function, f"losses:{name}"))
+    for name, function in {
+        "squared_error": lambda p, t: jnp.square(p - t),
+        "l2_loss": lambda p, t: 0.5 * jnp.square(p - t),
+        "binary_cross_entropy": _binary,
+        "multiclass_cross_entropy": lambda p, t, floor: -t * _logs(p, floor)[0],
+        "sigmoid_binary_cross_entropy": _sigmoid_binary,
+    }.items()
+}
+
+
+def _loss(
+    name: str,
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    reduction: str,
+    implementation: str | None,
+    *extra: ArrayLike,
+    class_axes: int = 0,
+) -> jax.Array:
+    arguments.one_of(name, "reduction", reduction, REDUCTIONS)
+    predictions, targets = arguments.as_real(name, predictions), jnp.asarray(targets)
+    arguments.same_shape(name, "targets", targets, predictions.shape, "they are not broadcast")
+    if predictions.ndim < class_axes:
+        raise ValueError(f"{name}: probabilities has shape (). Give it a last axis of classes.")
+    dtype = arguments.wide(arguments.promoted(name, predictions, targets))
+    examples = predictions.ndim - class_axes
+    op: Pointwise = _OPS[name]
+    loss = op(
+        predictions,
+        targets,
+        *[jnp.asarray(value, dtype) for value in extra],
+        dtype=dtype,
+        summed=range(examples if reduction == "none" else 0, predictions.ndim),
+        implementation=implementation,
+    )
+    count = max(math.prod(predictions.shape[:examples]), 1)
+    return loss / float(count) if reduction == "mean" else loss
+
+
+def _floor(probabilities: ArrayLike) -> float:
+    """The least probability that a slope divides by, so that the gradient fits its dtype."""
+    return 2.0**-14 if jnp.result_type(probabilities) == jnp.float16 else 1e-12
+
+
+@public("reduction")
+def squared_error(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "none",
+    implementation: str | None = None,
+) -> jax.Array:
+    """`(predictions - targets)**2`.
+
+    Like every loss it is at least float32, and `reduction` is `"none"`, `"sum"` or `"mean"`.
+
+    Example:
+      >>> print(jgo.squared_error(jnp.array([1.0, 5.0]), jnp.array([2.0, 2.0]), reduction="mean"))
+      5.0
+    """
+    return _loss("squared_error", predictions, targets, reduction, implementation)
+
+
+@public("reduction")
+def l2_loss(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "none",
+    implementation: str | None = None,
+) -> jax.Array:
+    """Half of `squared_error`."""
+    return _loss("l2_loss", predictions, targets, reduction, implementation)
+
+
+@public("reduction")
+def binary_cross_entropy(
+    probabilities: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "none",
+    implementation: str | None = None,
+) -> jax.Array:
+    """`-t * log(p) - (1 - t) * log(1 - p)`.
+
+    Each logarithm is at least -100, and the gradient divides by at least 1e-12 (2**-14 in
+    float16), so both are finite at 0 and 1.
+    """
+    name, floor = "binary_cross_entropy", _floor(probabilities)
+    return _loss(name, probabilities, targets, reduction, implementation, floor)
+
+
+@public("reduction")
+def multiclass_cross_entropy(
+    probabilities: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "none",
+    implementation: str | None = None,
+) -> jax.Array:
+    """`-sum(t * log(p))` over the last axis, kept finite as in `binary_cross_entropy`."""
+    name, floor = "multiclass_cross_entropy", _floor(probabilities)
+    return _loss(name, probabilities, targets, reduction, implementation, floor, class_axes=1)
+
+
+@public("reduction")
+def sigmoid_binary_cross_entropy(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    pos_weight: ArrayLike | None = None,
+    reduction: Reduction = "none",
+    implementation: str | None = None,
+) -> jax.Array:
+    """`-pos_weight * t * log(sigmoid(x)) - (1 - t) * log(1 - sigmoid(x))`.
+
+    `pos_weight` broadcasts to the logits: one value, or one per class, for instance.
+
+    Example:
+      >>> print(jgo.sigmoid_binary_cross_entropy(jnp.array([-200.0]), jnp.ones(1), pos_weight=2))
+      [400.]
+    """
+    name = "sigmoid_binary_cross_entropy"
+    weight = jnp.asarray(1.0 if pos_weight is None else pos_weight)
+    arguments.broadcastable(name, "pos_weight", weight, jnp.asarray(logits).shape)
+    return _loss(name, logits, targets, reduction, implementation, weight)

@@ -1,0 +1,1 @@
+"""Segment reductions and embedding bags, on two operations: reduce rows, and spread to rows."""

@@ -1,0 +1,129 @@
+"""The two passes of each segment reduction, on either backend.
+
+Arguments: data, ids, bad, weights. Outputs: the result, and two values for the backward pass.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpuops._core import axes
+from jaxgpuops._core.arguments import wide
+from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._core.numerics import shift
+from jaxgpuops._core.op import Op, Saved, define_op
+from jaxgpuops.segments import reference, shards
+from jaxgpuops.segments.reference import Backend, Reduce, Spread
+from jaxgpuops.segments.shards import flat
+
+_ROWS = "N"
+_KINDS = {"mean": "sum", "logmeanexp": "logsumexp", "softmax": "logsumexp"}
+
+
+def _forward(
+    name: str,
+    backend: Backend,
+    data: jax.Array,
+    ids: jax.Array,
+    bad: jax.Array | None,
+    weights: jax.Array | None,
+    *,
+    count: int,
+    order: str,
+    wanted: Sequence[bool],
+    mesh_axes: MeshAxes,
+) -> list[Any]:
+    kind = _KINDS.get(name, name)
+    job = Reduce(
+        kind,
+        flat(data),
+        ids,
+        count,
+        wide(data.dtype) if kind == "logsumexp" else data.dtype,
+        bad=bad,
+        weights=weights,
+        divides=name == "mean",
+        needs_b=kind in ("logsumexp", "argmax") or (kind != "sum" and wanted[2]),
+        needs_n=name == "logmeanexp" or (name == "mean" and wanted[2]),
+    )
+    a, b, n = shards.reduce(backend, job, order, mesh_axes.get(_ROWS, ()))
+    result = b if name == "argmax" else a
+    if name == "softmax":
+        b = b * jnp.where(jnp.isnan(a) | (a == jnp.inf), jnp.nan, 1)
+        spread = Spread("exp", ids, job.shape[1], data.dtype, None, b, a, job.values, spoils=True)
+        return [backend.spread(spread).reshape(data.shape)]
+    if kind == "logsumexp":
+        total = b / jnp.maximum(n, 1).astype(b.dtype) if name == "logmeanexp" else b
+        result = jnp.where(jnp.isnan(a), a, shift(a) + jnp.log(total)).astype(data.dtype)
+    shape = (count, *data.shape[1:])
+    saved = n if name == "mean" else None if b is None else b.reshape(shape)
+    return [result.reshape(shape), a.reshape(shape), saved]
+
+
+def _backward(
+    name: str,
+    backend: Backend,
+    cotangent: jax.Array,
+    outputs: Sequence[Any],
+    data: jax.Array,
+    ids: jax.Array,
+    _bad: jax.Array | None,
+    weights: jax.Array | None,
+    *,
+    count: int,
+    order: str,
+    wanted: Sequence[bool],
+    mesh_axes: MeshAxes,
+) -> list[Any]:
+    g, x = flat(cotangent), flat(data)
+    result, peaks, divisors = ([None if o is None else flat(o) for o in outputs] + [None] * 2)[:3]
+    spread = partial(Spread, ids=ids, width=x.shape[1], dtype=data.dtype)
+    if name == "softmax":
+        assert result is not None
+        job = Reduce("moments", result, ids, count, wide(data.dtype), weights=g, needs_b=True)
+        moment, mass, _ = shards.reduce(backend, job, order, mesh_axes.get(_ROWS, ()))
+        # Dividing by the mass undoes the rounding of a half-precision result near 1.
+        job_ = spread("centre", source=moment / jnp.where(mass == 0, 1, mass), x=result, weights=g)
+    elif name in ("sum", "mean"):
+        job_ = spread("copy", source=g, divisors=divisors, weights=weights)
+    elif name in ("max", "min"):
+        job_ = spread("match", source=g, divisors=divisors, peaks=result, x=x)
+    else:
+        job_ = spread("exp", source=g, divisors=divisors, peaks=peaks, x=x)
+    ddata = backend.spread(job_).reshape(data.shape) if wanted[0] else None
+    dweights = None
+    if weights is not None and wanted[3]:
+        dweights = backend.spread(spread("dot", dtype=weights.dtype, source=g, x=x))
+    return [ddata, None, None, dweights]
+
+
+def _saves(name: str, wanted: Sequence[bool], **_: Any) -> Saved:
+    if name == "sum":
+        return (0, 1, 3) if wanted[3] else (1, 3), ()
+    if name in ("max", "min"):
+        return (0, 1), (0, 2)
+    return {"mean": ((1,), (2,)), "softmax": ((1,), (0,))}.get(name, ((0, 1), (1, 2)))
+
+
+def _signature(name: str, data: jax.Array, *_: Any, **__: Any) -> str:
+    features = axes.spell("f", data.ndim - 1)
+    rows, segments = f"{_ROWS} {features}", f"_ {features}"
+    outputs = f"{segments}, {segments}, {'_ _' if name == 'mean' else segments}"
+    return f"{rows}, {_ROWS}, _, {_ROWS} -> {rows if name == 'softmax' else outputs}"
+
+
+OPS: dict[str, Op] = {
+    name: define_op(
+        f"segment_{name}",
+        partial(_forward, name, reference.BACKEND),
+        axes=partial(_signature, name),
+        forward=partial(_forward, name, shards.KERNELS),
+        backward=partial(_backward, name, shards.KERNELS),
+        reference_backward=partial(_backward, name, reference.BACKEND),
+        saves=partial(_saves, name),
+    )
+    for name in ("sum", "mean", "max", "min", "argmax", "logsumexp", "logmeanexp", "softmax")
+}

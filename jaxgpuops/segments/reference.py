@@ -1,0 +1,203 @@
+"""The two operations under every segment op, in jnp. Arrays are [rows, width].
+
+An id or a pick is a row number, DROPPED, or SPOILED for one that comes from bad input.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core.arguments import is_float, lowest, spoiled_value, wide, widen
+from jaxgpuops._core.numerics import shift, times
+
+DROPPED, SPOILED = -1, -2
+
+
+class State(NamedTuple):
+    """A segment's accumulators, as `triton_kernels/segments.py` defines them."""
+
+    a: Any
+    b: Any
+    n: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce:
+    """Reduces `values[picks] * weights` by `ids` into `count` segments."""
+
+    kind: str
+    values: jax.Array
+    ids: jax.Array
+    count: int
+    dtype: Any  # of the result's `a`
+    is_sorted: bool = False
+    bad: jax.Array | None = None  # segments that have no rows, and whose result is NaN
+    picks: jax.Array | None = None
+    weights: jax.Array | None = None  # one per row; for "moments", one per value
+    # (table, peaks): count a value only where the table's row `id` equals the peaks' row `pick`.
+    match: tuple[jax.Array, jax.Array] | None = None
+    skips: bool = False  # whether a pick can be DROPPED or SPOILED
+    divides: bool = False
+    zero_if_empty: bool = False
+    needs_b: bool = False
+    needs_n: bool = False
+
+    @property
+    def identity(self) -> Any:
+        dtype = self.values.dtype
+        if self.kind == "min":
+            return math.inf if is_float(dtype) else int(jnp.iinfo(dtype).max)
+        return 0 if self.kind in ("sum", "moments") else lowest(dtype)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.count, self.values.shape[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """Gives each row `v = source[id] / divisors[id]`, and then by `kind`:
+
+    "copy"    v * weights
+    "match"   v where x equals peaks[id]
+    "exp"     v * exp(x - shift(peaks[id]))
+    "centre"  x * (weights - v)
+    "dot"     sum(v * x[picks]), one number for the row
+    """
+
+    kind: str
+    ids: jax.Array
+    width: int
+    dtype: Any
+    source: jax.Array | None = None
+    divisors: jax.Array | None = None
+    peaks: jax.Array | None = None
+    x: jax.Array | None = None
+    weights: jax.Array | None = None
+    picks: jax.Array | None = None
+    spoils: bool = False  # whether a SPOILED row is NaN rather than 0
+
+
+class Backend(NamedTuple):
+    reduce: Callable[[Reduce], State]
+    spread: Callable[[Spread], jax.Array]
+
+
+def take(array: jax.Array, rows: jax.Array, fill: Any = 0) -> jax.Array:
+    if not len(array):
+        return jnp.full((*rows.shape, *array.shape[1:]), fill, array.dtype)
+    return array.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+def _scatter(method: str, start: Any, values: jax.Array, ids: jax.Array, count: int) -> jax.Array:
+    target = jnp.full((count, *values.shape[1:]), np.array(start, values.dtype))
+    return getattr(target.at[ids], method)(values, mode="drop", wrap_negative_indices=False)
+
+
+def _ties(is_tied: jax.Array, ids: jax.Array, count: int, dtype: Any) -> jax.Array:
+    return _scatter("add", 0, is_tied.astype(jnp.int32), ids, count).astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _extreme(kind: str, identity: Any, count: int, values: jax.Array, ids: jax.Array) -> jax.Array:
+    """A maximum or minimum whose derivative is shared evenly by the rows that tie for it."""
+    return _scatter(kind, identity, values, ids, count)
+
+
+@_extreme.defjvp
+def _extreme_jvp(kind: str, identity: Any, count: int, primals: Any, tangents: Any) -> Any:
+    values, ids = primals
+    best = _extreme(kind, identity, count, values, ids)
+    is_tied = values == take(best, ids)
+    total = _scatter("add", 0, jnp.where(is_tied, tangents[0], 0), ids, count)
+    return best, total / jnp.maximum(_ties(is_tied, ids, count, values.dtype), 1)
+
+
+def finished(job: Reduce, state: State) -> State:
+    """The steps that follow the reduction itself."""
+    a, b, n = state
+    if job.divides:
+        a = a / jnp.maximum(n, 1).astype(a.dtype)
+    if job.zero_if_empty:
+        a = jnp.where(n == 0, 0, a)
+    if job.bad is not None:
+        a = jnp.where(job.bad[:, None], np.array(spoiled_value(a.dtype), a.dtype), a)
+        if job.kind == "argmax":
+            b = jnp.where(job.bad[:, None], spoiled_value(b.dtype), b)
+    return State(a.astype(job.dtype), b, n)
+
+
+def reduce(job: Reduce) -> State:
+    ids, count = job.ids, job.count
+    values = widen(job.values if job.picks is None else take(job.values, job.picks))
+    plain = values
+    if job.weights is not None and job.kind == "moments":
+        values = times(values, widen(job.weights))
+    elif job.weights is not None:
+        weights = job.weights.astype(values.dtype)
+        counts = (ids >= 0) if job.picks is None else (ids >= 0) & (job.picks >= 0)
+        # What a dropped row holds must not reach any derivative.
+        values = jnp.where(counts[:, None], values, 0) * jnp.where(counts, weights, 0)[:, None]
+    if job.match is not None and job.picks is not None:
+        table, peaks = job.match
+        values = jnp.where(take(table, ids) == take(peaks, job.picks), values, 0)
+    if job.skips and job.picks is not None:
+        ids = jnp.where(job.picks == DROPPED, DROPPED, ids)
+        values = jnp.where(job.picks[:, None] == SPOILED, jnp.nan, values)
+
+    if job.kind in ("sum", "moments"):
+        a, b = (_scatter("add", 0, v, ids, count) for v in (values, plain))
+    elif job.kind == "logsumexp":
+        a = _scatter("max", job.identity, lax.stop_gradient(values), ids, count)
+        shifted = jnp.where(ids[:, None] >= 0, values - shift(take(a, ids)), 0)
+        b = _scatter("add", 0, jnp.exp(shifted), ids, count)
+    elif job.kind == "argmax":
+        values = lax.stop_gradient(values)
+        a = _scatter("max", job.identity, values, ids, count)
+        position = lax.broadcasted_iota(jnp.int32, values.shape, 0)
+        leads = (values == take(a, ids)) | (values != values)
+        b = _scatter("min", len(ids), jnp.where(leads, position, len(ids)), ids, count)
+        b = jnp.where(b == len(ids), -1, b)
+    else:
+        a = _extreme(job.kind, job.identity, count, values, ids)
+        b = _ties(values == take(a, ids), ids, count, values.dtype)
+    n = _ties(jnp.ones((len(ids), 1), bool), ids, count, jnp.int32)
+    return finished(job, State(a, b, n))
+
+
+def spread(job: Spread) -> jax.Array:
+    ids = job.ids
+    is_live = (ids >= 0 if job.picks is None else (ids >= 0) & (job.picks >= 0))[:, None]
+    value = jnp.ones((), wide(job.dtype)) if job.source is None else widen(take(job.source, ids))
+    if job.divisors is not None:
+        value = value / take(job.divisors, ids, 1).astype(value.dtype)
+    x = job.x
+    if x is not None:
+        x = jnp.where(is_live, widen(x if job.picks is None else take(x, job.picks)), 0)
+    if job.kind == "match":
+        value = jnp.where(x == take(jnp.asarray(job.peaks), ids), value, 0)
+    elif job.kind == "exp":
+        value = value * jnp.exp(x - shift(take(jnp.asarray(job.peaks), ids)))
+    elif job.kind == "centre":
+        value = times(jnp.asarray(x), widen(jnp.asarray(job.weights)) - value)
+    elif job.kind == "dot":
+        return jnp.where(is_live, value * x, 0).sum(1).astype(job.dtype)
+    elif job.weights is not None:
+        value = value * widen(job.weights)[:, None]
+    if job.kind != "copy" or job.weights is not None:
+        value = jnp.where(is_live, value, 0)
+    if job.spoils:
+        value = jnp.where(
+            ids[:, None] == SPOILED, np.array(spoiled_value(job.dtype), value.dtype), value
+        )
+    return value.astype(job.dtype)
+
+
+BACKEND = Backend(reduce, spread)

@@ -1,0 +1,153 @@
+"""Training steps on a large table that cost what their batch costs.
+
+`select` takes out the rows that a batch uses. Run the model on those rows, and differentiate with
+respect to them: that is the table's row-sparse gradient. `sgd` and `adagrad` put it back. The
+update is in place under `jax.jit(step, donate_argnums=...)`; without donation JAX copies the table.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxgpuops._core import arguments, sharding, table as dispatch
+from jaxgpuops._core.arguments import public, wide, widen
+from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._core.op import define_op
+from jaxgpuops.segments import embeddings, reference
+from jaxgpuops.segments.reference import DROPPED
+
+__all__ = ["Rows", "adagrad", "select", "sgd"]
+
+
+class Rows(NamedTuple):
+    """The rows of a table that a batch uses. `select` makes it.
+
+    Attributes:
+      ids: Each row's number in the table, once; -1 in the slots that are left over.
+      values: The rows, to stand in for the table.
+      indices: The batch's indices into `values`. An ignored index becomes -1, so pass
+        `ignore_index=-1` to `embedding_bag`. An index outside the table stays outside.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    indices: jax.Array
+
+
+def _add_rows_reference(
+    table: jax.Array, ids: jax.Array, values: jax.Array, scales: jax.Array
+) -> jax.Array:
+    steps = widen(values) * jnp.expand_dims(scales, range(1, values.ndim))
+    rows = (widen(reference.take(table, ids)) + steps).astype(table.dtype)
+    return table.at[ids].set(rows, mode="drop", wrap_negative_indices=False)
+
+
+def _add_local_rows(
+    add: Callable[..., jax.Array],
+    table: jax.Array,
+    ids: jax.Array,
+    *rest: jax.Array,
+    mesh_axes: MeshAxes,
+) -> jax.Array:
+    return add(table, embeddings.local_picks(table, ids, mesh_axes), *rest)
+
+
+_add_rows = define_op(
+    "add_rows",
+    partial(_add_local_rows, _add_rows_reference),
+    axes=lambda table, *_: "{0}, _, _ {1}, _ -> {0}".format(*embeddings.table_term(table)),
+    forward=partial(_add_local_rows, dispatch.deferred("jaxgpuops.segments.plans:add_rows")),
+)
+
+
+@public("ignore_index")
+def select(
+    table: ArrayLike,
+    indices: ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    implementation: str | None = None,
+) -> Rows:
+    """The rows of `table` that `indices` names, and the indices renumbered to match.
+
+    Example:
+      >>> table, indices = jnp.ones((1000, 2)), jnp.array([[7, 500], [7, 7]])
+      >>> rows = jgo.sparse.select(table, indices)
+      >>> gradient = jax.grad(lambda v: jgo.embedding_bag(v, rows.indices).sum())(rows.values)
+      >>> print(jgo.sparse.sgd(table, rows, gradient, 0.25)[indices[0], 0])
+      [0.25 0.75]
+    """
+    table = arguments.as_real("select", table)
+    picks = sharding.replicated(embeddings.checked_picks("select", table, indices, ignore_index))
+    ordered, order = lax.sort((picks.ravel(), lax.iota(jnp.int32, picks.size)), num_keys=1)
+    is_new = (ordered >= 0) & (ordered != jnp.append(DROPPED, ordered[:-1]))
+    slots = jnp.where(ordered >= 0, jnp.cumsum(is_new, dtype=jnp.int32) - 1, ordered)
+    size = min(picks.size, len(table))
+    ids = (
+        jnp.full(size, DROPPED, jnp.int32)
+        .at[jnp.where(is_new, slots, size)]
+        .set(ordered, mode="drop")
+    )
+    renumbered = jnp.zeros_like(slots).at[order].set(slots, unique_indices=True)
+    values = embeddings.lookup(table, ids, implementation=implementation)
+    return Rows(ids, values, renumbered.reshape(picks.shape))
+
+
+def _checked(
+    op: str, table: ArrayLike, rows: Rows, gradient: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    if not isinstance(rows, Rows):
+        raise TypeError(f"{op}: rows is a {type(rows).__name__}. Pass what `select` returned.")
+    table, gradient = arguments.as_real(op, table), arguments.as_real(op, gradient)
+    shape = (*rows.ids.shape, *table.shape[1:])
+    arguments.same_shape(op, "gradient", gradient, shape, "that of rows.values")
+    return table, gradient
+
+
+@public()
+def sgd(
+    table: ArrayLike,
+    rows: Rows,
+    gradient: ArrayLike,
+    learning_rate: ArrayLike,
+    *,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The table after `table[rows.ids] -= learning_rate * gradient`."""
+    table, gradient = _checked("sgd", table, rows, gradient)
+    scales = jnp.full(rows.ids.shape, -jnp.asarray(learning_rate), wide(table.dtype))
+    return _add_rows(table, rows.ids, gradient, scales, implementation=implementation)
+
+
+@public()
+def adagrad(
+    table: ArrayLike,
+    accumulator: ArrayLike,
+    rows: Rows,
+    gradient: ArrayLike,
+    learning_rate: ArrayLike,
+    *,
+    eps: ArrayLike = 1e-8,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The table and the accumulator after a step of row-wise Adagrad.
+
+    For each selected row, `accumulator += mean(gradient**2)` and then
+    `table -= learning_rate * gradient / (sqrt(accumulator) + eps)`.
+    The accumulator starts as `jnp.zeros(len(table))`.
+    """
+    table, gradient = _checked("adagrad", table, rows, gradient)
+    accumulator = arguments.as_real("adagrad", accumulator)
+    why = "one value for each row of the table"
+    arguments.same_shape("adagrad", "accumulator", accumulator, table.shape[:1], why)
+    add = partial(_add_rows, implementation=implementation)
+    squares = jnp.square(widen(gradient)).mean(tuple(range(1, gradient.ndim)))
+    accumulator = add(accumulator, rows.ids, squares, jnp.ones_like(squares))
+    totals = widen(embeddings.lookup(accumulator, rows.ids, implementation=implementation))
+    scales = -jnp.asarray(learning_rate) / (jnp.sqrt(totals) + eps)
+    return add(table, rows.ids, gradient, scales.astype(wide(table.dtype))), accumulator

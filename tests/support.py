@@ -1,0 +1,69 @@
+"""What this machine can run, and helpers that the tests share."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+from jaxgpuops._checks.comparing import assert_close, tolerance, with_gradients
+from jaxgpuops._core import toolchain
+
+HAS_GPU = toolchain.has_nvidia_gpu()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+needs_triton = pytest.mark.skipif(bool(toolchain.interpreter_problem()), reason="needs Triton")
+needs_compiler = pytest.mark.skipif(
+    bool(toolchain.compiler_problem()) or HAS_GPU, reason="needs the `compile` extra, and no GPU"
+)
+needs_devices = pytest.mark.skipif(jax.device_count() != 4, reason="needs the four CPU devices")
+
+# The kernels: on the GPU where there is one, and else in the interpreter.
+KERNELS = pytest.param("triton") if HAS_GPU else pytest.param("interpret", marks=needs_triton)
+on_kernels = pytest.mark.parametrize("implementation", [KERNELS])
+on_both_backends = pytest.mark.parametrize("implementation", [KERNELS, *[None] * (not HAS_GPU)])
+on_every_implementation = pytest.mark.parametrize(
+    "implementation", [KERNELS, "xla", *[None] * (not HAS_GPU)]
+)
+
+# Blocks so small that small inputs cross their edges and reach the paths for large ones.
+SMALL_BLOCKS = {
+    "tile": 64,
+    "rows.resident": 128,
+    "chunks.lag": 2,
+    "walk.length": 4,
+    "pieces.length": 4,
+    "linear.rows": 8,
+    "matmul.m": 16,
+    "matmul.n": 16,
+    "matmul.k": 16,
+}
+
+
+def run(function, *args, implementation=None, tuning=None):
+    """A function's value and gradients."""
+    with jgo.use_implementation(implementation), jgo.extend.tuning(tuning or {}):
+        return jax.jit(with_gradients(function))(*args)
+
+
+def right_answer(oracle, *args):
+    """An oracle's value and gradients in float64 on the CPU. It sees integer arguments as NumPy."""
+    is_float = [jax.numpy.issubdtype(a.dtype, np.floating) for a in args]
+
+    def of_floats(*floats):
+        rest = iter(floats)
+        return oracle(*[next(rest) if f else np.asarray(a) for a, f in zip(args, is_float)])
+
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        floats = [np.asarray(a, np.float64) for a, f in zip(args, is_float) if f]
+        return jax.device_get(jax.jit(with_gradients(of_floats))(*floats))
+
+
+def assert_right(function, oracle, *args, implementation=None, tuning=None, slack=1):
+    actual = run(function, *args, implementation=implementation, tuning=tuning)
+    assert_close(actual, right_answer(oracle, *args), slack * tolerance(args, actual))
+    return actual
+
+
+def x64_if(dtype):
+    return jax.enable_x64() if np.dtype(dtype).itemsize == 8 else contextlib.nullcontext()

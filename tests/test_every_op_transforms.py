@@ -1,0 +1,93 @@
+"""Every op under JAX's transformations and meshes."""
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+import jaxgpuops as jgo
+from jaxgpuops._checks import compiling, properties
+from jaxgpuops._checks.comparing import assert_close, with_gradients
+from tests.cases import TRANSFORMED, over
+from tests.support import needs_devices, needs_triton, on_both_backends, on_kernels, run
+
+
+@over(TRANSFORMED)
+@on_kernels
+@pytest.mark.parametrize("check", ["values", "vmap", "checkpoint_and_scan", "second_derivatives"])
+def test_transform(case, implementation, check):
+    getattr(properties, check)(case.function, case.arguments(), implementation)
+
+
+@needs_triton
+@over(TRANSFORMED)
+def test_nested_vmap_launches_no_more_kernels(case):
+    args, both = case.arguments(), with_gradients(case.function)
+    stacks = [np.broadcast_to(a, (2, 3, *a.shape)) for a in args]
+    alone, mapped = (
+        compiling.launches(both, *args),
+        compiling.launches(jax.vmap(jax.vmap(both)), *stacks),
+    )
+    assert len(mapped) <= len(alone) + 1  # a longer sum may take one more stage
+    expected = jax.tree.map(
+        lambda a: np.broadcast_to(a, (2, 3, *a.shape)), run(case.function, *args)
+    )
+    with jgo.use_implementation("interpret"):
+        assert_close(jax.jit(jax.vmap(jax.vmap(both)))(*stacks), expected, 1e-4)
+
+
+def batch_specs(case):
+    return [P("x") if i in case.batched else P() for i in range(len(case.inputs))]
+
+
+@needs_devices
+@over(TRANSFORMED)
+@on_both_backends
+def test_batch_stays_split(case, implementation):
+    # The interpreter's host callback cannot be split under an automatic mesh.
+    kinds = jax.sharding.AxisType
+    axis_types = [kinds.Explicit] + [kinds.Auto] * (implementation is None)
+    args = case.arguments()
+    for program in properties.sharded(
+        case.function, args, implementation, batch_specs(case), axis_types
+    ):
+        assert "all-gather" not in program
+
+
+@needs_devices
+@over(TRANSFORMED)
+def test_any_other_split_is_right(case):
+    def last_axis(a):
+        splittable = [i for i, size in enumerate(a.shape) if size % 4 == 0]
+        return P(*[None] * splittable[-1], "x") if splittable else P()
+
+    args = case.arguments()
+    properties.sharded(case.function, args, None, [last_axis(a) for a in args])
+
+
+@needs_devices
+@over(TRANSFORMED)
+def test_xla_under_an_explicit_mesh(case):
+    explicit = [jax.sharding.AxisType.Explicit]
+    properties.sharded(case.function, case.arguments(), "xla", batch_specs(case), explicit)
+
+
+@needs_devices
+@over([case for case in TRANSFORMED if case.batched])
+@on_both_backends
+def test_inside_shard_map(case, implementation):
+    """Each device has its own first argument. The others' gradients are summed, once."""
+    first, *rest = case.arguments()
+    stack = np.stack([first, np.flip(first), np.roll(first, 1), first])
+
+    def local(stack, *rest):
+        return jax.tree.map(lambda y: y[None], case.function(stack[0], *rest))
+
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(
+        local, mesh=mesh, in_specs=(P("x"), *[P()] * len(rest)), out_specs=P("x")
+    )
+    expected = run(
+        jax.vmap(case.function, (0, *[None] * len(rest))), stack, *rest, implementation="xla"
+    )
+    assert_close(run(mapped, stack, *rest, implementation=implementation), expected, 1e-4)

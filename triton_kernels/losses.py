@@ -1,0 +1,88 @@
+"""Loss formulas for the pointwise kernel: a value, and its operands' gradients."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from .activations import sigmoids, softplus
+from .common import maximum
+
+_LEAST_LOG = tl.constexpr(-100.0)
+
+
+@triton.jit
+def _logs(p: tl.tensor) -> tl.tuple:
+    """log(p) and log(1 - p), kept finite."""
+    return maximum(libdevice.log(p), _LEAST_LOG), maximum(libdevice.log1p(-p), _LEAST_LOG)
+
+
+@triton.jit
+def _unless_cancelled(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return tl.where((weight == 0) & (value == float("inf")), 0, value)
+
+
+@triton.jit
+def squared_error(p: tl.tensor, t: tl.tensor) -> tl.tensor:
+    return (p - t) * (p - t)
+
+
+@triton.jit
+def squared_error_gradient(g: tl.tensor, p: tl.tensor, t: tl.tensor) -> tl.tuple:
+    return 2 * g * (p - t), 2 * g * (t - p)
+
+
+@triton.jit
+def l2_loss(p: tl.tensor, t: tl.tensor) -> tl.tensor:
+    return 0.5 * (p - t) * (p - t)
+
+
+@triton.jit
+def l2_loss_gradient(g: tl.tensor, p: tl.tensor, t: tl.tensor) -> tl.tuple:
+    return g * (p - t), g * (t - p)
+
+
+@triton.jit
+def multiclass_cross_entropy(p: tl.tensor, t: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    return -t * _logs(p)[0]
+
+
+@triton.jit
+def multiclass_cross_entropy_gradient(
+    g: tl.tensor, p: tl.tensor, t: tl.tensor, floor: tl.tensor
+) -> tl.tuple:
+    return -g * t / maximum(p, floor), -g * _logs(p)[0]
+
+
+@triton.jit
+def binary_cross_entropy(p: tl.tensor, t: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    log_yes, log_no = _logs(p)
+    return -t * log_yes - (1 - t) * log_no
+
+
+@triton.jit
+def binary_cross_entropy_gradient(
+    g: tl.tensor, p: tl.tensor, t: tl.tensor, floor: tl.tensor
+) -> tl.tuple:
+    log_yes, log_no = _logs(p)
+    return g * ((1 - t) / maximum(1 - p, floor) - t / maximum(p, floor)), g * (log_no - log_yes)
+
+
+@triton.jit
+def _surprises(x: tl.tensor, yes: tl.tensor, no: tl.tensor) -> tl.tuple:
+    """-log(sigmoid(x)) and -log(1 - sigmoid(x)), for terms that have the given weights."""
+    return _unless_cancelled(yes, softplus(-x)), _unless_cancelled(no, softplus(x))
+
+
+@triton.jit
+def sigmoid_binary_cross_entropy(x: tl.tensor, t: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    if_yes, if_no = _surprises(x, weight * t, 1 - t)
+    return weight * t * if_yes + (1 - t) * if_no
+
+
+@triton.jit
+def sigmoid_binary_cross_entropy_gradient(
+    g: tl.tensor, x: tl.tensor, t: tl.tensor, weight: tl.tensor
+) -> tl.tuple:
+    if_yes, if_no = _surprises(x, weight * t, 1 - t)
+    high, low = sigmoids(x)
+    return g * ((1 - t) * high - weight * t * low), g * (weight * if_yes - if_no), g * t * if_yes

@@ -1,0 +1,104 @@
+"""Kernels with one result for each row of a segmented array. `S` is a `plans.Rows`.
+
+An id is a segment's number, -1 for a dropped row, or -2 for a row of a bad segment.
+"""
+
+import triton
+import triton.language as tl
+
+from .common import program, shift, store, times, widen
+
+
+@triton.jit
+def _tile(ids: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Rows, columns, each row's id, and which cells exist."""
+    row = program(S.huge) // S.column_blocks * S.lanes + tl.arange(0, S.lanes)[:, None]
+    column = program(S.huge) % S.column_blocks * S.columns + tl.arange(0, S.columns)[None, :]
+    segment = tl.load(ids + row, mask=row < S.rows, other=-1).to(row.dtype)
+    return row, column, segment, (row < S.rows) & (column < S.width)
+
+
+@triton.jit
+def _get(array: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return widen(tl.load(array + offsets, mask=mask, other=0))
+
+
+@triton.jit
+def segment_spread(
+    ids: tl.tensor,
+    source: tl.tensor,
+    divisors: tl.tensor,
+    peaks: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    picks: tl.tensor,
+    out: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Hands each row its segment's values. `segments.reference.Spread` has the formulas."""
+    row, column, segment, exists = _tile(ids, S)
+    own, shared = row * S.width + column, segment * S.width + column
+    mask = exists & (segment >= 0)
+    if picks is not None:
+        pick = tl.load(picks + row, mask=segment >= 0, other=-1).to(row.dtype)
+        own, mask = pick * S.width + column, mask & (pick >= 0)
+
+    value = 1.0 if source is None else _get(source, shared, mask)
+    if divisors is not None:
+        if S.divisor_per_segment:
+            count = tl.load(divisors + segment, mask=segment >= 0, other=1)
+            value *= 1 / count.to(value.dtype)
+        else:
+            value /= _get(divisors, shared, mask)
+    if S.kind == "match":
+        value = tl.where(_get(x, own, mask) == _get(peaks, shared, mask), value, 0)
+    elif S.kind == "exp":
+        value *= tl.exp(_get(x, own, mask) - shift(_get(peaks, shared, mask)))
+    elif S.kind == "centre":
+        value = times(_get(x, own, mask), _get(weights, own, mask) - value)
+    elif S.kind == "dot":
+        value *= _get(x, own, mask)
+    elif weights is not None:
+        value *= _get(weights, row, segment >= 0)
+    value = tl.where(mask, value, 0)
+
+    if S.kind == "dot":
+        part = row * S.column_blocks + program(S.huge) % S.column_blocks
+        store(out + part, tl.sum(value, 1, keep_dims=True), row < S.rows)
+    else:
+        if S.spoiled is not None:
+            value = tl.where(segment < -1, tl.full((1, 1), S.spoiled, value.dtype), value)
+        store(out + own, value, exists)
+
+
+@triton.jit
+def add_rows(
+    table: tl.tensor, ids: tl.tensor, values: tl.tensor, scales: tl.tensor, S: tl.constexpr
+) -> None:
+    """`table[ids] += scales * values`, for ids that do not repeat."""
+    row, column, target, exists = _tile(ids, S)
+    mask = exists & (target >= 0)
+    step = _get(values, row * S.width + column, mask) * _get(scales, row, target >= 0)
+    offsets = target * S.width + column
+    store(table + offsets, _get(table, offsets, mask) + step, mask)
+
+
+@triton.jit
+def segment_ids(
+    starts: tl.tensor,
+    ends: tl.tensor,
+    outside: tl.tensor,
+    ids: tl.tensor,
+    ROWS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    BITS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Finds each row's segment by bisection: the first that ends after it, if that has begun."""
+    row = program(False) * TILE + tl.arange(0, TILE)
+    passed = tl.zeros((TILE,), tl.int32)
+    for bit in tl.static_range(BITS - 1, -1, -1):
+        trial = tl.minimum(passed + (1 << bit), SEGMENTS)
+        passed = tl.where(tl.load(ends + trial - 1) <= row, trial, passed)
+    start = tl.load(starts + passed, mask=passed < SEGMENTS, other=ROWS)
+    tl.store(ids + row, tl.where(start <= row, passed, tl.load(outside)), mask=row < ROWS)
