@@ -7,12 +7,13 @@ import jax.numpy as jnp
 
 from jaxgpuops._core import toolchain
 from jaxgpuops._core.launch import InPlace, launch, setting, tuning
-from jaxgpuops._core.op import Op, define_op
+from jaxgpuops._core.op import Op, Saved, define_op
 from jaxgpuops._core.table import INTERPRET, TRITON, register, table
 
 __all__ = [
     "InPlace",
     "Op",
+    "Saved",
     "check",
     "define_op",
     "launch",

@@ -81,17 +81,17 @@ def _define(
 
 _ROWS_TO_ROWS = "{0}, {0} -> {0}"
 _softmax = _define(
-    "softmax", partial(_normalise, "softmax"), _softmax_backward, _ROWS_TO_ROWS, ((), (0,))
+    "softmax", partial(_normalise, "softmax"), _softmax_backward, _ROWS_TO_ROWS, Saved(outputs=[0])
 )
 _log_softmax = _define(
     "log_softmax",
     partial(_normalise, "log_softmax"),
     _log_softmax_backward,
     _ROWS_TO_ROWS,
-    ((0, 1), ()),
+    Saved(args=[0, 1]),
 )
 _logsumexp_op = _define(
-    "logsumexp", _logsumexp, _logsumexp_backward, "{0} -> {1}, {1}, {1}", ((0,), (1, 2))
+    "logsumexp", _logsumexp, _logsumexp_backward, "{0} -> {1}, {1}, {1}", Saved([0], [1, 2])
 )
 
 

@@ -1,7 +1,10 @@
 import os
+import shutil
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not shutil.which("nvidia-smi"):  # lets the CUDA plugin load without a driver, to compile
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 

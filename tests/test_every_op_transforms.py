@@ -91,3 +91,15 @@ def test_inside_shard_map(case, implementation):
         jax.vmap(case.function, (0, *[None] * len(rest))), stack, *rest, implementation="xla"
     )
     assert_close(run(mapped, stack, *rest, implementation=implementation), expected, 1e-4)
+
+
+@on_both_backends
+def test_one_trace_differentiated_for_different_arguments(implementation):
+    x, y = np.float32([1, 2, 3]), np.float32([4, 5, 6])
+    product = jax.jit(
+        lambda x, y: jgo.primitives.multiply(x, y, implementation=implementation).sum()
+    )
+    for argnums in [(0, 1), (0,), (1,), (0, 1)]:
+        slopes = jax.vmap(jax.grad(product, argnums))(x, y)
+        assert_close(slopes, [(y, x)[i] for i in argnums])
+        assert_close(jax.grad(product, argnums)(x, y), [(y, x)[i] for i in argnums])

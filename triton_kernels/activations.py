@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .common import maximum
+from .common import exp, maximum
 
 _GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
 _GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
@@ -12,18 +12,85 @@ _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 * pi)
 
 
+# libdevice's division, log1p and erfc take so many float32 instructions that half-precision
+# activations would not keep up with memory. These are minimax fits, highest power first, with
+# relative errors below 1e-7: log1p(x) / x on [0, 1], and the normal distribution's tail divided
+# by t * exp(-x**2 / 2), in t = 1 / (1 + x / 4) for x in [0, 15].
+_LOG1P = tl.constexpr(
+    (
+        0.00523262424,
+        -0.0295049567,
+        0.0782254934,
+        -0.13663207,
+        0.191059887,
+        -0.248429775,
+        0.333190948,
+        -0.499994934,
+        0.99999994,
+    )
+)
+_TAIL = tl.constexpr(
+    (
+        0.0246493313,
+        -0.147538185,
+        0.28511104,
+        -0.193024501,
+        0.192809075,
+        0.0368099473,
+        0.102731794,
+        0.0986627862,
+        0.0997886509,
+    )
+)
+
+
+@triton.jit
+def _polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    value = x * COEFFICIENTS[0] + COEFFICIENTS[1]
+    for i in tl.static_range(2, 9):
+        value = value * x + COEFFICIENTS[i]
+    return value
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """For x >= 1."""
+    return (
+        1 / x if x.dtype == tl.float64 else libdevice.fast_dividef(tl.full(x.shape, 1, x.dtype), x)
+    )
+
+
+@triton.jit
+def _log1p(x: tl.tensor) -> tl.tensor:
+    """For x in [0, 1]."""
+    return libdevice.log1p(x) if x.dtype == tl.float64 else x * _polynomial(x, _LOG1P)
+
+
+@triton.jit
+def _normal(x: tl.tensor) -> tl.tuple:
+    """The normal distribution function, and its density."""
+    bell = exp(-0.5 * x * x)
+    if x.dtype == tl.float64:
+        below = 0.5 * libdevice.erfc(-_SQRT_HALF * x)
+    else:
+        t = _reciprocal(1 + 0.25 * tl.abs(x))
+        tail = bell * t * _polynomial(t, _TAIL)
+        below = tl.where(x < 0, tail, 1 - tail)
+    return below, _NORMAL_PEAK * bell
+
+
 @triton.jit
 def sigmoids(x: tl.tensor) -> tl.tuple:
     """sigmoid(x) and 1 - sigmoid(x), each accurate in its tail."""
     decay = libdevice.exp(-tl.abs(x))
-    large = 1 / (1 + decay)
+    large = _reciprocal(1 + decay)
     return tl.where(x >= 0, large, decay * large), tl.where(x >= 0, decay * large, large)
 
 
 @triton.jit
 def _bounded(x: tl.tensor) -> tl.tensor:
     """Beyond 40 a GELU's gate is 0 or 1 in any precision, and x**3 could overflow."""
-    return tl.where(tl.abs(x) > 40, tl.where(x > 0, 40.0, -40.0), x)
+    return tl.clamp(x, -40.0, 40.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -39,7 +106,7 @@ def tanh_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + libdevice.exp(-x))
+    return _reciprocal(1 + libdevice.exp(-x))
 
 
 @triton.jit
@@ -71,7 +138,7 @@ def silu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    return maximum(x, 0) + libdevice.log1p(libdevice.exp(-tl.abs(x)))
+    return maximum(x, 0) + _log1p(libdevice.exp(-tl.abs(x)))
 
 
 @triton.jit
@@ -115,11 +182,11 @@ def gelu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def exact_gelu(x: tl.tensor) -> tl.tensor:
-    return 0.5 * x * libdevice.erfc(-_SQRT_HALF * x)
+    return x * _normal(x)[0]
 
 
 @triton.jit
 def exact_gelu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
     x = _bounded(x)
-    density = _NORMAL_PEAK * tl.exp(-0.5 * x * x)
-    return (g * (0.5 * libdevice.erfc(-_SQRT_HALF * x) + x * density),)
+    below, density = _normal(x)
+    return (g * (below + x * density),)

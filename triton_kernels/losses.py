@@ -50,7 +50,7 @@ def multiclass_cross_entropy(p: tl.tensor, t: tl.tensor, floor: tl.tensor) -> tl
 def multiclass_cross_entropy_gradient(
     g: tl.tensor, p: tl.tensor, t: tl.tensor, floor: tl.tensor
 ) -> tl.tuple:
-    return -g * t / maximum(p, floor), -g * _logs(p)[0]
+    return -g * t / maximum(p, floor), -g * _logs(p)[0], tl.zeros_like(floor)
 
 
 @triton.jit
@@ -64,7 +64,11 @@ def binary_cross_entropy_gradient(
     g: tl.tensor, p: tl.tensor, t: tl.tensor, floor: tl.tensor
 ) -> tl.tuple:
     log_yes, log_no = _logs(p)
-    return g * ((1 - t) / maximum(1 - p, floor) - t / maximum(p, floor)), g * (log_no - log_yes)
+    return (
+        g * ((1 - t) / maximum(1 - p, floor) - t / maximum(p, floor)),
+        g * (log_no - log_yes),
+        tl.zeros_like(floor),
+    )
 
 
 @triton.jit

@@ -42,7 +42,7 @@ def pool_loops_forward(
 
     result = widen(tl.full((LANES, CELLS, CHANNELS), P.identity, x.dtype.element_ty))
     winner = tl.full((LANES, CELLS, CHANNELS), _NOWHERE, tl.int32)
-    for step in range((P.cells + CELLS - 1) // CELLS):
+    for step in tl.range((P.cells + CELLS - 1) // CELLS, loop_unroll_factor=4):
         k = step * CELLS + tl.arange(0, CELLS)[None, :, None]
         if D.window * H.window == 1:  # spelled apart, so that Triton sees that cells are adjacent
             kd, kh, kw = 0, 0, k

@@ -9,7 +9,7 @@ vectors along the width, which are taken apart in registers.
 import triton
 import triton.language as tl
 
-from .common import beats, program, put, store, widen
+from .common import maximum, program, put, store, widen
 from .pool_windows import divisor, first_cell, inside, scaled, share, start, store_result, unravel
 
 
@@ -74,7 +74,7 @@ def _load_strip(
         columns = _columns(tl.load(array + offsets, mask=mask, other=FILL), VECTOR)
         for i in tl.static_range(VECTOR):
             if v * VECTOR + i >= FIRST:
-                strip = strip + (widen(columns[i]),)
+                strip = strip + (columns[i],)
     return strip
 
 
@@ -96,6 +96,19 @@ def _lanes(
 
 
 @triton.jit
+def _maximum(cells: tl.tuple, first_with_data: tl.tensor) -> tl.tuple:
+    """The maximum and its first place. It is found first so that half precision stays packed."""
+    best = cells[0]
+    for k in tl.static_range(1, len(cells)):
+        best = maximum(best, cells[k]).to(best.dtype)
+    place = tl.full(best.shape, len(cells) - 1, tl.int32)
+    for k in tl.static_range(len(cells) - 2, -1, -1):
+        place = tl.where((cells[k] == best) | (cells[k] != cells[k]), k, place)
+    # Padding can only lead where it ties with every cell, and then the first with data wins.
+    return best, tl.maximum(place, first_with_data)
+
+
+@triton.jit
 def pool_strips_forward(
     x: tl.tensor,
     blend: tl.tensor,
@@ -114,15 +127,7 @@ def pool_strips_forward(
     image, od, oh, run, channel = _lanes(D.out, H.out, (W.out + RUN - 1) // RUN, LANES, CHANNELS, P)
     live = image < P.batch
 
-    results = ()
-    winners = ()
-    for r in tl.static_range(RUN):
-        empty = widen(tl.full((LANES, CHANNELS), P.identity, x.dtype.element_ty))
-        results = results + (empty,)
-        first = (first_cell(od, D) * H.window + first_cell(oh, H)) * W.window
-        first += first_cell(run * RUN + r, W)
-        winners = winners + (first + tl.zeros((LANES, CHANNELS), tl.int32),)
-
+    strips = ()
     for k in tl.static_range(tl.constexpr(D.window * H.window)):
         d = start(od, D) + k // H.window * D.dilation
         h = start(oh, H) + k % H.window * H.dilation
@@ -138,21 +143,27 @@ def pool_strips_forward(
             P.identity,
             P,
         )
-        for r in tl.static_range(RUN):
-            result, winner = results[r], winners[r]
-            for kw in tl.static_range(tl.constexpr(W.window)):
-                value = strip[r * W.stride + kw * W.dilation]
-                if P.is_max:
-                    wins = beats(value, result)
-                    result = tl.where(wins, value, result)
-                    winner = tl.where(wins, k * W.window + kw, winner)
-                else:
-                    result += value
-            results, winners = put(results, r, result), put(winners, r, winner)
+        strips = strips + (strip,)
 
-    if not P.is_max:
-        for r in tl.static_range(RUN):
-            results = put(results, r, results[r] * (1.0 / divisor(od, oh, run * RUN + r, P)))
+    results, winners = (), ()
+    for r in tl.static_range(RUN):
+        ow = run * RUN + r
+        cells = ()
+        for k in tl.static_range(tl.constexpr(P.cells)):
+            cells = cells + (strips[k // W.window][r * W.stride + k % W.window * W.dilation],)
+        if P.is_max:
+            first = (first_cell(od, D) * H.window + first_cell(oh, H)) * W.window + first_cell(
+                ow, W
+            )
+            result, winner = _maximum(cells, first)
+            winners = winners + (winner,)
+        else:
+            result = widen(cells[0])
+            for k in tl.static_range(1, len(cells)):
+                result += widen(cells[k])
+            result *= 1.0 / divisor(od, oh, ow, P)
+        results = results + (widen(result),)
+
     row = ((image * D.out + od) * H.out + oh, live, channel)
     for r in tl.static_range(0, RUN, STORE_VECTOR):
         offsets, mask = _address(row, run * RUN + r, W.out, STORE_VECTOR, P)
@@ -183,7 +194,7 @@ def _add_row(
     if P.is_max:
         winners = _load_strip(places, row, run * RUN, FIRST, LAST, W.out, VECTOR, 0, P)
     for o in tl.static_range(FIRST, LAST + 1):
-        cotangent = cotangents[o - FIRST]
+        cotangent = widen(cotangents[o - FIRST])
         if not P.is_max:
             cotangent = cotangent * share(od, oh, run * RUN + o, P)
         for kw in tl.static_range(tl.constexpr(W.window)):

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .common import shift, times
+from .common import exp, shift, times
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _rebased(stats: tl.tuple, peak: tl.tensor, R: tl.constexpr) -> tl.tuple:
     """The additive statistics, as if `peak` had been the maximum."""
     own, total, moment, mass = stats
     if R.has_peak:
-        total *= tl.exp(own - shift(peak))
+        total *= exp(own - shift(peak))
     if R.is_loss:
         moment += mass * (shift(peak) - shift(own))
     return total, moment, mass
@@ -71,7 +71,7 @@ def gather(piece: tl.tuple, R: tl.constexpr) -> tl.tuple:
         if R.masks_after_load:
             x = tl.where(counts, x, -float("inf"))
         peak = tl.max(x, 1, keep_dims=True)
-        total = _sum(tl.exp(x - shift(peak)))
+        total = _sum(exp(x - shift(peak)))
     if R.kind == "softmax_gradient":
         moment, mass = _sum(times(x, other)), _sum(x)
     elif R.kind == "log_softmax_gradient":
@@ -94,7 +94,8 @@ def emit(
     piece: tl.tuple,
     stats: tl.tuple,
     factor: tl.tensor,
-    label_share: tl.tensor,
+    is_label: tl.tensor,
+    share: tl.tensor,
     R: tl.constexpr,
 ) -> tl.tensor:
     x, other, class_weight, counts = piece
@@ -105,26 +106,27 @@ def emit(
         x = capped(x, R)
         shifted = (tl.where(counts, x, -float("inf")) if R.masks_after_load else x) - shift(peak)
         if R.kind == "logsumexp_gradient":
-            return tl.exp(shifted) * (factor / total)
+            return exp(shifted) * (factor / total)
         else:
             total = tl.where(peak == float("inf"), float("nan"), total)
             if R.kind == "softmax":
-                value = tl.exp(shifted) * (1 / total)
+                value = exp(shifted) * (1 / total)
             elif R.kind == "log_softmax":
                 value = shifted - tl.log(total)
             elif R.kind == "log_softmax_gradient":
-                value = other - tl.exp(shifted) * (mass / total)
+                value = other - exp(shifted) * (mass / total)
             elif R.kind == "target_gradient":
                 value = times(factor, class_weight * (1 - R.smoothing) * (tl.log(total) - shifted))
             else:
                 if R.z_loss != 0:
                     mass += 2 * R.z_loss * (shift(peak) + tl.log(total))
-                value = tl.exp(shifted) * (mass / total) - label_share
+                value = exp(shifted) * (factor * mass / total)
+                value = tl.where(is_label, value - factor * share, value)
                 if R.has_soft_target:
-                    value -= _soft_target(other, class_weight, R)
+                    value -= factor * _soft_target(other, class_weight, R)
                 if R.softcap is not None:
                     value *= (1 - x * (1 / R.softcap)) * (1 + x * (1 / R.softcap))
-                value = times(factor, value)
+                value = tl.where(factor == 0, 0, value)
             if R.has_where:
                 value = tl.where(counts, value, -float("inf") if R.kind == "log_softmax" else 0.0)
             return value

@@ -116,8 +116,8 @@ def _emit(
     label, share, factor = per_row
     for i in tl.static_range(len(pieces)):
         offsets, column, mask = pieces[i]
-        label_share = tl.where(column == label, share, 0)
-        store(out + offsets, row_formulas.emit(data[i], stats, factor, label_share, R), mask)
+        value = row_formulas.emit(data[i], stats, factor, column == label, share, R)
+        store(out + offsets, value, mask)
 
 
 @triton.jit

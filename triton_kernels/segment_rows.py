@@ -6,7 +6,7 @@ An id is a segment's number, -1 for a dropped row, or -2 for a row of a bad segm
 import triton
 import triton.language as tl
 
-from .common import program, shift, store, times, widen
+from .common import exp, program, shift, store, times, widen
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def segment_spread(
     if S.kind == "match":
         value = tl.where(_get(x, own, mask) == _get(peaks, shared, mask), value, 0)
     elif S.kind == "exp":
-        value *= tl.exp(_get(x, own, mask) - shift(_get(peaks, shared, mask)))
+        value *= exp(_get(x, own, mask) - shift(_get(peaks, shared, mask)))
     elif S.kind == "centre":
         value = times(_get(x, own, mask), _get(weights, own, mask) - value)
     elif S.kind == "dot":

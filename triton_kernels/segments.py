@@ -17,7 +17,7 @@ A state is (a, b, n), where n counts the rows and (a, b) are
 import triton
 import triton.language as tl
 
-from .common import beats, maximum, program, shift, store, times, widen
+from .common import beats, exp, maximum, program, shift, store, times, widen
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def _combine(state: tl.tuple, item: tl.tuple, S: tl.constexpr) -> tl.tuple:
         else:
             best = maximum(a, item[0])
         if S.kind == "logsumexp":
-            b = b * tl.exp(a - shift(best)) + item[1] * tl.exp(item[0] - shift(best))
+            b = b * exp(a - shift(best)) + item[1] * exp(item[0] - shift(best))
         else:
             b = tl.where(a == best, b, 0) + tl.where(item[0] == best, item[1], 0)
         a = best.to(a.dtype)
@@ -99,6 +99,24 @@ def _read(
 
 
 @triton.jit
+def _store_rows(
+    rows: tl.tensor, value: tl.tensor, column: tl.tensor, mask: tl.tensor, S: tl.constexpr
+) -> None:
+    if S.holds_eight and rows.dtype.element_ty.primitive_bitwidth == 32:
+        # Eight such values fill two vectors. Stored whole, they would first be swapped between
+        # threads through shared memory.
+        quads = tl.reshape(value, (S.lanes, S.columns // 8, 2, 4))
+        halves = tl.split(tl.permute(quads, (0, 1, 3, 2)))
+        corner = program(False) % S.column_blocks * S.columns
+        starts = corner + tl.arange(0, S.columns // 8)[None, :, None] * 8
+        for half in tl.static_range(2):
+            quad = starts + 4 * half + tl.arange(0, 4)[None, None, :]
+            store(rows[:, :, None] + quad, halves[half], mask[:, :, None] & (quad < S.width))
+    else:
+        store(rows + column, value, mask & (column < S.width))
+
+
+@triton.jit
 def _write(
     arrays: tl.tuple,
     state: tl.tuple,
@@ -109,7 +127,7 @@ def _write(
 ) -> None:
     for i in tl.static_range(2):
         if arrays[i] is not None:
-            store(arrays[i] + row * S.width + column, state[i], mask & (column < S.width))
+            _store_rows(arrays[i] + row * S.width, state[i], column, mask, S)
     if arrays[2] is not None:
         tl.store(arrays[2] + row, state[2], mask=mask & (program(False) % S.column_blocks == 0))
 

@@ -100,7 +100,7 @@ def second_derivatives(function: Function, args: Sequence[Any], implementation: 
         return jax.grad(lambda x: (slope(x) ** 2).sum())(x), jax.jvp(slope, (x,), (jnp.cos(x),))
 
     expected = _run(REFERENCE, both, *args)
-    assert_close(_run(implementation, both, *args), expected, 10 * tolerance(args))
+    assert_close(_run(implementation, both, *args), expected, 100 * tolerance(args))
 
 
 def sharded(

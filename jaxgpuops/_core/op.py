@@ -2,24 +2,35 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxgpuops._core import axes as axes_lib
 from jaxgpuops._core import launch, primitive, sharding, table
+from jaxgpuops._core.arguments import is_float
 from jaxgpuops._core.call import Call, keep, restore
 
-# The positions of the arguments, and of the outputs, that the backward pass reads. Or, from an
-# argument's position to that of the output that already is its gradient.
-type Saved = tuple[Collection[int], Collection[int]] | dict[int, int]
+
+class Saved(NamedTuple):
+    """What an op's backward rule needs, by position.
+
+    Attributes:
+      args: The arguments that the backward pass reads. The others arrive as zeros.
+      outputs: The outputs that it reads. The others arrive as None.
+      gradients: For a scalar result: from an argument to the output that already is its
+        gradient, which the backward rule then only scales.
+    """
+
+    args: Collection[int] = ()
+    outputs: Collection[int] = ()
+    gradients: Mapping[int, int] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     """What `define_op` returns. Call it with arrays by position and static options by name."""
 
@@ -63,11 +74,8 @@ def define_op(
       backward: `backward(cotangent, outputs, *arrays, **static)` returns one gradient per
         array, and calls `launch`. If omitted, the reference's gradient is used.
       reference_backward: Like `backward`, in jnp. If omitted, JAX derives it from `reference`.
-      saves: The positions of the arguments and of the outputs that the backward pass reads, as
-        two collections; or a function `saves(wanted, **static)` that returns them. By default,
-        all. An argument that is not saved arrives as zeros, and an output as None. If the result
-        is a scalar and `forward` also returns the gradients, give a dict from each wanted
-        argument's position to its gradient's: the backward rule then only scales them.
+      saves: A `Saved`, or a function of the op's arguments that returns one. By default the
+        backward pass gets every argument and output.
     """
     table.register(table.REFERENCE, name, reference, reference_backward)
     if forward is not None:
@@ -102,81 +110,68 @@ def _apply(
     arrays = [jnp.asarray(a) for a in keep(args, present)]
     if call.implementation == table.REFERENCE:
         return sharding.left_to_xla(call, *arrays)
-    return _differentiable(op, call, *sharding.vary_together(arrays))
+    saved = op.saves(*args, **dict(static)) if callable(op.saves) else op.saves
+    saved = saved or Saved(range(len(args)), range(len(signature.outputs)))
+    arrays = sharding.vary_together(arrays)
+    return _differentiable(call, saved, restore(map(jax.typeof, arrays), present), *arrays)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(op: Op, call: Call, *arrays: jax.Array) -> list[jax.Array]:
+# The rules ask for every gradient, and the primitive's dead-code rule drops the unused ones.
+# `symbolic_zeros=True` would say which are needed, but when one trace is differentiated for
+# different arguments in turn, JAX 0.11 pairs one's residuals with the other's backward rule.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _differentiable(call: Call, _saved: Saved, _types: Sequence[Any], *arrays: Any) -> list[Any]:
     return primitive.bind(call, *arrays)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Needs:
-    """What the forward rule learned about the arguments."""
-
-    wanted: tuple[bool, ...]
-    types: tuple[Any, ...]
-    ready: tuple[int | None, ...] | None  # for each argument, the output that is its gradient
+def _only(values: Sequence[Any], positions: Collection[int]) -> list[Any]:
+    return [value if i in positions else None for i, value in enumerate(values)]
 
 
-def _forward_rule(op: Op, call: Call, *primals: Any) -> tuple[list[jax.Array], Any]:
-    arrays = [p.value for p in primals]
-    moving = [p.perturbed and jnp.issubdtype(p.value.dtype, jnp.inexact) for p in primals]
-    wanted = tuple(map(bool, restore(moving, call.present)))
-    saves = op.saves(wanted, **dict(call.static)) if callable(op.saves) else op.saves
-    ready = None
-    if isinstance(saves, dict):
-        ready = tuple(saves[i] if is_wanted else None for i, is_wanted in enumerate(wanted))
-        saves = (), [i for i in ready if i is not None]
-    saved_args, saved_outputs = saves or (range(len(wanted)), range(len(call.wanted)))
-    computed = tuple(shown or i in saved_outputs for i, shown in enumerate(call.wanted))
+def _forward_rule(call: Call, saved: Saved, types: Sequence[Any], *arrays: Any) -> tuple[Any, Any]:
+    ready = {i: output for i, output in (saved.gradients or {}).items() if types[i] is not None}
+    needed = {*saved.outputs, *ready.values()}
+    computed = tuple(shown or i in needed for i, shown in enumerate(call.wanted))
     outputs = restore(primitive.bind(dataclasses.replace(call, wanted=computed), *arrays), computed)
-    args = restore(arrays, call.present)
     return keep(outputs, call.wanted), (
-        _Needs(wanted, tuple(None if a is None else jax.typeof(a) for a in args), ready),
-        [output if i in saved_outputs else None for i, output in enumerate(outputs)],
-        [arg if i in saved_args else None for i, arg in enumerate(args)],
+        _only(restore(arrays, call.present), saved.args),
+        _only(outputs, saved.outputs),
+        {i: outputs[output] for i, output in ready.items()},
     )
 
 
-def _backward_pass(
-    call: Call, needs: _Needs, cotangent: jax.Array, outputs: Sequence[Any], args: Sequence[Any]
-) -> list[Any]:
+def _backward_rule(
+    call: Call, _saved: Saved, types: Sequence[Any], residuals: Any, cotangents: Sequence[Any]
+) -> tuple[Any, ...]:
+    (args, outputs, ready), cotangent = residuals, cotangents[0]
+    if not is_float(cotangent.dtype):
+        return (None,) * sum(call.present)
     # Zeros stand in for what was not saved. They carry its shape through vmap and sharding, and
     # XLA drops them because nothing reads them.
     args = [
-        ad.zeros_like_aval(type_) if arg is None and type_ is not None else arg
-        for arg, type_ in zip(args, needs.types)
+        ad.zeros_like_aval(t) if a is None and t is not None else a for a, t in zip(args, types)
     ]
     inputs = [cotangent, *outputs, *args]
-    present = tuple(a is not None for a in inputs)
     backward = dataclasses.replace(
         call,
         direction="backward",
         signature=call.signature.transposed(),
-        present=present,
-        wanted=needs.wanted,
+        present=tuple(a is not None for a in inputs),
+        wanted=tuple(
+            t is not None and is_float(t.dtype) and i not in ready for i, t in enumerate(types)
+        ),
     )
-    return restore(primitive.bind(backward, *keep(inputs, present)), needs.wanted)
-
-
-def _backward_rule(_op: Op, call: Call, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-    needs, outputs, args = saved
-    if isinstance(cotangents[0], SymbolicZero) or not any(needs.wanted):
-        return (None,) * sum(call.present)
-    if needs.ready is None:
-        gradients = _backward_pass(call, needs, cotangents[0], outputs, args)
-    else:
-        gradients = [
-            None if i is None else (cotangents[0] * outputs[i]).astype(type_.dtype)
-            for i, type_ in zip(needs.ready, needs.types)
-        ]
+    found = (
+        primitive.bind(backward, *keep(inputs, backward.present)) if any(backward.wanted) else []
+    )
+    gradients = restore(found, backward.wanted)
+    for i, gradient in ready.items():
+        gradients[i] = (cotangent * gradient).astype(types[i].dtype)
     gradients = [
-        jax.reshard(g, type_.sharding) if g is not None and type_.sharding.mesh.explicit_axes else g
-        for g, type_ in zip(gradients, needs.types)
+        jax.reshard(g, t.sharding) if g is not None and t.sharding.mesh.explicit_axes else g
+        for g, t in zip(gradients, types)
     ]
     return tuple(keep(gradients, call.present))
 
 
-_differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+_differentiable.defvjp(_forward_rule, _backward_rule)

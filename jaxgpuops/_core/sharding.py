@@ -106,7 +106,7 @@ def automatic(call: Call, backend: str, types: Sequence[Any]) -> Callable[..., A
 
     def partition(mesh: Any, inputs: Sequence[Any], _outputs: Any) -> tuple[Any, ...]:
         split = Split.of(call, mesh, inputs)
-        local = functools.partial(split.run, call, backend)
+        local = jax.jit(functools.partial(split.run, call, backend))
         return mesh, local, split.shardings(split.outputs), tuple(split.shardings(split.inputs))
 
     def mappings(side: str, arrays: Sequence[axes.Labels]) -> tuple[ArrayMapping, ...]:
@@ -115,11 +115,9 @@ def automatic(call: Call, backend: str, types: Sequence[Any]) -> Callable[..., A
             for i, labels in enumerate(arrays)
         )
 
-    def unsplit(*arrays: jax.Array) -> list[jax.Array]:
-        return call.run(backend, {}, *arrays)
-
     inputs, outputs = _labels(call, types)
-    function = custom_partitioning(unsplit)
+    # custom_partitioning takes constants only inside a jit.
+    function = custom_partitioning(lambda *a: jax.jit(functools.partial(call.run, backend, {}))(*a))
     rule = SdyShardingRule(mappings("input", inputs), mappings("output", outputs))
     function.def_partition(partition, sharding_rule=rule)
     return function

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes, table
-from jaxgpuops._core.arguments import wide
+from jaxgpuops._core.arguments import is_float, wide
 from jaxgpuops._core.call import differentiate
 from jaxgpuops._core.op import Op, Saved, define_op
 from jaxgpuops._core.tiling import like
@@ -76,13 +76,11 @@ def _reference(
     return (jnp.sum(value, summed, value.dtype) if summed else value).astype(dtype)
 
 
-def _uses_output(formula: Formula, form: str) -> bool:
-    return formula.from_output and form != "gated"
-
-
-def _saves(choose: Choice, wanted: Sequence[bool], *, form: str, variant: Any, **_: Any) -> Saved:
+def _saves(choose: Choice, *operands: jax.Array, form: str, variant: Any, **_: Any) -> Saved:
     formula = choose(variant)
-    return ((), (0,)) if _uses_output(formula, form) else (formula.needs(wanted), ())
+    if formula.from_output and form != "gated":
+        return Saved(outputs=[0])
+    return Saved(formula.needs([is_float(operand.dtype) for operand in operands]))
 
 
 def _reference_backward(

@@ -80,6 +80,8 @@ def _tiles(
     widest = tile
     if transposes or sums_rows:
         widest = max(setting(f"{name}.width", 64 if transposes else 256), tile // ceil_pow2(rows))
+    if sums_rows and batch * rows * columns <= 2**22:  # narrow enough to finish in one launch
+        widest = min(widest, max(16 * tile // ceil_pow2(rows), 8))
     tile_columns = tiling.block(columns, min(widest, tile))
     tile_rows = tiling.block(rows, tile // tile_columns)
     tile_batch = min(tile // tile_columns // tile_rows, ceil_pow2(batch))
@@ -91,7 +93,7 @@ def _tiles(
         # Long walks leave few partial sums, and short ones leave enough programs.
         along = tiles.row_blocks if sums_rows else tiles.column_blocks
         steps = tiles.grid // (setting("sum.waves", 32) * tiling.MULTIPROCESSORS)
-        steps = along if along <= 8 else cdiv(along, cdiv(along, max(steps, 4)))
+        steps = along if along <= 16 else cdiv(along, cdiv(along, max(steps, 4)))
         tiles = dataclasses.replace(
             tiles, row_steps=steps if sums_rows else 1, column_steps=1 if sums_rows else steps
         )

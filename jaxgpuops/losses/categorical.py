@@ -72,11 +72,8 @@ def _backward(
     return dlogits, dtargets, None, dshares, cotangent * outputs[2], dclass_weights
 
 
-def _saves(wanted: Sequence[bool], *, one_pass: bool, **_: Any) -> Saved:
-    ready = {_LOGITS: 1, _FACTORS: 2}
-    if one_pass and all(i in ready for i, is_wanted in enumerate(wanted) if is_wanted):
-        return ready
-    return range(6), range(2, 7)
+def _saves(*_: Any, one_pass: bool, **__: Any) -> Saved:
+    return Saved(range(6), range(2, 7), {_LOGITS: 1, _FACTORS: 2} if one_pass else None)
 
 
 def _signature(*_: Any, axis: int, reduces: bool, **__: Any) -> str:

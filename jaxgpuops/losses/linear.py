@@ -131,8 +131,9 @@ def _backward(
     return [None if g is None else g.astype(arg.dtype) for g, arg in zip(gradients, args)]
 
 
-def _saves(wanted: Sequence[bool], *, reduces: bool, **_: Any) -> Saved:
-    return {i: i + 1 for i in range(len(wanted))} if reduces else (range(len(wanted)), ())
+def _saves(*args: Any, reduces: bool, **_: Any) -> Saved:
+    ready = {i: i + 1 for i in (0, 1, 2, _FACTORS)}
+    return Saved(range(len(args)), gradients=ready if reduces else None)
 
 
 _TERMS = f"... _, _ {CLASSES}, {CLASSES}, ..., ..., ..., {CLASSES}"

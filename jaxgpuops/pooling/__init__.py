@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, axes
 from jaxgpuops._core.arguments import public
-from jaxgpuops._core.op import Op, define_op
+from jaxgpuops._core.op import Op, Saved, define_op
 from jaxgpuops.pooling import geometry as geometries
 from jaxgpuops.pooling import reference
 from jaxgpuops.pooling.geometry import Geometry
@@ -35,7 +35,7 @@ _max_pool = define_op(
     forward=f"{_PLANS}:max_pool",
     backward=f"{_PLANS}:max_pool_backward",
     reference_backward=reference.max_pool_backward,
-    saves=((), (1,)),
+    saves=Saved(outputs=[1]),
 )
 _avg_pool = define_op(
     "avg_pool",
@@ -43,7 +43,7 @@ _avg_pool = define_op(
     axes=lambda *_, geometry, **__: _signature(geometry.dims, 1),
     forward=f"{_PLANS}:avg_pool",
     backward=f"{_PLANS}:avg_pool_backward",
-    saves=((), ()),
+    saves=Saved(),
 )
 _max_unpool = define_op(
     "max_unpool",
@@ -52,7 +52,7 @@ _max_unpool = define_op(
     forward=f"{_PLANS}:max_unpool",
     backward=f"{_PLANS}:max_unpool_backward",
     reference_backward=reference.max_unpool_backward,
-    saves=((), (1,)),
+    saves=Saved(outputs=[1]),
 )
 
 

@@ -67,7 +67,7 @@ class Pool:
         """Whether the windows are small enough for the strip kernels."""
         return (
             not any(axis.adaptive for axis in self.axes)
-            and self.cells <= setting("pool.most_unrolled", 32)
+            and self.cells <= 27
             and math.prod(axis.stride for axis in self.axes) <= 16
             and self.width.span <= 16
         )

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public, wide
-from jaxgpuops._core.op import define_op
+from jaxgpuops._core.op import Saved, define_op
 
 
 def _reference(a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:
@@ -23,7 +23,7 @@ _matmul = define_op(
     axes=lambda _, b, **__: f"... m k, {'...' * (b.ndim > 2)} k n -> ... m n",
     forward="jaxgpuops.primitives.plans:matmul",
     backward="jaxgpuops.primitives.plans:matmul_backward",
-    saves=lambda wanted, **_: ([i for i in (0, 1) if wanted[1 - i]], ()),
+    saves=Saved(args=[0, 1]),
 )
 
 

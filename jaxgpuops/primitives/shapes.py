@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgpuops import _pointwise
 from jaxgpuops._core import arguments, table
 from jaxgpuops._core.arguments import public
-from jaxgpuops._core.op import define_op
+from jaxgpuops._core.op import Saved, define_op
 from jaxgpuops._pointwise import Formula
 
 type Shape = int | Sequence[int]
@@ -41,7 +41,7 @@ _transpose = define_op(
     axes=_transpose_signature,
     forward=f"{_PLANS}:transpose",
     backward=f"{_PLANS}:transpose_backward",
-    saves=((), ()),
+    saves=Saved(),
 )
 
 

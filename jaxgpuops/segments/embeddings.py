@@ -20,9 +20,9 @@ from jaxgpuops.segments.shards import flat
 TABLE, _ENTRIES = "V", "N"
 
 
-def table_term(table: jax.Array) -> tuple[str, str]:
+def table_term(table: jax.Array, label: str = "f") -> tuple[str, str]:
     """The `axes` terms of a table, and of one of its rows."""
-    features = axes.spell("f", table.ndim - 1)
+    features = axes.spell(label, table.ndim - 1)
     return f"{TABLE} {features}", features
 
 
@@ -63,7 +63,7 @@ lookup = define_op(
     forward=partial(_lookup, shards.KERNELS),
     backward=partial(_lookup_backward, shards.KERNELS),
     reference_backward=partial(_lookup_backward, reference.BACKEND),
-    saves=((0, 1), ()),  # the table only for its sharding
+    saves=Saved(args=[0, 1]),  # the table only for its sharding
 )
 
 
@@ -149,14 +149,15 @@ def _bag_backward(
 
 
 def _bag_signature(table: jax.Array, *_: Any, combiner: str, count: int | None, **__: Any) -> str:
-    rows, features = table_term(table)
+    # The capital keeps a mean's counts, which have no features, from being summed over them.
+    rows, features = table_term(table, "F" if combiner == "mean" else "f")
     entries, bags = ("... _", "...") if count is None else (_ENTRIES, "_")
     divisors = f"{bags} {features}" if combiner == "max" else bags
     return f"{rows}, {entries}, {entries}, _, {entries} -> {bags} {features}, {divisors}"
 
 
-def _bag_saves(_wanted: Sequence[bool], *, combiner: str, **_: Any) -> Saved:
-    return (0, 1, 2, 4), {"sum": (), "mean": (1,), "max": (0, 1)}[combiner]
+def _bag_saves(*_: Any, combiner: str, **__: Any) -> Saved:
+    return Saved([0, 1, 2, 4], {"sum": [], "mean": [1], "max": [0, 1]}[combiner])
 
 
 _embedding_bag = define_op(

@@ -100,16 +100,18 @@ def _backward(
     return [ddata, None, None, dweights]
 
 
-def _saves(name: str, wanted: Sequence[bool], **_: Any) -> Saved:
-    if name == "sum":
-        return (0, 1, 3) if wanted[3] else (1, 3), ()
+def _saves(name: str, *args: Any, **_: Any) -> Saved:
     if name in ("max", "min"):
-        return (0, 1), (0, 2)
-    return {"mean": ((1,), (2,)), "softmax": ((1,), (0,))}.get(name, ((0, 1), (1, 2)))
+        return Saved([0, 1], [0, 2])
+    if name in ("logsumexp", "logmeanexp"):
+        return Saved([0, 1], [1, 2])
+    weighted = [0, 3] if args[3] is not None else []
+    return Saved([1, *weighted], {"mean": [2], "softmax": [0]}.get(name, []))
 
 
 def _signature(name: str, data: jax.Array, *_: Any, **__: Any) -> str:
-    features = axes.spell("f", data.ndim - 1)
+    # The capital keeps a mean's counts, which have no features, from being summed over them.
+    features = axes.spell("F" if name == "mean" else "f", data.ndim - 1)
     rows, segments = f"{_ROWS} {features}", f"_ {features}"
     outputs = f"{segments}, {segments}, {'_ _' if name == 'mean' else segments}"
     return f"{rows}, {_ROWS}, _, {_ROWS} -> {rows if name == 'softmax' else outputs}"

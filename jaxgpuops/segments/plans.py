@@ -44,6 +44,7 @@ class Walk(Tiles):
     walk: int
     unroll: int
     identity: Any
+    holds_eight: bool
     skips: bool
     divides: bool
     zero_if_empty: bool
@@ -77,6 +78,7 @@ def _walk(job: Reduce, rows: int, dtype: Any, is_first: bool) -> tuple[Walk, int
         walk=walk,
         unroll=unroll,
         identity=job.identity,
+        holds_eight=min(tiling.vector(dtype, width), tile // (32 * warps)) == 8,
         skips=job.skips and is_first,
         divides=job.divides,
         zero_if_empty=job.zero_if_empty,

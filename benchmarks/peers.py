@@ -1,0 +1,121 @@
+"""Times PyTorch, Liger and Cut Cross-Entropy, in a process and environment of their own.
+
+Reads {name: description} as JSON on standard input, and prints one JSON line for each workload.
+"""
+
+import itertools
+import json
+import sys
+from collections.abc import Callable
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import data, timing
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+type Problem = tuple[Callable[[], list[Any]], dict[str, Callable[..., Any]]]
+
+
+def floats(dtype: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=DTYPES[dtype]).mul_(scale).requires_grad_()
+
+
+def ids(values: Any) -> torch.Tensor:
+    return torch.tensor(values, device=DEVICE, dtype=torch.int64)
+
+
+def pool(kind: str, shape: list[int], k: int, s: int, pad: int, first: bool, dtype: str) -> Problem:
+    def inputs() -> list[Any]:
+        x = floats(dtype, *shape)
+        return [x if first else x.detach().movedim(-1, 1).requires_grad_()]
+
+    function = getattr(F, f"{kind}_pool{len(shape) - 2}d")
+    return inputs, {"torch": lambda x: function(x, k, s, pad)}
+
+
+def _liger() -> Any:
+    return import_module("liger_kernel.transformers.functional")
+
+
+def cross_entropy(rows: int, classes: int, dtype: str) -> Problem:
+    labels = ids(data.table_ids(rows, classes, "uniform"))
+    return lambda: [floats(dtype, rows, classes), labels], {
+        "torch": F.cross_entropy,
+        "torch.compile": torch.compile(lambda x, y: F.cross_entropy(x.float(), y), dynamic=False),
+        "liger": lambda x, y: _liger().liger_cross_entropy(x, y),
+    }
+
+
+def linear_cross_entropy(rows: int, hidden: int, classes: int, dtype: str) -> Problem:
+    labels = ids(data.table_ids(rows, classes, "uniform"))
+
+    def inputs() -> list[Any]:
+        return [
+            floats(dtype, rows, hidden),
+            floats(dtype, classes, hidden, scale=hidden**-0.5),
+            labels,
+        ]
+
+    return inputs, {
+        "torch": lambda x, w, y: F.cross_entropy(x @ w.T, y),
+        "liger": lambda x, w, y: _liger().liger_fused_linear_cross_entropy(x, w, y),
+        "cut cross-entropy": lambda *a: import_module("cut_cross_entropy").linear_cross_entropy(*a),
+    }
+
+
+def bag(table: int, width: int, count: int, dtype: str, skew: str) -> Problem:
+    indices = ids(data.table_ids(32 * count, table, skew))
+    offsets = ids([0, *data.lengths(32 * count, count, "uniform").cumsum()[:-1]])
+    weights = floats(dtype, 32 * count).detach()
+    return lambda: [floats(dtype, table, width)], {
+        "torch": lambda t: F.embedding_bag(
+            indices, t, offsets, mode="sum", per_sample_weights=weights
+        )
+    }
+
+
+def lookup(table: int, width: int, count: int, dtype: str) -> Problem:
+    indices = ids(data.table_ids(count, table))
+    return lambda: [floats(dtype, table, width)], {"torch": lambda t: F.embedding(indices, t)}
+
+
+def time(inputs: Callable[[], list[Any]], function: Callable[..., Any]) -> dict[str, float]:
+    sets = [inputs()]
+    sets += [inputs() for _ in range(timing.copies_for(sum(a.nbytes for a in sets[0])) - 1)]
+    result = function(*sets[0])
+    cotangent = torch.randn_like(result) if result.ndim else None
+    del result
+    rotation = itertools.cycle(sets)
+
+    def run(calls: int) -> None:
+        for args in itertools.islice(rotation, calls):
+            torch.autograd.grad(function(*args), [a for a in args if a.requires_grad], cotangent)
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    return timing.measure(run)
+
+
+def main() -> None:
+    peers = ("torch", "triton", "liger_kernel", "cut_cross_entropy")
+    versions = {
+        d.name: d.version for d in metadata.distributions() if d.name.replace("-", "_") in peers
+    }
+    for name, description in json.load(sys.stdin).items():
+        row: dict[str, Any] = {"name": name, "versions": versions, "times": {}, "failures": {}}
+        inputs, contenders = globals()[description.pop("op")](**description)
+        for peer, function in contenders.items():
+            try:
+                row["times"][peer] = time(inputs, function)
+            except Exception as error:
+                row["failures"][peer] = type(error).__name__
+                print(name, peer, repr(error)[:300], file=sys.stderr)
+        print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Turns a workload into the programs that make its inputs, run it and check it."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import timing
+from benchmarks.workloads import Floats, Workload
+from jaxgpuops._core.arguments import is_float
+from jaxgpuops._core.call import keep, restore
+
+
+def nbytes(tree: Any) -> int:
+    return sum(math.prod(a.shape) * jnp.dtype(a.dtype).itemsize for a in jax.tree.leaves(tree))
+
+
+def result_type(workload: Workload) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(
+        workload.ours, *[jax.ShapeDtypeStruct(i.shape, i.dtype) for i in workload.inputs]
+    )
+
+
+def specs(workload: Workload) -> list[Any]:
+    """The inputs, and then the cotangent unless the result is a loss or has no gradient."""
+    result = result_type(workload)
+    has_backward = any(i.has_gradient for i in workload.inputs) and not workload.updates
+    return [
+        *workload.inputs,
+        *[Floats(result.shape, result.dtype)] * (has_backward and result.ndim > 0),
+    ]
+
+
+def types(workload: Workload) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs(workload)]
+
+
+def both_passes(workload: Workload, function: Callable[..., Any]) -> Callable[..., Any]:
+    moving = [spec.has_gradient for spec in workload.inputs]
+
+    def step(*arrays: jax.Array) -> tuple[Any, ...]:
+        args, cotangent = arrays[: len(moving)], arrays[len(moving) :]
+        if workload.updates or not any(moving):
+            return (function(*args),)
+
+        def of_moving(*moved: jax.Array) -> jax.Array:
+            return function(*[a if m is None else m for a, m in zip(args, restore(moved, moving))])
+
+        value, pullback = jax.vjp(of_moving, *keep(args, moving))
+        if not cotangent:
+            return value, *pullback(jnp.ones_like(value))
+        # A model keeps the two passes apart.
+        value, pullback, (late,) = jax.lax.optimization_barrier((value, pullback, cotangent))
+        return value, *pullback(late.astype(value.dtype))
+
+    return step
+
+
+def lower(workload: Workload, function: Callable[..., Any]) -> Any:
+    donated = (0,) if workload.updates else ()
+    return jax.jit(both_passes(workload, function), donate_argnums=donated).lower(*types(workload))
+
+
+def lower_floats(workload: Workload) -> Any:
+    """The program that draws the float inputs."""
+
+    def draw(spec: Floats, key: jax.Array) -> jax.Array:
+        if spec.scale is None:
+            return jax.random.uniform(key, spec.shape, jnp.float32, 0.05, 0.95).astype(spec.dtype)
+        return (spec.scale * jax.random.normal(key, spec.shape, jnp.float32)).astype(spec.dtype)
+
+    floats = [spec for spec in specs(workload) if isinstance(spec, Floats)]
+    return jax.jit(
+        lambda seed: list(map(draw, floats, jax.random.split(jax.random.key(seed), len(floats))))
+    ).lower(0)
+
+
+def input_sets(
+    workload: Workload, draw: Callable[[int], Sequence[jax.Array]]
+) -> list[list[jax.Array]]:
+    wanted = specs(workload)
+    sets = []
+    for seed in range(timing.copies_for(nbytes(types(workload)))):
+        floats = iter(draw(seed))
+        sets.append(
+            [next(floats) if isinstance(s, Floats) else jnp.asarray(s.make()) for s in wanted]
+        )
+    return sets
+
+
+def lower_error(workload: Workload) -> Any:
+    """The program that gives the worst ‖ours - reference‖ / ‖reference‖, in float64."""
+    reference = both_passes(workload, workload.reference or next(iter(workload.stock.values())))
+
+    def error(results: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> jax.Array:
+        expected = reference(*[a.astype(jnp.float64) if is_float(a.dtype) else a for a in arrays])
+        errors = []
+        for got, want in zip(results, expected, strict=True):
+            got, want = got.astype(jnp.float64), want.astype(jnp.float64)
+            miss = jnp.where(got == want, 0, got - want)  # equal infinities are no error
+            size = jnp.where(jnp.isfinite(want), want, 0)
+            errors.append(jnp.sqrt(jnp.sum(miss**2) / jnp.maximum(jnp.sum(size**2), 1e-300)))
+        return jnp.max(jnp.stack(errors))
+
+    inputs = types(workload)
+    results = jax.eval_shape(both_passes(workload, workload.ours), *inputs)
+    with jax.enable_x64():
+        return jax.jit(error, keep_unused=True).lower(results, inputs)
+
+
+def stopwatch(
+    workload: Workload, program: Any, sets: list[list[jax.Array]]
+) -> Callable[[int], None]:
+    rotation = itertools.cycle(sets)
+
+    def run(calls: int) -> None:
+        for arrays in itertools.islice(rotation, calls):
+            results = None  # frees the last call's outputs
+            results = program(*arrays)
+            if workload.updates:
+                arrays[0] = results[0]
+        jax.block_until_ready(results)
+
+    return run
+
+
+def least_bytes(workload: Workload) -> float | None:
+    """Each input and cotangent read once, each result and gradient written once, and the rereads."""
+    if workload.rereads is None:
+        return None
+    inputs = types(workload)
+    results = jax.eval_shape(both_passes(workload, workload.ours), *inputs)
+    floats = [t for t, spec in zip(inputs, workload.inputs) if isinstance(spec, Floats)]
+    again = workload.rereads[0] * nbytes(floats) + workload.rereads[1] * nbytes(results[0])
+    return nbytes(inputs) + nbytes(results) + again * (len(results) > 1)

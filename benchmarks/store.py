@@ -1,0 +1,18 @@
+"""Results, one JSON line for each workload. A new measurement replaces the old one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def read(path: Path) -> dict[str, dict[str, Any]]:
+    rows = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return {row["name"]: row for row in rows}
+
+
+def write(path: Path, row: dict[str, Any]) -> None:
+    rounded = json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.4g}"))
+    rows = read(path) | {row["name"]: rounded}
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows.values()))
