@@ -63,7 +63,12 @@ def pooling(
     spellings = {"flax": stock}
     if first:  # Flax pools the axes before the last one, so give it a last axis of 1
         shape = (shape[0], shape[-1], *shape[1:-1])
-        spellings = {"flax": lambda x: stock(x[..., None])[..., 0]}
+
+        def by_plane(x: jax.Array) -> jax.Array:
+            y = stock(x.reshape(-1, *x.shape[2:], 1))
+            return y.reshape(*x.shape[:2], *y.shape[1:-1])
+
+        spellings = {"flax": by_plane}
     layout = "channels_first" if first else "channels_last"
     return Workload(
         f"{kind}_pool {k}/{s} {dtype}{list(shape)}{' NCHW' * first}",

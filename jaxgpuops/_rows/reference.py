@@ -198,6 +198,9 @@ def _emit(job: Job, stats: Stats) -> jax.Array:
 def sweep(
     job: Job, stats: Stats | None = None, emits: bool = True
 ) -> tuple[Stats, jax.Array | None]:
+    dtype = job.result_dtype
+    # Widened once, so that the derivative does not round to half precision between two uses.
+    job = dataclasses.replace(job, x=widen(job.x))
     if stats is None:
         stats = merge_devices(job, _gather(job))
-    return stats, _emit(job, stats).astype(job.result_dtype) if emits else None
+    return stats, _emit(job, stats).astype(dtype) if emits else None

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.arguments import wide
+from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.numerics import shift
 from jaxgpuops._core.op import Op, Saved, define_op
@@ -39,7 +39,8 @@ def _forward(
     kind = _KINDS.get(name, name)
     job = Reduce(
         kind,
-        flat(data),
+        # Widened once, so that the reference's derivative does not round between its two uses.
+        widen(flat(data)) if backend is reference.BACKEND else flat(data),
         ids,
         count,
         wide(data.dtype) if kind == "logsumexp" else data.dtype,

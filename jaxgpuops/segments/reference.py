@@ -96,8 +96,15 @@ def take(array: jax.Array, rows: jax.Array, fill: Any = 0) -> jax.Array:
     return array.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
+def _picked(array: jax.Array, picks: jax.Array | None) -> jax.Array:
+    """Widened first, so that the derivative adds up repeated picks in the wide dtype."""
+    return widen(array) if picks is None else take(widen(array), picks)
+
+
 def _scatter(method: str, start: Any, values: jax.Array, ids: jax.Array, count: int) -> jax.Array:
     target = jnp.full((count, *values.shape[1:]), np.array(start, values.dtype))
+    if count == 0:
+        return target
     return getattr(target.at[ids], method)(values, mode="drop", wrap_negative_indices=False)
 
 
@@ -136,7 +143,7 @@ def finished(job: Reduce, state: State) -> State:
 
 def reduce(job: Reduce) -> State:
     ids, count = job.ids, job.count
-    values = widen(job.values if job.picks is None else take(job.values, job.picks))
+    values = _picked(job.values, job.picks)
     plain = values
     if job.weights is not None and job.kind == "moments":
         values = times(values, widen(job.weights))
@@ -175,12 +182,12 @@ def reduce(job: Reduce) -> State:
 def spread(job: Spread) -> jax.Array:
     ids = job.ids
     is_live = (ids >= 0 if job.picks is None else (ids >= 0) & (job.picks >= 0))[:, None]
-    value = jnp.ones((), wide(job.dtype)) if job.source is None else widen(take(job.source, ids))
+    value = jnp.ones((), wide(job.dtype)) if job.source is None else _picked(job.source, ids)
     if job.divisors is not None:
         value = value / take(job.divisors, ids, 1).astype(value.dtype)
     x = job.x
     if x is not None:
-        x = jnp.where(is_live, widen(x if job.picks is None else take(x, job.picks)), 0)
+        x = jnp.where(is_live, _picked(x, job.picks), 0)
     if job.kind == "match":
         value = jnp.where(x == take(jnp.asarray(job.peaks), ids), value, 0)
     elif job.kind == "exp":
