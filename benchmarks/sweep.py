@@ -77,7 +77,7 @@ def _time(trial: tuple[str, dict[str, int]]) -> dict[str, Any]:
             )
         run(1)
         with _stopwatch_lock:
-            return {"name": name, "tuning": tuning} | timing.measure(run, repeats=5)
+            return {"name": name, "tuning": tuning} | timing.measure(run, repeats=9)
     except Exception as error:
         return {"name": name, "tuning": tuning, "failure": repr(error)[:200]}
 
@@ -90,7 +90,8 @@ def main() -> None:
     options = parser.parse_args()
     plan = json.loads(options.plan.read_text()) if options.plan else {options.pattern: None}
     context = multiprocessing.get_context("spawn")
-    # Workers compile in parallel, and take turns with the stopwatch.
+    # Workers compile in parallel, and take turns with the stopwatch. Their warm-up runs still
+    # disturb each other's timings, so the least time counts.
     with (
         context.Pool(WORKERS, _share_lock, (context.Lock(),)) as pool,
         options.log.open("w") as log,
@@ -102,10 +103,10 @@ def main() -> None:
             if "failure" in default:
                 print(f"{name}: {default['failure']}", flush=True)
                 continue
-            best = min([default, *others], key=lambda r: r.get("seconds", float("inf")))
-            loss = default["seconds"] / best["seconds"] - 1
+            best = min([default, *others], key=lambda r: r.get("least", float("inf")))
+            loss = default["least"] / best["least"] - 1
             print(
-                f"{name}: {default['seconds'] * 1e6:.0f} us, loses {loss:.1%} to {best['tuning']}",
+                f"{name}: {default['least'] * 1e6:.0f} us, loses {loss:.1%} to {best['tuning']}",
                 flush=True,
             )
 

@@ -15,7 +15,7 @@ def copies_for(input_bytes: int) -> int:
 def measure(run: Callable[[int], None], repeats: int = 7) -> dict[str, float]:
     """Times `run(calls)`, which queues that many calls and waits for the last.
 
-    Returns the median seconds per call, and the interquartile range as a share of it.
+    Returns the median seconds per call, the interquartile range as a share of it, and the least.
     """
 
     def per_call(calls: int) -> float:
@@ -28,4 +28,4 @@ def measure(run: Callable[[int], None], repeats: int = 7) -> dict[str, float]:
     calls = min(max(int(0.02 / estimate), 1), 200)
     times = [per_call(calls) for _ in range(repeats if estimate < 0.05 else 3)]
     low, median, high = statistics.quantiles(times, method="inclusive")
-    return {"seconds": median, "spread": (high - low) / median}
+    return {"seconds": median, "spread": (high - low) / median, "least": min(times)}

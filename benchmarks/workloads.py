@@ -333,7 +333,9 @@ def _families(n: Callable[[int], int], half: str) -> list[Workload]:
     }.items():
         ours = partial(getattr(jgo, name), reduction="mean")
         mean = lambda p, t, stock=stock: stock(widen(p), widen(t)).mean()  # noqa: E731
-        found += [simple("losses", name, ours, mean, half, square, target, scale=None)]
+        found += [
+            simple("losses", name, ours, mean, half, square, target, scale=None, rereads=(0, 0))
+        ]
 
     for length in (256, 4096, 16384, 32768, 65536, 262_144):
         found += [rows_op("softmax", "softmax", (n(2**28 // length), length), half)]

@@ -42,7 +42,7 @@ _FORMULAS = {
     ).items()
 }
 _OPS = {name: _pointwise.define(name, formula) for name, formula in _FORMULAS.items()}
-_gated = _pointwise.define("gated", _FORMULAS)
+_gated = _pointwise.define("gated")
 _DEFAULT_PARAMETERS = {"elu": [1.0], "leaky_relu": [0.01]}
 
 
@@ -177,6 +177,6 @@ def gated(
         *map(jnp.asarray, _DEFAULT_PARAMETERS.get(activation, [])),
         dtype=arguments.promoted("gated", gate, up),
         form="gated",
-        variant=activation,
+        formula=_FORMULAS[activation],
         implementation=implementation,
     )

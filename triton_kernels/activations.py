@@ -53,15 +53,15 @@ def _polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _reciprocal(x: tl.tensor) -> tl.tensor:
-    """For x >= 1."""
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """For x that is not subnormal."""
     return (
         1 / x if x.dtype == tl.float64 else libdevice.fast_dividef(tl.full(x.shape, 1, x.dtype), x)
     )
 
 
 @triton.jit
-def _log1p(x: tl.tensor) -> tl.tensor:
+def log1p(x: tl.tensor) -> tl.tensor:
     """For x in [0, 1]."""
     return libdevice.log1p(x) if x.dtype == tl.float64 else x * _polynomial(x, _LOG1P)
 
@@ -73,7 +73,7 @@ def _normal(x: tl.tensor) -> tl.tuple:
     if x.dtype == tl.float64:
         below = 0.5 * libdevice.erfc(-_SQRT_HALF * x)
     else:
-        t = _reciprocal(1 + 0.25 * tl.abs(x))
+        t = reciprocal(1 + 0.25 * tl.abs(x))
         tail = bell * t * _polynomial(t, _TAIL)
         below = tl.where(x < 0, tail, 1 - tail)
     return below, _NORMAL_PEAK * bell
@@ -83,14 +83,14 @@ def _normal(x: tl.tensor) -> tl.tuple:
 def sigmoids(x: tl.tensor) -> tl.tuple:
     """sigmoid(x) and 1 - sigmoid(x), each accurate in its tail."""
     decay = libdevice.exp(-tl.abs(x))
-    large = _reciprocal(1 + decay)
+    large = reciprocal(1 + decay)
     return tl.where(x >= 0, large, decay * large), tl.where(x >= 0, decay * large, large)
 
 
 @triton.jit
 def _bounded(x: tl.tensor) -> tl.tensor:
     """Beyond 40 a GELU's gate is 0 or 1 in any precision, and x**3 could overflow."""
-    return tl.clamp(x, -40.0, 40.0, propagate_nan=tl.PropagateNan.ALL)
+    return tl.minimum(maximum(x, -40.0), 40.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def tanh_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return _reciprocal(1 + libdevice.exp(-x))
+    return reciprocal(1 + libdevice.exp(-x))
 
 
 @triton.jit
@@ -138,7 +138,7 @@ def silu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    return maximum(x, 0) + _log1p(libdevice.exp(-tl.abs(x)))
+    return maximum(x, 0) + log1p(libdevice.exp(-tl.abs(x)))
 
 
 @triton.jit

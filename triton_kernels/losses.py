@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .activations import sigmoids, softplus
+from .activations import log1p, reciprocal, sigmoids, softplus
 from .common import maximum
 
 _LEAST_LOG = tl.constexpr(-100.0)
@@ -13,7 +13,13 @@ _LEAST_LOG = tl.constexpr(-100.0)
 @triton.jit
 def _logs(p: tl.tensor) -> tl.tuple:
     """log(p) and log(1 - p), kept finite."""
-    return maximum(libdevice.log(p), _LEAST_LOG), maximum(libdevice.log1p(-p), _LEAST_LOG)
+    if p.dtype == tl.float64:
+        log_yes, log_no = libdevice.log(p), libdevice.log1p(-p)
+    else:  # the hardware's logarithm is accurate only away from 1
+        small = tl.where(p < 0.5, p, 1 - p)
+        far, near = libdevice.fast_logf(small), -log1p(small * reciprocal(1 - small))
+        log_yes, log_no = tl.where(p < 0.5, far, near), tl.where(p < 0.5, near, far)
+    return maximum(log_yes, _LEAST_LOG), maximum(log_no, _LEAST_LOG)
 
 
 @triton.jit
@@ -43,14 +49,18 @@ def l2_loss_gradient(g: tl.tensor, p: tl.tensor, t: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def multiclass_cross_entropy(p: tl.tensor, t: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    return -t * _logs(p)[0]
+    return -t * maximum(libdevice.log(p), _LEAST_LOG)
 
 
 @triton.jit
 def multiclass_cross_entropy_gradient(
     g: tl.tensor, p: tl.tensor, t: tl.tensor, floor: tl.tensor
 ) -> tl.tuple:
-    return -g * t / maximum(p, floor), -g * _logs(p)[0], tl.zeros_like(floor)
+    return (
+        -g * t * reciprocal(maximum(p, floor)),
+        -g * maximum(libdevice.log(p), _LEAST_LOG),
+        tl.zeros_like(floor),
+    )
 
 
 @triton.jit
@@ -65,7 +75,7 @@ def binary_cross_entropy_gradient(
 ) -> tl.tuple:
     log_yes, log_no = _logs(p)
     return (
-        g * ((1 - t) / maximum(1 - p, floor) - t / maximum(p, floor)),
+        g * ((1 - t) * reciprocal(maximum(1 - p, floor)) - t * reciprocal(maximum(p, floor))),
         g * (log_no - log_yes),
         tl.zeros_like(floor),
     )

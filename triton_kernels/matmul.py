@@ -15,30 +15,13 @@ def _operand(
     M: tl.constexpr,
 ) -> tl.tensor:
     """The [outer, inner] tile at a corner, where inner is the contracted axis."""
-    if M.copies_tiles:
-        if A.inner_stride == 1:
-            return array.load([outer.to(tl.int32), inner.to(tl.int32)])
-        else:
-            return tl.trans(array.load([inner.to(tl.int32), outer.to(tl.int32)]))
+    outer = outer + tl.arange(0, A.tile)[:, None]
+    inner = inner + tl.arange(0, M.tile_k)[None, :]
+    pointers = array + outer * A.outer_stride + inner * A.inner_stride
+    if A.size % A.tile == 0 and M.k % (M.tile_k * M.steps) == 0:
+        return tl.load(pointers)
     else:
-        outer = outer + tl.arange(0, A.tile)[:, None]
-        inner = inner + tl.arange(0, M.tile_k)[None, :]
-        pointers = array + outer * A.outer_stride + inner * A.inner_stride
-        if A.size % A.tile == 0 and M.k % (M.tile_k * M.steps) == 0:
-            return tl.load(pointers)
-        else:
-            return tl.load(pointers, mask=(outer < A.size) & (inner < M.k), other=0)
-
-
-@triton.jit
-def _source(array: tl.tensor, batch: tl.tensor, A: tl.constexpr, M: tl.constexpr) -> tl.tensor:
-    array += strided(batch, A.batch)
-    if not M.copies_tiles:
-        return array
-    elif A.inner_stride == 1:
-        return tl.make_tensor_descriptor(array, [A.size, M.k], [M.k, 1], [A.tile, M.tile_k])
-    else:
-        return tl.make_tensor_descriptor(array, [M.k, A.size], [A.size, 1], [M.tile_k, A.tile])
+        return tl.load(pointers, mask=(outer < A.size) & (inner < M.k), other=0)
 
 
 @triton.jit
@@ -54,7 +37,10 @@ def matmul(
     row = (band_start + tile % (M.band * M.b.blocks) % band) * M.a.tile
     column = tile % (M.band * M.b.blocks) // band * M.b.tile
 
-    left, right = _source(a, matrix // M.splits, M.a, M), _source(b, matrix // M.splits, M.b, M)
+    left, right = (
+        a + strided(matrix // M.splits, M.a.batch),
+        b + strided(matrix // M.splits, M.b.batch),
+    )
     total = tl.zeros((M.a.tile, M.b.tile), DTYPE)
     for step in range(M.steps):
         inner = (matrix % M.splits * M.steps + step) * M.tile_k

@@ -151,6 +151,11 @@ def plain_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constex
 
 
 @triton.jit
+def plain_both(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    return (VALUE(*operands[1:]),) + GRADIENT(*operands)
+
+
+@triton.jit
 def biased(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
     return (VALUE(operands[0] + operands[1], *operands[2:]),)
 

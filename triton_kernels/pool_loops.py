@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import beats, program, store, widen
+from .common import beats, program, put, store, widen
 from .pool_windows import divisor, inside, length, scaled, share, start, store_result, unravel
 
 _NOWHERE = tl.constexpr(2**31 - 1)
@@ -103,30 +103,42 @@ def pool_loops_backward(
     P: tl.constexpr,
     LANES: tl.constexpr,
     CHANNELS: tl.constexpr,
+    REPEATS: tl.constexpr,
 ) -> None:
-    """Each input cell gathers from the windows that cover it."""
+    """Each input cell gathers from the windows that cover it.
+
+    Finding them costs more than the gather, so REPEATS blocks of channels share the search.
+    """
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
-    BLOCKS: tl.constexpr = (P.channels + CHANNELS - 1) // CHANNELS
+    BLOCKS: tl.constexpr = (P.channels + CHANNELS * REPEATS - 1) // (CHANNELS * REPEATS)
     lane = program(P.huge) // BLOCKS * LANES + tl.arange(0, LANES)[:, None]
-    channel = program(P.huge) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    first = program(P.huge) % BLOCKS * CHANNELS * REPEATS + tl.arange(0, CHANNELS)[None, :]
     image, d, h, w = unravel(lane, D.size, H.size, W.size)
-    live = (lane < P.batch * D.size * H.size * W.size) & (channel < P.channels)
+    live = lane < P.batch * D.size * H.size * W.size
 
-    total = widen(tl.zeros((LANES, CHANNELS), dy.dtype.element_ty))
+    totals = ()
+    for _ in tl.static_range(REPEATS):
+        totals = totals + (widen(tl.zeros((LANES, CHANNELS), dy.dtype.element_ty)),)
     for step in range(D.overlap * H.overlap * W.overlap):
-        _, back_d, back_h, back_w = unravel(step, D.overlap, H.overlap, W.overlap)
-        od, kd, in_d = _covering(d, back_d, D)
-        oh, kh, in_h = _covering(h, back_h, H)
-        ow, kw, in_w = _covering(w, back_w, W)
-        offsets = (((image * D.out + od) * H.out + oh) * W.out + ow) * P.channels + channel
-        mask = live & in_d & in_h & in_w
-        cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
-        if P.is_max:
-            winner = tl.load(places + offsets, mask=mask, other=0).to(tl.int32)
-            total += tl.where(winner == (kd * H.window + kh) * W.window + kw, cotangent, 0)
-        else:
-            total += cotangent * share(od, oh, ow, P)
-    offsets = lane if P.channels == 1 else lane * P.channels + channel
-    store(dx + offsets, scaled(total, P), live)
+        back = unravel(step, D.overlap, H.overlap, W.overlap)
+        od, kd, in_d = _covering(d, back[1], D)
+        oh, kh, in_h = _covering(h, back[2], H)
+        ow, kw, in_w = _covering(w, back[3], W)
+        window = ((image * D.out + od) * H.out + oh) * W.out + ow
+        for i in tl.static_range(REPEATS):
+            channel = first + i * CHANNELS
+            offsets = window * P.channels + channel
+            mask = live & in_d & in_h & in_w & (channel < P.channels)
+            cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
+            if P.is_max:
+                winner = tl.load(places + offsets, mask=mask, other=0).to(tl.int32)
+                cotangent = tl.where(winner == (kd * H.window + kh) * W.window + kw, cotangent, 0)
+            else:
+                cotangent *= share(od, oh, ow, P)
+            totals = put(totals, i, totals[i] + cotangent)
+    for i in tl.static_range(REPEATS):
+        channel = first + i * CHANNELS
+        offsets = lane if P.channels == 1 else lane * P.channels + channel
+        store(dx + offsets, scaled(totals[i], P), live & (channel < P.channels))

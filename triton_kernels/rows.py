@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from . import row_formulas
-from .common import program, store, strided, widen
+from .common import program, strided, widen
 
 
 @triton.jit
@@ -117,7 +117,7 @@ def _emit(
     for i in tl.static_range(len(pieces)):
         offsets, column, mask = pieces[i]
         value = row_formulas.emit(data[i], stats, factor, column == label, share, R)
-        store(out + offsets, value, mask)
+        tl.store(out + offsets, value.to(out.dtype.element_ty), mask=mask, eviction_policy=R.write)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jaxgpuops._core import launch, table
+from jaxgpuops._core import launch, ptx, table
 
 ARCHITECTURES = (80, 90, 100)
 
@@ -82,12 +82,12 @@ def compile_kernel(record: launch.Record, architecture: int) -> Kernel:
     signature |= {name: interpreter.pointer_name(t.dtype) for name, t in record.arrays.items()}
     aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in record.arrays}
     source = triton.compiler.ASTSource(record.kernel, signature, record.constants, aligned)
-    options = dict(launch.COMPILER_OPTIONS, num_warps=record.warps, num_stages=record.stages)
-    with launch.triton_lock:
+    options = dict(ptx.COMPILER_OPTIONS, num_warps=record.warps, num_stages=record.stages)
+    with launch.triton_lock, ptx.mended():
         compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-    ptx = compiled.asm["ptx"]
+    text = compiled.asm["ptx"]
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
-        file.write(ptx)
+        file.write(text)
         file.flush()
         target = f"sm_{architecture}{'a' * (architecture >= 90)}"
         command = [
@@ -103,7 +103,7 @@ def compile_kernel(record: launch.Record, architecture: int) -> Kernel:
     registers, spilled = (
         int(re.findall(p, report)[0]) for p in (r"(\d+) registers", r"(\d+) bytes spill")
     )
-    return Kernel(compiled.name, ptx, registers, spilled, compiled.metadata.shared)
+    return Kernel(compiled.name, text, registers, spilled, compiled.metadata.shared)
 
 
 @functools.cache

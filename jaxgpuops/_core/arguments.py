@@ -40,8 +40,9 @@ def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
                 if "Non-hashable static" not in str(error):
                     raise
             bound = inspect.signature(function).bind(*args, **named)
+            op = bound.arguments.get("op", function.__name__)  # for a helper that ops share
             for name in bound.arguments.keys() & names:
-                bound.arguments[name] = _frozen(function.__name__, name, bound.arguments[name])
+                bound.arguments[name] = _frozen(op, name, bound.arguments[name])
             return compiled(*bound.args, **bound.kwargs)
 
         return call  # type: ignore[return-value]

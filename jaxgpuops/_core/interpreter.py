@@ -44,6 +44,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "pow": np.power,
+    "fast_logf": np.log,
     "fast_dividef": np.divide,
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jaxgpuops._core import ptx
+
 type Tuning = tuple[tuple[str, int], ...]
 
-# CUDA 12's assembler refuses the PTX version that Triton would choose.
-COMPILER_OPTIONS = {"ptx_version": 87, "enable_fp_fusion": True}
 _MAX_GRID_Y = 65_535
 
 # The interpreter patches triton.language while it runs, so nothing may compile meanwhile.
@@ -256,7 +256,7 @@ def _run(*arrays: jax.Array, spec: _Launch) -> list[jax.Array]:
         out_type=list(fresh.values()),
         num_warps=spec.warps,
         num_stages=spec.stages,
-        backend_options=COMPILER_OPTIONS,
+        backend_options=ptx.COMPILER_OPTIONS,
         **(inputs | refs | constants),
     )
     values = dict(zip(fresh, results)) | {name: jax.freeze(ref) for name, ref in refs.items()}
@@ -264,7 +264,7 @@ def _run(*arrays: jax.Array, spec: _Launch) -> list[jax.Array]:
 
 
 def _lower(context: Any, *values: Any, spec: _Launch) -> Any:
-    with triton_lock:
+    with triton_lock, ptx.mended():
         return mlir.lower_fun(functools.partial(_run, spec=spec))(context, *values)
 
 

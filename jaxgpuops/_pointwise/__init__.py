@@ -53,96 +53,130 @@ def _shape(operands: Sequence[jax.Array]) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*[operand.shape for operand in operands])
 
 
-def _signature(*operands: jax.Array, summed: tuple[int, ...], **_: Any) -> str:
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """How a call uses a formula.
+
+    Attributes:
+      dtype: The result's. Arithmetic is in its wide form.
+      form: A key of `_FORMS`.
+      summed: The axes that the result is summed over, counted from the end.
+      scale: A factor for the sum.
+      one_pass: For a scalar result: whether the forward pass also writes the gradients of the
+        first two operands.
+    """
+
+    formula: Formula
+    dtype: Any
+    form: str = "plain"
+    summed: tuple[int, ...] = ()
+    scale: float = 1.0
+    one_pass: bool = False
+
+    def scaled(self, value: jax.Array) -> jax.Array:
+        return value if self.scale == 1 else value * self.scale
+
+
+def _signature(*operands: jax.Array, use: Use) -> str:
     """Names the axes that some operand is broadcast along or that are summed; the rest is batch."""
     shape = _shape(operands)
     partial = [operand.ndim for operand in operands if operand.shape != shape]
-    names = axes.spell("d", max([0, *partial, *[-axis for axis in summed]])).split()
+    names = axes.spell("d", max([0, *partial, *[-axis for axis in use.summed]])).split()
     terms = [
-        [axes.BATCH, *names] if a.shape == shape else names[len(names) - a.ndim :] for a in operands
+        " ".join([axes.BATCH, *names] if a.shape == shape else names[len(names) - a.ndim :])
+        for a in operands
     ]
-    kept = [name for i, name in enumerate(names, -len(names)) if i not in summed]
-    return f"{', '.join(map(' '.join, terms))} -> {' '.join([axes.BATCH, *kept])}"
+    kept = " ".join(name for i, name in enumerate(names, -len(names)) if i not in use.summed)
+    outputs = [f"{axes.BATCH} {kept}", *terms[: 2 * use.one_pass]]
+    return f"{', '.join(terms)} -> {', '.join(outputs)}"
 
 
-type Choice = Callable[[Any], Formula]
-
-
-def _reference(
-    choose: Choice, *operands: jax.Array, form: str, dtype: Any, summed: Any, variant: Any
-) -> jax.Array:
-    value = _FORMS[form](choose(variant).function, *[a.astype(wide(dtype)) for a in operands])
+def _value(use: Use, *operands: jax.Array) -> jax.Array:
+    value = _FORMS[use.form](use.formula.function, *[a.astype(wide(use.dtype)) for a in operands])
     value = jnp.broadcast_to(value, _shape(operands))
-    return (jnp.sum(value, summed, value.dtype) if summed else value).astype(dtype)
+    total = jnp.sum(value, use.summed, value.dtype) if use.summed else value
+    return use.scaled(total).astype(use.dtype)
 
 
-def _saves(choose: Choice, *operands: jax.Array, form: str, variant: Any, **_: Any) -> Saved:
-    formula = choose(variant)
-    if formula.from_output and form != "gated":
+def _reference(*operands: jax.Array, use: Use, wanted: Sequence[bool]) -> list[Any]:
+    value = _value(use, *operands)
+    if not any(wanted[1:]):
+        return [value]
+    moving = [*wanted[1:], *[False] * (len(operands) - 2)]
+    return [
+        value,
+        *differentiate(functools.partial(_value, use), operands, moving, jnp.ones_like(value)),
+    ]
+
+
+def _saves(*operands: jax.Array, use: Use) -> Saved:
+    if use.formula.from_output and use.form != "gated":
         return Saved(outputs=[0])
-    return Saved(formula.needs([is_float(operand.dtype) for operand in operands]))
+    moving = [is_float(operand.dtype) for operand in operands]
+    ready = {i: i + 1 for i in (0, 1) if use.one_pass and moving[i]}
+    return Saved(use.formula.needs(moving), gradients=ready)
 
 
 def _reference_backward(
-    choose: Choice,
     cotangent: jax.Array,
     outputs: Sequence[Any],
     *operands: jax.Array,
+    use: Use,
     wanted: Sequence[bool],
-    **static: Any,
 ) -> list[jax.Array | None]:
     if outputs[0] is not None:
         operands = (outputs[0], *operands[1:])
-    function = functools.partial(_reference, choose, **static)
-    return differentiate(function, operands, wanted, cotangent)
+    return differentiate(functools.partial(_value, use), operands, wanted, cotangent)
 
 
-def _forward(
-    choose: Choice, *operands: jax.Array, form: str, dtype: Any, summed: Any, variant: Any
-) -> jax.Array:
-    formula, shape = choose(variant), _shape(operands)
-    read = [None if i in formula.unread else a for i, a in enumerate(operands)]
-    kept = tuple(1 if i in summed else n for i, n in enumerate(shape, -len(shape)))
-    [result] = _apply(formula.kernel, form, shape, dtype, read, [jax.ShapeDtypeStruct(kept, dtype)])
-    return result.squeeze(summed)
+def _gradient_types(operands: Sequence[jax.Array], wanted: Sequence[bool]) -> list[Any]:
+    return [like(operand) if is_wanted else None for operand, is_wanted in zip(operands, wanted)]
+
+
+def _forward(*operands: jax.Array, use: Use, wanted: Sequence[bool]) -> list[Any]:
+    shape, form = _shape(operands), use.form
+    read = [None if i in use.formula.unread else a for i, a in enumerate(operands)]
+    kept = tuple(1 if i in use.summed else n for i, n in enumerate(shape, -len(shape)))
+    results = [jax.ShapeDtypeStruct(kept, use.dtype)]
+    if any(wanted[1:]):
+        form, read = f"{form}_both", [jnp.asarray(use.scale, use.dtype), *read]
+        results += _gradient_types(operands, wanted[1:])
+    value, *gradients = _apply(use.formula.kernel, form, shape, use.dtype, read, results)
+    return [use.scaled(value.squeeze(use.summed)), *gradients]
 
 
 def _backward(
-    choose: Choice,
     cotangent: jax.Array,
     outputs: Sequence[Any],
     *operands: jax.Array,
-    form: str,
-    dtype: Any,
-    summed: Any,
-    variant: Any,
+    use: Use,
     wanted: Sequence[bool],
 ) -> list[jax.Array | None]:
-    formula = choose(variant)
-    read = [a if i in formula.needs(wanted) else None for i, a in enumerate(operands)]
+    read = [a if i in use.formula.needs(wanted) else None for i, a in enumerate(operands)]
     if outputs[0] is not None:
         read = [outputs[0]] + [None] * (len(operands) - 1)
-    results = [like(a) if is_wanted else None for a, is_wanted in zip(operands, wanted)]
-    cotangent = jnp.expand_dims(cotangent, summed)
+    read = [use.scaled(jnp.expand_dims(cotangent, use.summed)), *read]
+    results = _gradient_types(operands, wanted)
     return _apply(
-        formula.kernel, f"{form}_backward", _shape(operands), dtype, [cotangent, *read], results
+        use.formula.kernel, f"{use.form}_backward", _shape(operands), use.dtype, read, results
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class Pointwise:
     op: Op
+    formula: Formula | None
 
     def __call__(
         self,
         *operands: jax.Array,
         dtype: Any,
         implementation: str | None,
-        form: str = "plain",
         summed: Sequence[int] = (),
-        variant: Any = None,
+        formula: Formula | None = None,
+        **options: Any,
     ) -> jax.Array:
-        """Computes in the wide form of `dtype`, and sums the result over the axes `summed`."""
+        """The options are the other fields of `Use`."""
         try:
             rank = len(_shape(operands))
         except ValueError:
@@ -150,27 +184,22 @@ class Pointwise:
                 f"{self.op.name}: shapes {[a.shape for a in operands]} do not broadcast. "
                 "Make each axis the same size, or 1."
             ) from None
-        return self.op(
-            *operands,
-            implementation=implementation,
-            form=form,
-            dtype=jnp.dtype(dtype),
-            summed=tuple(axis % rank - rank for axis in summed),  # from the end, as vmap adds axes
-            variant=variant,
-        )
+        formula = formula or self.formula
+        assert formula is not None
+        from_end = tuple(axis % rank - rank for axis in summed)  # vmap adds axes at the front
+        use = Use(formula, jnp.dtype(dtype), summed=from_end, **options)
+        return self.op(*operands, use=use, implementation=implementation)
 
 
-def define(name: str, formula: Formula | Mapping[Any, Formula]) -> Pointwise:
-    """Enters a pointwise op in the table. With several formulas, a call picks one by `variant`."""
-    choose = (formula if isinstance(formula, Mapping) else {None: formula}).__getitem__
-    return Pointwise(
-        define_op(
-            name,
-            functools.partial(_reference, choose),
-            axes=_signature,
-            forward=functools.partial(_forward, choose),
-            backward=functools.partial(_backward, choose),
-            reference_backward=functools.partial(_reference_backward, choose),
-            saves=functools.partial(_saves, choose),
-        )
+def define(name: str, formula: Formula | None = None) -> Pointwise:
+    """Enters a pointwise op in the table. Without a formula, each call brings its own."""
+    op = define_op(
+        name,
+        _reference,
+        axes=_signature,
+        forward=_forward,
+        backward=_backward,
+        reference_backward=_reference_backward,
+        saves=_saves,
     )
+    return Pointwise(op, formula)

@@ -70,16 +70,24 @@ class Tiles:
         return self.batch * self.rows == 1 and self.columns % 16 != 0
 
 
+# For each kind of launch: the bytes in a tile, the most columns in it, and the warps.
+_SETTINGS = {
+    "pointwise": (4096, 4096, 4),
+    "sum": (4096, 256, 4),
+    "map_and_sum": (2048, 1024, 4),
+    "transpose": (32768, 64, 8),
+}
+
+
 def _tiles(
-    sizes: Sequence[int], itemsize: int, sums_rows: bool, sums_columns: bool, transposes: bool
+    name: str, sizes: Sequence[int], itemsize: int, sums_rows: bool, sums_columns: bool
 ) -> tuple[Tiles, int]:
     """The tiling, and the warps per program."""
     batch, rows, columns = math.prod(sizes[:-2]), sizes[-2], sizes[-1]
-    name = "transpose" if transposes else "sum" if sums_rows or sums_columns else "pointwise"
-    tile = setting(f"{name}.tile", (8192 if transposes else 4096) // max(itemsize, 2))
-    widest = tile
-    if transposes or sums_rows:
-        widest = max(setting(f"{name}.width", 64 if transposes else 256), tile // ceil_pow2(rows))
+    tile_bytes, width, most_warps = _SETTINGS[name]
+    tile = widest = setting(f"{name}.tile", tile_bytes // max(itemsize, 2))
+    if name == "transpose" or sums_rows:
+        widest = max(setting(f"{name}.width", width), tile // ceil_pow2(rows))
     if sums_rows and batch * rows * columns <= 2**22:  # narrow enough to finish in one launch
         widest = min(widest, max(16 * tile // ceil_pow2(rows), 8))
     tile_columns = tiling.block(columns, min(widest, tile))
@@ -92,13 +100,13 @@ def _tiles(
     if sums_rows or sums_columns:
         # Long walks leave few partial sums, and short ones leave enough programs.
         along = tiles.row_blocks if sums_rows else tiles.column_blocks
-        steps = tiles.grid // (setting("sum.waves", 32) * tiling.MULTIPROCESSORS)
+        steps = tiles.grid // (setting(f"{name}.waves", 32) * tiling.MULTIPROCESSORS)
         steps = along if along <= 16 else cdiv(along, cdiv(along, max(steps, 4)))
         tiles = dataclasses.replace(
             tiles, row_steps=steps if sums_rows else 1, column_steps=1 if sums_rows else steps
         )
     return tiles, setting(
-        f"{name}.warps", tiling.warps_for(tile_batch * tile_rows * tile_columns, 4, 4)
+        f"{name}.warps", tiling.warps_for(tile_batch * tile_rows * tile_columns, 4, most_warps)
     )
 
 
@@ -137,7 +145,11 @@ def apply(
     ]
     sums_rows, sums_columns = (any(axes[i] for axes in summed) for i in (-2, -1))
     _, itemsize = max((a.size, a.dtype.itemsize) for a in arrays if a is not None)
-    tiles, warps = _tiles(sizes, itemsize, sums_rows, sums_columns, transposes)
+    name = "transpose" if transposes else "pointwise"
+    if sums_rows or sums_columns:
+        maps = any(result is not None and not any(axes) for result, axes in zip(results, summed))
+        name = "map_and_sum" if maps else "sum"
+    tiles, warps = _tiles(name, sizes, itemsize, sums_rows, sums_columns)
 
     targets, outputs, unfinished = [], [], {}
     for i, (result, layout, axes) in enumerate(zip(results, written, summed)):
@@ -175,6 +187,15 @@ def apply(
         assert result is not None
         finished[i] = total(partial, jax.ShapeDtypeStruct(kept, result.dtype)).reshape(result.shape)
     return finished
+
+
+def filled(value: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`broadcast_to`. XLA's own fill of a 16-bit array runs at half the bandwidth."""
+    [array] = apply(
+        _IDENTITY, "plain", shape, value.dtype, [value], [jax.ShapeDtypeStruct(shape, value.dtype)]
+    )
+    assert array is not None
+    return array
 
 
 def total(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:

@@ -43,6 +43,7 @@ class Rows:
     softcap: float | None
     first_read: str = ""
     last_read: str = ""
+    write: str = ""
 
     @property
     def chunks(self) -> int:
@@ -73,15 +74,20 @@ def _plan(job: Job, gathers: bool, emits: bool) -> Rows:
     alignment = vector if inner == 1 and length % vector and length >= 16 * vector else 1
     body = length // alignment * alignment
 
-    # How many elements a thread can hold: fewer with a second operand, or in float64.
-    held = 32 // (1 + (job.other is not None)) // (wide(job.x.dtype).itemsize // 4)
-    tile = setting("rows.tile", 64 * held)
+    # How many elements a thread holds: fewer with a second operand, or in float64.
+    operands = 1 + (job.other is not None)
+    held = 32 // operands // (wide(job.x.dtype).itemsize // 4)
     least_rows = min(ceil_pow2(inner), 4 * vector)  # so that strided rows fill their sectors
-    fits = body * least_rows <= setting("rows.resident", 512 * held)
+    # A row of twice this size leaves room for one program on a multiprocessor, which pays only
+    # where it fills the block and the formula needs few registers.
+    most = 512 * held
+    is_lean = not (job.has_soft_target or job.options.softcap or job.where is not None)
+    most *= 2 if is_lean and emits and alignment == 1 and 1.8 * most < body * least_rows else 1
+    fits = body * least_rows <= setting("rows.resident", most)
     if fits and gathers:
-        name, block = "rows", ceil_pow2(body)
+        name, tile, block = "rows", setting("rows.tile", 64 * held), ceil_pow2(body)
     else:
-        name = "chunks"
+        name, held = "chunks", 64 // (operands * job.x.dtype.itemsize)
         tile = setting("chunks.tile", 128 * held)
         block = tiling.block(body, max(tile // least_rows, 1))
     tile_rows = min(max(tile // block, least_rows), ceil_pow2(rows))
@@ -99,7 +105,7 @@ def _plan(job: Job, gathers: bool, emits: bool) -> Rows:
     flags = tiling.strides(() if job.where is None else job.where.shape, len(shape))
     where_column = flags.pop(axis)
     lag = chunks + setting("chunks.lag", 6 * tiling.MULTIPROCESSORS)
-    hints = mode == "streamed" and setting("chunks.hints", 1)
+    hints = mode == "streamed" and setting("chunks.hints", 7)
     return Rows(
         job.kind,
         mode,
@@ -122,8 +128,9 @@ def _plan(job: Job, gathers: bool, emits: bool) -> Rows:
         uniform=job.options.smoothing / job.options.classes,
         z_loss=job.options.z_loss,
         softcap=job.options.softcap,
-        first_read="evict_last" if hints == 2 else "",
-        last_read="evict_first" if hints else "",
+        first_read="evict_last" if hints & 2 else "",
+        last_read="evict_first" if hints & 1 else "",
+        write="evict_first" if hints & 4 else "",
     )
 
 

@@ -17,7 +17,7 @@ from jaxgpuops._core.numerics import times
 from jaxgpuops._rows import CLASSES, reference
 from jaxgpuops._rows.reference import Job, LossOptions, Stats, Sweep
 from jaxgpuops.losses import examples
-from jaxgpuops.losses.pointwise import Reduction
+from jaxgpuops.losses.pointwise import Reduction, takes_one_pass
 
 # Arguments: logits, targets, labels, shares, factors, class_weights.
 # Outputs: the loss, the logits' gradient, each example's unweighted loss, and four statistics.
@@ -159,7 +159,6 @@ def cross_entropy(
         axis=axis - logits.ndim,
         options=options,
         reduces=reduction != "none",
-        # A float16 gradient would underflow before a loss scale in the cotangent could reach it.
-        one_pass=reduction != "none" and logits.dtype != jnp.float16,
+        one_pass=takes_one_pass(reduction, logits),
         implementation=implementation,
     )

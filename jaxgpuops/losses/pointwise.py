@@ -10,10 +10,18 @@ from jax.typing import ArrayLike
 from jaxgpuops import _pointwise
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
-from jaxgpuops._pointwise import Formula, Pointwise
+from jaxgpuops._pointwise import Formula
 
 type Reduction = Literal["none", "sum", "mean"]
 REDUCTIONS = ("none", "sum", "mean")
+
+
+def takes_one_pass(reduction: str, *arrays: jax.Array) -> bool:
+    """Whether a loss writes its gradient in the forward pass, for the backward rule to scale.
+
+    In float16 that gradient would underflow before a loss scale in the cotangent could reach it.
+    """
+    return reduction != "none" and all(array.dtype != jnp.float16 for array in arrays)
 
 
 @jax.custom_jvp
@@ -71,17 +79,17 @@ def _loss(
         raise ValueError(f"{name}: probabilities has shape (). Give it a last axis of classes.")
     dtype = arguments.wide(arguments.promoted(name, predictions, targets))
     examples = predictions.ndim - class_axes
-    op: Pointwise = _OPS[name]
-    loss = op(
+    count = max(math.prod(predictions.shape[:examples]), 1)
+    return _OPS[name](
         predictions,
         targets,
         *[jnp.asarray(value, dtype) for value in extra],
         dtype=dtype,
         summed=range(examples if reduction == "none" else 0, predictions.ndim),
+        scale=1 / count if reduction == "mean" else 1.0,
+        one_pass=takes_one_pass(reduction, predictions, targets),
         implementation=implementation,
     )
-    count = max(math.prod(predictions.shape[:examples]), 1)
-    return loss / float(count) if reduction == "mean" else loss
 
 
 def _floor(probabilities: ArrayLike) -> float:

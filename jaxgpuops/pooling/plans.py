@@ -119,7 +119,10 @@ def _forward(
         plan |= _vectors(pool, x.dtype, (width.size, plan["RUN"] * width.stride), plan["RUN"])
     else:
         kernel = pool_loops.pool_loops_forward
-        tile, windows = setting("pool_loops.tile", 2048), rows * width.out
+        tile, windows = (
+            setting("pool_loops.tile", 4096 if pool.channels < 8 else 2048),
+            rows * width.out,
+        )
         channels = tiling.block(pool.channels, min(tile, 128))
         # Lanes go along a window where its cells are adjacent, or where windows are too few.
         few = ceil_pow2(cdiv(4 * tiling.MULTIPROCESSORS * tile, windows * pool.channels))
@@ -162,11 +165,13 @@ def _backward(
         plan |= _vectors(pool, x.dtype, (width.out, plan["RUN"]), plan["RUN"] * width.stride)
     else:
         kernel = pool_loops.pool_loops_backward
-        tile = setting("pool_loops_backward.tile", 1024)
-        channels = tiling.block(pool.channels, tile)
-        lanes = floor_pow2(tile // channels)
-        grid = cdiv(x.size // pool.channels, lanes) * cdiv(pool.channels, channels)
-        plan = dict(grid=grid, P=pool, LANES=lanes, CHANNELS=channels)
+        vector = tiling.vector(x.dtype, pool.channels)
+        tile = setting("pool_loops_backward.tile", 128 * vector if pool.channels > 1 else 2048)
+        repeats = setting("pool_loops_backward.repeats", min(floor_pow2(pool.channels // 32), 4))
+        channels = tiling.block(cdiv(pool.channels, repeats), tile)
+        lanes = tile // channels
+        grid = cdiv(x.size // pool.channels, lanes) * cdiv(pool.channels, channels * repeats)
+        plan = dict(grid=grid, P=pool, LANES=lanes, CHANNELS=channels, REPEATS=repeats)
     places = outputs[1] if is_max else None
     return launch(kernel, dy=dy, places=places, dx=like(x), **plan)["dx"], dblend
 
@@ -177,41 +182,44 @@ avg_pool = functools.partial(_forward, False)
 avg_pool_backward = functools.partial(_backward, False)
 
 
-def _unpool_launch(kernel: Any, count: int, small: Any, large: Any, **arguments: Any) -> Any:
-    tile = setting("unpool.tile", 1024)
-    return launch(
-        kernel,
-        cdiv(count, tile),
-        BATCH=small[0],
-        SMALL=small[1],
-        LARGE=large[1],
-        C=small[2],
-        TILE=tile,
-        HUGE=tiling.is_huge(math.prod(small), math.prod(large)),
-        **arguments,
-    )
+@dataclasses.dataclass(frozen=True)
+class Unpool:
+    batch: int
+    small: int
+    large: int
+    channels: int
+    tile: int
+    huge: bool
+    spoiled: Any
+
+    @classmethod
+    def of(cls, small: Any, large: Any, dims: range) -> "Unpool":
+        batch, positions, channels = planes(small.shape, dims)
+        sizes = (batch, positions, planes(large.shape, dims)[1], channels)
+        huge = tiling.is_huge(small.size, large.size)
+        return cls(*sizes, setting("unpool.tile", 1024), huge, spoiled_value(small.dtype))
+
+    def launch(self, kernel: Any, elements: int, **arrays: Any) -> Any:
+        return launch(kernel, cdiv(elements, self.tile), U=self, **arrays)
 
 
 def max_unpool(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
     out = jax.ShapeDtypeStruct(with_spatial(y.shape, dims, sizes), y.dtype)
-    small, large = planes(y.shape, dims), planes(out.shape, dims)
-    claims = _unpool_launch(
+    plan = Unpool.of(y, out, dims)
+    claims = plan.launch(
         unpool.unpool_claim,
         y.size,
-        small,
-        large,
         indices=indices,
-        owners=InPlace(jnp.full(large, -1, jnp.int32)),
-        spoiled=InPlace(jnp.zeros((small[0], 1, small[2]), jnp.int8)),
+        owners=InPlace(jnp.full(out.shape, -1, jnp.int32)),
+        spoiled=InPlace(jnp.zeros((plan.batch, plan.channels), jnp.int8)),
     )
-    spoiled = spoiled_value(y.dtype)
-    results = _unpool_launch(
-        unpool.unpool_forward, out.size, small, large, y=y, out=out, SPOILED=spoiled, **claims
+    result = plan.launch(unpool.unpool_forward, out.size, y=y, out=out, **claims)["out"]
+    found = plan.launch(
+        unpool.unpool_survivors, y.size, indices=indices, kept=like(indices), **claims
     )
-    kept = reference.surviving(indices.reshape(small), claims["owners"], claims["spoiled"] != 0)
-    return results["out"], kept.reshape(y.shape)
+    return result, found["kept"]
 
 
 def max_unpool_backward(
@@ -223,6 +231,5 @@ def max_unpool_backward(
     dims: range,
     sizes: tuple[int, ...],
 ) -> jax.Array:
-    small, large = planes(y.shape, dims), planes(cotangent.shape, dims)
     arrays = dict(cotangent=cotangent, kept=outputs[1], dy=like(y))
-    return _unpool_launch(unpool.unpool_backward, y.size, small, large, **arrays)["dy"]
+    return Unpool.of(y, cotangent, dims).launch(unpool.unpool_backward, y.size, **arrays)["dy"]

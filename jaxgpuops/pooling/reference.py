@@ -154,7 +154,7 @@ def avg_pool(
     return _blended(total / count, blend, alpha, beta).astype(x.dtype)
 
 
-def surviving(index: jax.Array, owners: jax.Array, spoiled: jax.Array) -> jax.Array:
+def _surviving(index: jax.Array, owners: jax.Array, spoiled: jax.Array) -> jax.Array:
     """The indices whose values reached the output, and -1 for the others."""
     position = lax.broadcasted_iota(jnp.int32, index.shape, 1)
     owner = _at(owners, index).get(mode="fill", fill_value=-1, wrap_negative_indices=False)
@@ -172,7 +172,7 @@ def max_unpool(
     owners = _at(jnp.full(large, -1, jnp.int32), index).max(
         lax.broadcasted_iota(jnp.int32, small, 1), mode="drop", wrap_negative_indices=False
     )
-    kept = surviving(index, owners, spoiled)
+    kept = _surviving(index, owners, spoiled)
     out = _at(jnp.zeros(large, y.dtype), kept).add(
         y.reshape(small), mode="drop", wrap_negative_indices=False
     )

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
+from jax import lax
 
 from jaxgpuops._core import tiling, toolchain
 from jaxgpuops._core.arguments import is_float, wide
@@ -44,7 +45,6 @@ class Product:
     splits: int
     band: int
     precision: str
-    copies_tiles: bool
     huge: bool
 
 
@@ -55,10 +55,17 @@ def _tile_sizes(m: int, n: int, k: int, matrices: int, dtype: Any, exact: bool) 
     elif exact or dtype == jnp.float64:
         sizes = [64, 64, 16, 3]
     else:
-        # Only the data-centre parts have the shared memory for the widest tile.
-        has_room = toolchain.compute_capability() in (80, 90, 100, 103)
-        tiles = [(128, 256), (128, 128), (64, 128), (64, 64)][0 if has_room else 1 :]
-        fills = (t for t in tiles if matrices * cdiv(m, t[0]) * cdiv(n, t[1]) >= 120)
+        # Other GPUs lack the registers or the shared memory for the widest tile.
+        has_room = toolchain.compute_capability() in (90, 100, 103)
+        tiles = [(128, 256), (128, 128), (64, 128), (64, 64)][
+            0 if has_room and dtype.itemsize == 2 else 1 :
+        ]
+        snug = [
+            t
+            for t in tiles
+            if t[0] <= max(tiling.block(m, 128), 64) and t[1] <= max(tiling.block(n, 256), 64)
+        ]
+        fills = (t for t in snug if matrices * cdiv(m, t[0]) * cdiv(n, t[1]) >= 120)
         sizes = [*next(fills, tiles[-1]), 128 // dtype.itemsize, 3]
     chosen = [setting(f"matmul.{name}", v) for name, v in zip(("m", "n", "k", "stages"), sizes)]
     return [*[max(min(t, ceil_pow2(size)), 16) for t, size in zip(chosen, (m, n, k))], chosen[3]]
@@ -92,7 +99,6 @@ def _product(
             tiling.terms(batch, tiling.strides(x.shape, len(batch) + 2)[:-2]),
         )
 
-    is_aligned = all(x.shape[-1] * x.dtype.itemsize % 16 == 0 for x in (a, b))
     plan = Product(
         factor(a, axes[0], m, tile_m),
         factor(b, axes[1], n, tile_n),
@@ -100,9 +106,8 @@ def _product(
         tile_k,
         steps,
         splits,
-        band=setting("matmul.band", 8),
+        band=setting("matmul.band", 16),
         precision="ieee" if exact or a.dtype == jnp.float64 else "tf32",
-        copies_tiles=bool(setting("matmul.copies", 0)) and is_aligned and min(m, n, k) > 1,
         huge=tiling.is_huge(a.size, b.size, matrices * splits * m * n),
     )
     shape = (*batch, splits, m, n)
@@ -131,22 +136,9 @@ def _as_rows(x: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def _is_exact(precision: Any) -> bool:
-    """Whether float32 must not run as TF32. Algorithms that have no kernel get the exact one."""
-    names = {
-        str(getattr(p, "name", p)).lower()
-        for p in (precision if isinstance(precision, tuple) else [precision])
-    }
-    fast = {
-        "none",
-        "default",
-        "high",
-        "fastest",
-        "bfloat16",
-        "bfloat16_3x",
-        "tensorfloat32",
-        "tf32_tf32_f32",
-    }
-    return not names <= fast
+    """Whether float32 must not run as TF32. An algorithm that has no kernel gets the exact one."""
+    fast = (None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.TF32_TF32_F32)
+    return not all(p in fast for p in (precision if isinstance(precision, tuple) else [precision]))
 
 
 def matmul(a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
@@ -25,6 +26,20 @@ _matmul = define_op(
     backward="jaxgpuops.primitives.plans:matmul_backward",
     saves=Saved(args=[0, 1]),
 )
+
+
+def _parsed(precision: Any) -> Any:
+    if isinstance(precision, tuple):
+        return tuple(map(_parsed, precision))
+    if not isinstance(precision, str):
+        return precision
+    try:
+        return lax.DotAlgorithmPreset.__members__.get(precision) or lax.Precision(precision)
+    except ValueError:
+        raise ValueError(
+            f"matmul: precision={precision!r} is unknown. Pass 'default', 'high', 'highest' or "
+            "another value that jnp.matmul takes."
+        ) from None
 
 
 @public("precision")
@@ -56,7 +71,9 @@ def matmul(
     product = _matmul(
         a[None] if a.ndim == 1 else a,
         b[:, None] if b.ndim == 1 else b,
-        precision=jax.config.jax_default_matmul_precision if precision is None else precision,
+        precision=_parsed(
+            jax.config.jax_default_matmul_precision if precision is None else precision
+        ),
         implementation=implementation,
     )
     return product.squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)).astype(dtype)

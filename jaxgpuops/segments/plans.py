@@ -14,6 +14,7 @@ from jaxgpuops._core.arguments import spoiled_value, wide
 from jaxgpuops._core.launch import InPlace, launch, setting
 from jaxgpuops._core.tiling import cdiv, ceil_pow2, floor_pow2
 from jaxgpuops._kernels import segment_rows, segments
+from jaxgpuops._pointwise import plans as pointwise
 from jaxgpuops.segments.reference import Reduce, Spread, State
 
 
@@ -59,18 +60,21 @@ def _tiles(rows: int, width: int, tile: int, tallest: int) -> dict[str, Any]:
 def _walk(job: Reduce, rows: int, dtype: Any, is_first: bool) -> tuple[Walk, int]:
     """One level's plan, and its warps. A thread holds one vector of one lane's state."""
     width = job.shape[1]
-    warps = setting("walk.warps", 4)
+    warps = setting("walk.warps", 2)
     tile = setting("walk.tile", 32 * warps * tiling.vector(dtype, width))
     tiles = _tiles(rows, width, tile, max(job.count, len(job.values)))
     if is_first:
         # Long walks leave few pieces, and short ones leave enough programs.
         programs = cdiv(rows, tiles["lanes"]) * cdiv(width, tiles["columns"])
-        walk = min(max(floor_pow2(programs // (24 * tiling.MULTIPROCESSORS)), 16), 128)
+        walk = min(max(floor_pow2(programs // (32 * tiling.MULTIPROCESSORS)), 16), 128)
         walk = setting("walk.length", walk)
     else:
         walk = setting("pieces.length", 32)
     walk = ceil_pow2(rows) if rows <= 2 * walk else walk
-    unroll = min(setting("walk.unroll", 4) if is_first else setting("pieces.unroll", 8), walk)
+    unroll = min(
+        setting("walk.unroll", 8 if width < 32 else 4) if is_first else setting("pieces.unroll", 8),
+        walk,
+    )
     plan = Walk(
         **tiles,
         kind=job.kind,
@@ -106,10 +110,10 @@ def _sorted(job: Reduce) -> Reduce:
 
 def _prefilled(job: Reduce, value: Any, dtype: Any) -> jax.Array:
     """What the segments without rows hold. The kernel writes only the others."""
-    fill = jnp.full(job.shape, np.array(value, dtype))
-    if job.bad is None:
-        return fill
-    return jnp.where(job.bad[:, None], np.array(spoiled_value(dtype), dtype), fill)
+    fill = jnp.array(np.array(value, dtype))
+    if job.bad is not None:
+        fill = jnp.where(job.bad[:, None], np.array(spoiled_value(dtype), dtype), fill)
+    return pointwise.filled(fill, job.shape)
 
 
 def reduce(job: Reduce) -> State:
@@ -168,7 +172,10 @@ def _row_launch(kernel: Any, plan: Rows, **arrays: Any) -> Any:
 
 def _row_tiles(rows: int, width: int, dtype: Any, tallest: int) -> dict[str, Any]:
     return _tiles(
-        rows, width, setting("spread.tile", 256 * max(tiling.vector(dtype, width), 2)), tallest
+        rows,
+        width,
+        setting("spread.tile", (256 if width >= 32 else 128) * max(tiling.vector(dtype, width), 4)),
+        tallest,
     )
 
 

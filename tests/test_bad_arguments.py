@@ -1,0 +1,106 @@
+"""A bad argument is refused while tracing, with the op, the argument, its value and a remedy."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+from jaxgpuops import primitives
+
+image, rows, ids = np.ones((2, 6, 6, 3), np.float32), np.ones((4, 5), np.float32), np.arange(4)
+
+CALLS = {
+    "max_pool: window_shape=2 .* Pass one size per axis": lambda: jgo.max_pool(image, 2),
+    "max_pool: window_shape=.7, 2. .* Use a smaller": lambda: jgo.max_pool(image, (7, 2)),
+    "max_pool: window_shape=.3, 3. spans 7": lambda: jgo.max_pool(image, (3, 3), dilation=3),
+    "max_pool: window_shape=.0, 2. .* positive": lambda: jgo.max_pool(image, [0, 2]),
+    "max_pool: window_shape=.1, 1, 1, 1. .* 1 to 3": lambda: jgo.max_pool(image, (1, 1, 1, 1)),
+    "max_pool: .* shape .4, 5.. Add a channel axis": lambda: jgo.max_pool(rows, (2, 2)),
+    "max_pool: strides=0 .* positive": lambda: jgo.max_pool(image, (2, 2), 0),
+    "max_pool: strides=.1, 1, 1. .* 2 of them": lambda: jgo.max_pool(image, (2, 2), (1, 1, 1)),
+    "max_pool: layout='NCHW' .*channels_first": lambda: jgo.max_pool(image, (2, 2), layout="NCHW"),
+    "avg_pool: padding='FULL' .*SAME": lambda: jgo.avg_pool(image, (2, 2), padding="FULL"),
+    "avg_pool: padding=-1 .* >= 0": lambda: jgo.avg_pool(image, (2, 2), padding=-1),
+    "avg_pool: beta=1 .* Pass blend": lambda: jgo.avg_pool(image, (2, 2), beta=1),
+    "avg_pool: blend has shape .* Pass shape": lambda: jgo.avg_pool(
+        image, (2, 2), beta=1, blend=image
+    ),
+    "avg_pool: alpha=.* traced.* Python value": lambda: jax.jit(
+        lambda a: jgo.avg_pool(image, (2, 2), alpha=a)
+    )(2.0),
+    "adaptive_avg_pool: output_shape=.0, 1.": lambda: jgo.adaptive_avg_pool(image, (0, 1)),
+    "max_unpool: indices has dtype float32. Cast": lambda: jgo.max_unpool(rows, rows, (9,)),
+    "relu: bias has shape .4,.. Pass shape .5,.": lambda: jgo.relu(rows, bias=rows[:, 0]),
+    "tanh: dtype complex64 .* Cast": lambda: jgo.tanh(rows.astype(np.complex64)),
+    "gated: activation='mish' .*silu": lambda: jgo.gated(rows, rows, "mish"),
+    "gated: up has shape": lambda: jgo.gated(rows, rows[0]),
+    "softmax: axis=2 .* from -2 to 1": lambda: jgo.softmax(rows, 2),
+    "softmax: where has dtype float32. Pass a boolean": lambda: jgo.softmax(rows, where=rows),
+    "softmax: where has shape .4,.": lambda: jgo.softmax(rows, where=ids > 0),
+    "softmax: implementation='cuda' .*'triton'": lambda: jgo.softmax(rows, implementation="cuda"),
+    "use_implementation: name='fast' .*'xla'": lambda: jgo.use_implementation("fast"),
+    "cross_entropy: labels is float32.4.. Pass integer": lambda: jgo.cross_entropy(
+        rows, rows[:, 0]
+    ),
+    "cross_entropy: labels is int32.4, 1.": lambda: jgo.cross_entropy(rows, ids[:, None]),
+    "cross_entropy: reduction='avg' .*'mean'": lambda: jgo.cross_entropy(
+        rows, ids, reduction="avg"
+    ),
+    "cross_entropy: weights has shape": lambda: jgo.cross_entropy(rows, ids, weights=rows[0]),
+    "cross_entropy: class_weights has shape": lambda: jgo.cross_entropy(
+        rows, ids, class_weights=ids
+    ),
+    "cross_entropy: label_smoothing=2 .* 0 to 1": lambda: jgo.cross_entropy(
+        rows, ids, label_smoothing=2
+    ),
+    "cross_entropy: softcap=0 ": lambda: jgo.cross_entropy(rows, ids, softcap=0),
+    "linear_cross_entropy: x has shape .*table.T": lambda: jgo.linear_cross_entropy(
+        rows, rows, ids, reduction="sum"
+    ),
+    "squared_error: targets has shape .4, 1..*not broadcast": lambda: jgo.squared_error(
+        rows, rows[:, :1]
+    ),
+    "sigmoid_binary_cross_entropy: pos_weight has shape": lambda: jgo.sigmoid_binary_cross_entropy(
+        rows, rows, pos_weight=ids
+    ),
+    "segment_sum: got none .* exactly one": lambda: jgo.segment_sum(rows),
+    "segment_sum: got .'lengths', 'offsets'.": lambda: jgo.segment_sum(
+        rows, lengths=ids, offsets=ids
+    ),
+    "segment_sum: num_segments=None.* traced.* Pass": lambda: jax.jit(jgo.segment_sum)(rows, ids),
+    "segment_sum: num_segments=-1. Pass": lambda: jgo.segment_sum(rows, ids, -1),
+    "segment_sum: num_segments=.* traced": lambda: jax.jit(jgo.segment_sum)(rows, ids, 4),
+    "segment_max: segment_ids has shape .3,.": lambda: jgo.segment_max(rows, ids[1:], 4),
+    "segment_max: num_segments=4, but offsets describes 3": lambda: jgo.segment_max(
+        rows, num_segments=4, offsets=ids
+    ),
+    "segment_mean: lengths has dtype float32": lambda: jgo.segment_mean(rows, lengths=rows[0]),
+    "embedding_bag: combiner='min' .*'max'": lambda: jgo.embedding_bag(rows, ids, combiner="min"),
+    "embedding_bag: weights .* Pass combiner='sum'": lambda: jgo.embedding_bag(
+        rows, ids, combiner="max", weights=ids
+    ),
+    "embedding_bag: indices has shape .1, 4.": lambda: jgo.embedding_bag(
+        rows, ids[None], lengths=ids
+    ),
+    "sgd: rows is a .* `select`": lambda: jgo.sparse.sgd(rows, ids, rows, 0.1),
+    "add: shapes .* do not broadcast": lambda: primitives.add(rows, rows.T),
+    "matmul: a has shape .4, 5. and b .4, 5.": lambda: primitives.matmul(rows, rows),
+    "matmul: precision='best' .*'highest'": lambda: primitives.matmul(
+        rows, rows.T, precision="best"
+    ),
+    "sum: axis=.0, -2. names an axis twice": lambda: primitives.sum(rows, (0, -2)),
+    "transpose: axes=.0,. leaves some out": lambda: primitives.transpose(rows, (0,)),
+    "reshape: shape=.3, -1. .* size 20": lambda: primitives.reshape(rows, (3, -1)),
+    "broadcast_to: array has shape": lambda: primitives.broadcast_to(rows, (5,)),
+    "arange: step=0": lambda: primitives.arange(0, 4, 0),
+    "normal: dtype=int32": lambda: primitives.normal(jax.random.key(0), (2,), jnp.int32),
+}
+
+
+@pytest.mark.parametrize("message", CALLS)
+def test_refused(message):
+    with pytest.raises((ValueError, TypeError), match=re.compile(message)):
+        CALLS[message]()

@@ -1,0 +1,178 @@
+"""Properties on seeded random shapes and options. Each shape is a kernel of its own."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+from jaxgpuops import primitives
+from jaxgpuops._checks.comparing import assert_close
+from tests import oracles
+from tests.support import HAS_GPU, SMALL_BLOCKS, assert_right, on_both_backends, run
+
+# A GPU runs these fast, and only there can a fault of the compiler or a race show.
+pytestmark = [on_both_backends, pytest.mark.parametrize("seed", range(60 if HAS_GPU else 10))]
+SCALE = 20 if HAS_GPU else 1
+
+
+@pytest.fixture
+def rng(seed, request):
+    return np.random.default_rng([seed, len(request.node.originalname)])
+
+
+@pytest.fixture
+def check(seed, implementation):
+    return partial(
+        assert_right, implementation=implementation, tuning=SMALL_BLOCKS if seed % 3 == 0 else {}
+    )
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def floats(rng, *shape):
+    return (2 * rng.standard_normal(shape)).astype(pick(rng, np.float32, jnp.bfloat16, np.float16))
+
+
+def test_pooling(rng, check):
+    rank, kind, first = rng.integers(1, 4), pick(rng, "max", "avg"), pick(rng, False, True)
+    window, strides, dilation = (
+        rng.integers(1, top, rank).tolist() for top in ((40, 7, 4)[rank - 1], 5, 3)
+    )
+    padding = [rng.integers(0, (k + 1) // 2, 2).tolist() for k in window]
+    sizes = [(k - 1) * d + 1 + pick(rng, *range(12 // rank)) for k, d in zip(window, dilation)]
+    sizes[-1] += -sizes[-1] % pick(rng, 1, 8)
+    ceil_mode, counts_padding = pick(rng, False, True), pick(rng, False, True)
+    channels = pick(rng, 1, 3, 8, 17, 40)
+    x = np.round(floats(rng, 2, *([channels, *sizes] if first else [*sizes, channels])))
+    options = dict(
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+        layout="channels_first" if first else "channels_last",
+    )
+    options |= {"return_indices": True} if kind == "max" else {"count_include_pad": counts_padding}
+    spans = [
+        oracles.windows(*axis, ceil_mode) for axis in zip(sizes, window, strides, padding, dilation)
+    ]
+    check(
+        lambda x: getattr(jgo, f"{kind}_pool")(x, window, strides, padding, **options),
+        partial(
+            oracles.pool, kind, per_axis=spans, channels_first=first, count_padding=counts_padding
+        ),
+        x,
+    )
+
+
+def test_adaptive_pooling(rng, check):
+    rank, kind = rng.integers(1, 4), pick(rng, "max", "avg")
+    sizes, out = rng.integers(1, (100, 20, 8)[rank - 1], (2, rank)).tolist()
+    check(
+        partial(
+            getattr(jgo, f"adaptive_{kind}_pool"),
+            output_shape=out,
+            **{"return_indices": True} if kind == "max" else {},
+        ),
+        partial(oracles.pool, kind, per_axis=[*map(oracles.adaptive_windows, sizes, out)]),
+        np.round(floats(rng, 2, *sizes, pick(rng, 1, 5, 8, 72))),
+    )
+
+
+def test_rows(rng, check):
+    length = int(2 ** rng.uniform(0, 17 if HAS_GPU else 10))
+    shape = (rng.integers(1, 6), length, *pick(rng, (), (), (3,), (8,)))
+    x, labels = floats(rng, *shape), rng.integers(0, length, shape[:1] + shape[2:], np.int32)
+    name = pick(rng, "softmax", "log_softmax", "logsumexp", "sum", "none")
+    if name in ("sum", "none"):
+        options = dict(
+            reduction=name, label_smoothing=pick(rng, 0.0, 0.1), softcap=pick(rng, None, 5.0)
+        )
+        oracle = lambda x, y: oracles.cross_entropy(jnp.moveaxis(x, 1, -1), y, **options)  # noqa: E731
+        check(partial(jgo.cross_entropy, axis=1, **options), oracle, x, labels)
+    else:
+        check(
+            partial(getattr(jgo, name), axis=1), partial(getattr(jax.nn, name), axis=1), x, slack=3
+        )
+
+
+def wild_ids(rng, count, size):
+    """Skewed ids, among them negative and huge ones."""
+    ids = (count * rng.random(size) ** pick(rng, 1, 6)).astype(np.int32)
+    bad = rng.choice(np.int32([-1, -2, -(2**31), 2**31 - 1, count, count + 1]), size)
+    return np.where(rng.random(size) < pick(rng, 0, 0.1), bad, ids)
+
+
+def test_segments(rng, check):
+    name = pick(rng, "sum", "mean", "max", "min", "argmax", "logsumexp", "logmeanexp", "softmax")
+    rows, count, is_sorted = (
+        rng.integers(1, 200 * SCALE),
+        int(rng.integers(1, 30)),
+        pick(rng, False, True),
+    )
+    ids = wild_ids(rng, count, rows)
+    check(
+        partial(getattr(jgo, f"segment_{name}"), num_segments=count, indices_are_sorted=is_sorted),
+        partial(oracles.segments, name, count=count),
+        np.round(floats(rng, rows, pick(rng, 1, 3, 8, 20, 72))),
+        np.sort(ids) if is_sorted else ids,
+        slack=3,
+    )
+
+
+def test_bags_with_bad_indices(rng, implementation):
+    combiner, count = pick(rng, "sum", "mean", "max"), rng.integers(1, 40)
+    lengths = rng.geometric(0.1 / SCALE, count).astype(np.int32) * (rng.random(count) < 0.8)
+    table, indices = floats(rng, 25, pick(rng, 1, 6, 16, 136)), wild_ids(rng, 25, lengths.sum() + 3)
+    ids = oracles.ids_from_lengths(lengths, len(indices))
+    is_bad = ((indices < 0) | (indices >= 25)) & (indices != -1)
+    expected = oracles.bag(
+        combiner, table.astype(np.float32), np.where(is_bad, -1, indices), ids, count, None, -1
+    )
+    expected = np.where(np.isin(np.arange(count), ids[is_bad])[:, None], np.nan, expected)
+    bag = partial(jgo.embedding_bag, lengths=lengths, combiner=combiner, ignore_index=-1)
+    actual = run(bag, table, indices, implementation=implementation)
+    assert_close(actual[0], expected)
+    assert_close(actual[1], run(bag, table, indices, implementation="xla")[1])
+
+
+def test_any_lengths_and_offsets_give_one_answer(rng, implementation):
+    rows, name = rng.integers(1, 300), pick(rng, "lengths", "offsets")
+    bounds = wild_ids(rng, rows // 4 + 1 if name == "lengths" else rows, 12)
+    bounds = (
+        np.where(rng.random(12) < 0.9, np.sort(bounds), bounds) if name == "offsets" else bounds
+    )
+    op, x = pick(rng, jgo.segment_sum, jgo.segment_max, jgo.segment_softmax), floats(rng, rows, 5)
+    results = [
+        run(lambda x, b: op(x, **{name: b}), x, bounds, implementation=i)
+        for i in (implementation, "xla")
+    ]
+    assert_close(*results)
+
+
+def test_broadcasting_and_sums(rng, check):
+    shape = [pick(rng, 1, 2, 5, 8, 19) for _ in range(rng.integers(1, 4))] + [
+        pick(rng, 3, 16, 7 * SCALE)
+    ]
+    a, b = (floats(rng, *[pick(rng, n, n, 1) for n in shape]).astype(np.float32) for _ in range(2))
+    order = rng.permutation(len(shape)).tolist()
+    axes = tuple(axis for axis in range(len(shape)) if rng.random() < 0.4)
+
+    def chain(module, a, b):
+        return module.sum(module.transpose(module.multiply(a, b), order), axes)
+
+    check(partial(chain, primitives), partial(chain, jnp), a, b, slack=10)
+
+
+def test_matmul(rng, check):
+    m, k, n = (int(2 ** rng.uniform(0, 10 if HAS_GPU else 6)) for _ in range(3))
+    a = floats(rng, *pick(rng, (), (2,), (2, 1)), m, k)
+    check(
+        primitives.matmul,
+        jnp.matmul,
+        a,
+        floats(rng, *pick(rng, (), (1,), (2,)), k, n).astype(a.dtype),
+        slack=3,
+    )
