@@ -310,6 +310,16 @@ for reduction in ("mean", "none"):
         slack=4,  # the logits are rounded
     )
 case(
+    "linear_cross_entropy tied",
+    lambda x, table, y: jgo.linear_cross_entropy(x, table.T, y, reduction="mean"),
+    lambda x, table, y: oracles.cross_entropy(x @ table.T, y, reduction="mean"),
+    normal(20, 8),
+    normal(36, 8, scale=0.3),
+    ids(20, high=36),
+    batched=(0, 2),
+    slack=4,
+)
+case(
     "linear_cross_entropy every option",
     lambda x, w, y, ew, cw: jgo.linear_cross_entropy(
         x, w, y, weights=ew, class_weights=cw, reduction="sum", **every_option

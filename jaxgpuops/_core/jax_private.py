@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jax import lax
 from jax._src import dispatch
 from jax.extend.core import Primitive
 
@@ -16,3 +17,11 @@ def spans_automatic_mesh(context: Any) -> bool:
     axis_context = context.module_context.axis_context
     has_mesh = getattr(axis_context, "abstract_mesh", None) is not None
     return has_mesh and axis_context.num_devices > 1
+
+
+def is_transpose(value: Any) -> bool:
+    """Whether a traced value was made by `.T` in the current trace. For choosing a layout only."""
+    while hasattr(value, "primal"):  # under differentiation
+        value = value.primal
+    equation = getattr(value, "parent", None)
+    return equation is not None and equation.primitive is lax.transpose_p

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgpuops import _rows
-from jaxgpuops._core import arguments
+from jaxgpuops._core import arguments, jax_private
 from jaxgpuops._core.arguments import public, wide
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.launch import setting
@@ -46,14 +46,17 @@ def _gradients(
     wanted: Sequence[bool],
     options: LossOptions,
     precision: Any,
+    class_axis: int,
     mesh_axes: MeshAxes,
+    **_: Any,
 ) -> list[Any]:
     """The gradient of the summed loss for each wanted argument, and always for the factors."""
     x, kernel, bias, labels, shares, factors, class_weights = args
     over = mesh_axes.get(CLASSES, ())
-    rows, (hidden, classes) = labels.size, kernel.shape
+    rows, hidden, classes = labels.size, x.shape[-1], kernel.shape[class_axis]
     count, size = _chunks(rows, classes)
-    dot = partial(lax.dot_general, precision=precision, preferred_element_type=wide(x.dtype))
+    dot = partial(jnp.einsum, precision=precision, preferred_element_type=wide(x.dtype))
+    stored = "hc" if class_axis else "ch"
     is_float16 = x.dtype == jnp.float16
     lift = _headroom(factors) if is_float16 else 1.0
 
@@ -64,7 +67,7 @@ def _gradients(
     @partial(jax.checkpoint, prevent_cse=False)  # for callers that differentiate this code itself
     def step(sums: dict[int, jax.Array], chunk: Sequence[jax.Array]) -> tuple[Any, Any]:
         x, labels, shares, factors = chunk
-        logits = jnp.dot(x, kernel, precision=precision)
+        logits = jnp.einsum(f"rh,{stored}->rc", x, kernel, precision=precision)
         job = Job(
             "cross_entropy",
             logits if bias is None else logits + bias,
@@ -81,9 +84,9 @@ def _gradients(
         dshares, dclass_weights = examples.weight_gradients(job, stats)
         found: dict[int, Any] = {4: dshares, 5: examples.unweighted(job, stats), 6: dclass_weights}
         if dlogits is not None:
-            found[0] = dot(dlogits, kernel, (((1,), (1,)), ((), ())))
+            found[0] = dot(f"rc,{stored}->rh", dlogits, kernel)
             found[0] = found[0] if is_float16 else found[0].astype(x.dtype)
-            found[1] = dot(x, dlogits, (((0,), (0,)), ((), ())))
+            found[1] = dot(f"rh,rc->{stored}", x, dlogits)
             found[2] = dlogits.sum(0, dtype=wide(x.dtype))
         per_row = {i: found[i] for i in (0, 4, _FACTORS) if wanted[i] or i == _FACTORS}
         return {i: total + found[i] for i, total in sums.items()}, per_row
@@ -131,16 +134,21 @@ def _backward(
     return [None if g is None else g.astype(arg.dtype) for g, arg in zip(gradients, args)]
 
 
-def _saves(*args: Any, reduces: bool, **_: Any) -> Saved:
-    ready = {i: i + 1 for i in (0, 1, 2, _FACTORS)}
+def _saves(*args: Any, reduces: bool, frozen: bool, **_: Any) -> Saved:
+    ready = {i: i + 1 for i in (0, 1, 2, _FACTORS) if i != 1 or not frozen}
     return Saved(range(len(args)), gradients=ready if reduces else None)
 
 
-_TERMS = f"... _, _ {CLASSES}, {CLASSES}, ..., ..., ..., {CLASSES}"
+def _signature(*_: Any, reduces: bool, class_axis: int, **__: Any) -> str:
+    kernel = f"_ {CLASSES}" if class_axis else f"{CLASSES} _"
+    terms = f"... _, {kernel}, {CLASSES}, ..., ..., ..., {CLASSES}"
+    return f"{terms} -> {'' if reduces else '...'}, {terms}"
+
+
 _linear_cross_entropy = define_op(
     "linear_cross_entropy",
     partial(_forward, reference.sweep),
-    axes=lambda *_, reduces, **__: f"{_TERMS} -> {'' if reduces else '...'}, {_TERMS}",
+    axes=_signature,
     forward=partial(_forward, _rows.kernel_sweep),
     backward=partial(_backward, _rows.kernel_sweep),
     reference_backward=partial(_backward, reference.sweep),
@@ -148,7 +156,75 @@ _linear_cross_entropy = define_op(
 )
 
 
-@public("reduction", "ignore_index", "label_smoothing", "z_loss", "softcap")
+@public(
+    "op",
+    "reduction",
+    "ignore_index",
+    "label_smoothing",
+    "z_loss",
+    "softcap",
+    "class_axis",
+    "frozen",
+)
+def _checked(
+    op: str,
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    bias: ArrayLike | None,
+    weights: ArrayLike | None,
+    class_weights: ArrayLike | None,
+    reduction: Reduction,
+    ignore_index: int | None,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    class_axis: int,
+    frozen: bool,
+    implementation: str | None,
+) -> jax.Array:
+    x, kernel, labels = (
+        jnp.asarray(x),
+        jnp.asarray(kernel),
+        arguments.as_ids(op, "labels", labels),
+    )
+    if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"{op}: x has shape {x.shape} and kernel {kernel.shape}. Pass [*batch, hidden] and "
+            "[hidden, classes]; for an embedding table, pass table.T."
+        )
+    arguments.same_shape(op, "labels", labels, x.shape[:-1], "one label for each row of x")
+    dtype = arguments.promoted(op, x, kernel)
+    if bias is not None:
+        bias = jnp.asarray(bias)
+        arguments.same_shape(op, "bias", bias, kernel.shape[1:], "one value for each class")
+        dtype = arguments.promoted(op, x, kernel, bias)
+        bias = bias.astype(dtype)
+    options = examples.options(op, kernel.shape[1], label_smoothing, z_loss, softcap)
+    return _linear_cross_entropy(
+        x.astype(dtype),
+        (kernel if class_axis else kernel.T).astype(dtype),
+        bias,
+        *examples.weigh(
+            op,
+            labels.shape,
+            wide(dtype),
+            labels,
+            options,
+            reduction,
+            ignore_index,
+            weights,
+            class_weights,
+        ),
+        options=options,
+        reduces=reduction != "none",
+        precision=jax.config.jax_default_matmul_precision,
+        class_axis=class_axis,
+        frozen=frozen,
+        implementation=implementation,
+    )
+
+
 def linear_cross_entropy(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -181,42 +257,10 @@ def linear_cross_entropy(
       >>> print(f"{jgo.linear_cross_entropy(x, kernel, labels, reduction='mean'):.4f}")
       1.3863
     """
-    name = "linear_cross_entropy"
-    x, kernel, labels = (
-        jnp.asarray(x),
-        jnp.asarray(kernel),
-        arguments.as_ids(name, "labels", labels),
-    )
-    if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
-        raise ValueError(
-            f"{name}: x has shape {x.shape} and kernel {kernel.shape}. Pass [*batch, hidden] and "
-            "[hidden, classes]; for an embedding table, pass table.T."
-        )
-    arguments.same_shape(name, "labels", labels, x.shape[:-1], "one label for each row of x")
-    dtype = arguments.promoted(name, x, kernel)
-    if bias is not None:
-        bias = jnp.asarray(bias)
-        arguments.same_shape(name, "bias", bias, kernel.shape[1:], "one value for each class")
-        dtype = arguments.promoted(name, x, kernel, bias)
-        bias = bias.astype(dtype)
-    options = examples.options(name, kernel.shape[1], label_smoothing, z_loss, softcap)
-    return _linear_cross_entropy(
-        x.astype(dtype),
-        kernel.astype(dtype),
-        bias,
-        *examples.weigh(
-            name,
-            labels.shape,
-            wide(dtype),
-            labels,
-            options,
-            reduction,
-            ignore_index,
-            weights,
-            class_weights,
-        ),
-        options=options,
-        reduces=reduction != "none",
-        precision=jax.config.jax_default_matmul_precision,
-        implementation=implementation,
-    )
+    arrays = (x, kernel, labels, bias, weights, class_weights)
+    options = (reduction, ignore_index, label_smoothing, z_loss, softcap)
+    # The loop over chunks would copy a transposed kernel, so it gets the table itself.
+    class_axis = 0 if jax_private.is_transpose(kernel) else 1
+    # Under jit an unused gradient is dead code. In an eager call, only tracers can have one.
+    frozen = not isinstance(kernel, jax.core.Tracer)
+    return _checked("linear_cross_entropy", *arrays, *options, class_axis, frozen, implementation)
