@@ -11,8 +11,9 @@ from jaxgpuops._checks.comparing import assert_close, tolerance, with_gradients
 from jaxgpuops._core import toolchain
 
 HAS_GPU = toolchain.has_nvidia_gpu()
+HAS_TRITON = not toolchain.interpreter_problem()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
-needs_triton = pytest.mark.skipif(bool(toolchain.interpreter_problem()), reason="needs Triton")
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 needs_compiler = pytest.mark.skipif(
     bool(toolchain.compiler_problem()) or HAS_GPU, reason="needs the `compile` extra, and no GPU"
 )
@@ -20,6 +21,7 @@ needs_devices = pytest.mark.skipif(jax.device_count() != 4, reason="needs the fo
 
 # The kernels: on the GPU where there is one, and else in the interpreter.
 KERNELS = pytest.param("triton") if HAS_GPU else pytest.param("interpret", marks=needs_triton)
+IMPLEMENTATIONS = ["triton", "xla"] if HAS_GPU else [None, "xla", *["interpret"] * HAS_TRITON]
 on_kernels = pytest.mark.parametrize("implementation", [KERNELS])
 on_both_backends = pytest.mark.parametrize("implementation", [KERNELS, *[None] * (not HAS_GPU)])
 on_every_implementation = pytest.mark.parametrize(
@@ -34,6 +36,7 @@ SMALL_BLOCKS = {
     "walk.length": 4,
     "pieces.length": 4,
     "linear.rows": 8,
+    "linear.pad_from": 1,
     "matmul.m": 16,
     "matmul.n": 16,
     "matmul.k": 16,

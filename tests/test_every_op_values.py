@@ -7,9 +7,11 @@ import pytest
 
 import jaxgpuops as jgo
 from jaxgpuops._checks import compiling
-from jaxgpuops._checks.comparing import assert_close, with_gradients
+from jaxgpuops._checks.comparing import assert_close, tolerance, with_gradients
 from tests.cases import CASES, over
 from tests.support import (
+    IMPLEMENTATIONS,
+    right_answer,
     SMALL_BLOCKS,
     assert_right,
     needs_triton,
@@ -23,20 +25,22 @@ LOSSES = ("entropy", "error", "loss")
 
 
 @over(CASES)
-@on_every_implementation
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
-def test_value_and_gradients(case, implementation, dtype):
+def test_value_and_gradients(case, dtype):
     args = case.arguments(jnp.dtype(dtype))
-    with x64_if(dtype):
-        value, gradients = assert_right(
-            case.function, case.oracle, *args, implementation=implementation, slack=case.slack
-        )
     floats = [a for a in args if a.dtype == dtype]
-    result = jax.tree.leaves(value)[0]
-    if floats and "argmax" not in case.name:
-        is_loss = any(word in case.name for word in LOSSES)
-        assert result.dtype == (jnp.promote_types(dtype, "float32") if is_loss else dtype)
-        assert [g.dtype for g in gradients] == [a.dtype for a in floats]
+    expected = right_answer(case.oracle, *args)
+    is_loss = any(word in case.name for word in LOSSES)
+    for implementation in IMPLEMENTATIONS:
+        with x64_if(dtype):
+            value, gradients = actual = run(case.function, *args, implementation=implementation)
+            assert_close(
+                actual, expected, case.slack * tolerance(args, actual), f"{implementation}"
+            )
+        if floats and "argmax" not in case.name:
+            wanted = np.float32 if is_loss and dtype != "float64" else dtype
+            assert jax.tree.leaves(value)[0].dtype == wanted
+            assert [g.dtype for g in gradients] == [a.dtype for a in floats]
 
 
 @over([case for case in CASES if "long rows" not in case.name])

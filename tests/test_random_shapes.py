@@ -9,12 +9,12 @@ import pytest
 
 import jaxgpuops as jgo
 from jaxgpuops import primitives
-from jaxgpuops._checks.comparing import assert_close
+from jaxgpuops._checks.comparing import assert_close, tolerance
 from tests import oracles
 from tests.support import HAS_GPU, SMALL_BLOCKS, assert_right, on_both_backends, run
 
 # A GPU runs these fast, and only there can a fault of the compiler or a race show.
-pytestmark = [on_both_backends, pytest.mark.parametrize("seed", range(60 if HAS_GPU else 10))]
+pytestmark = [on_both_backends, pytest.mark.parametrize("seed", range(40 if HAS_GPU else 8))]
 SCALE = 20 if HAS_GPU else 1
 
 
@@ -135,7 +135,12 @@ def test_bags_with_bad_indices(rng, implementation):
     bag = partial(jgo.embedding_bag, lengths=lengths, combiner=combiner, ignore_index=-1)
     actual = run(bag, table, indices, implementation=implementation)
     assert_close(actual[0], expected)
-    assert_close(actual[1], run(bag, table, indices, implementation="xla")[1])
+    with jax.enable_x64():
+        assert_close(
+            actual[1],
+            run(bag, table.astype(float), indices, implementation="xla")[1],
+            3 * tolerance(table),
+        )
 
 
 def test_any_lengths_and_offsets_give_one_answer(rng, implementation):

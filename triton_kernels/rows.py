@@ -117,7 +117,9 @@ def _emit(
     for i in tl.static_range(len(pieces)):
         offsets, column, mask = pieces[i]
         value = row_formulas.emit(data[i], stats, factor, column == label, share, R)
-        tl.store(out + offsets, value.to(out.dtype.element_ty), mask=mask, eviction_policy=R.write)
+        tl.store(
+            out + offsets, value.to(out.dtype.element_ty), mask=mask, eviction_policy=R.last_use
+        )
 
 
 @triton.jit
@@ -166,7 +168,7 @@ def rows(
     if R.mode == "streamed":
         if task < R.tasks:
             row, chunk, pieces = _locate(task, R)
-            data = _read_pieces(arrays, row, pieces, R, R.first_read)
+            data = _read_pieces(arrays, row, pieces, R, "evict_last")
             _publish(parts, _gather(x, data, labels, shares, row, chunk, R), row, chunk, R)
             tl.debug_barrier()
             tl.atomic_add(arrivals + task // R.chunks, 1, sem="release")
@@ -174,7 +176,7 @@ def rows(
 
     if task >= 0:
         row, chunk, pieces = _locate(task, R)
-        data = _read_pieces(arrays, row, pieces, R, R.last_read)
+        data = _read_pieces(arrays, row, pieces, R, R.last_use)
         per_row = (_per_row(labels, row, R), _per_row(shares, row, R), _per_row(factors, row, R))
         if R.mode == "streamed":
             while tl.atomic_add(arrivals + task // R.chunks, 0, sem="acquire") < R.chunks:

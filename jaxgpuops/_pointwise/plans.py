@@ -100,7 +100,10 @@ def _tiles(
     if sums_rows or sums_columns:
         # Long walks leave few partial sums, and short ones leave enough programs.
         along = tiles.row_blocks if sums_rows else tiles.column_blocks
-        steps = tiles.grid // (setting(f"{name}.waves", 32) * tiling.MULTIPROCESSORS)
+        steps = tiles.grid // (
+            setting(f"{name}.waves", 32 if sums_rows or name == "sum" else 128)
+            * tiling.MULTIPROCESSORS
+        )
         steps = along if along <= 16 else cdiv(along, cdiv(along, max(steps, 4)))
         tiles = dataclasses.replace(
             tiles, row_steps=steps if sums_rows else 1, column_steps=1 if sums_rows else steps

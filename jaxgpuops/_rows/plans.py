@@ -16,6 +16,8 @@ from jaxgpuops._rows.reference import Job, Stats, merge_chunks, merge_devices
 
 # Beyond this, reading every chunk's statistics costs a program more than its own chunk does.
 _MOST_STREAMED_CHUNKS = 256
+# How far emitting trails gathering. Less, and programs wait; more, and chunks have left L2.
+_LAG_BYTES = 6_400_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +43,6 @@ class Rows:
     uniform: float
     z_loss: float
     softcap: float | None
-    first_read: str = ""
-    last_read: str = ""
-    write: str = ""
 
     @property
     def chunks(self) -> int:
@@ -56,6 +55,11 @@ class Rows:
     @property
     def tasks(self) -> int:
         return cdiv(self.rows, self.tile_rows) * self.chunks
+
+    @property
+    def last_use(self) -> str:
+        """The cache hint that keeps finished data from pushing waiting chunks out of L2."""
+        return "evict_first" if self.mode == "streamed" else ""
 
     @property
     def fill(self) -> float:
@@ -81,14 +85,15 @@ def _plan(job: Job, gathers: bool, emits: bool) -> Rows:
     # A row of twice this size leaves room for one program on a multiprocessor, which pays only
     # where it fills the block and the formula needs few registers.
     most = 512 * held
-    is_lean = not (job.has_soft_target or job.options.softcap or job.where is not None)
+    is_lean = not job.is_loss and job.where is None
     most *= 2 if is_lean and emits and alignment == 1 and 1.8 * most < body * least_rows else 1
     fits = body * least_rows <= setting("rows.resident", most)
     if fits and gathers:
         name, tile, block = "rows", setting("rows.tile", 64 * held), ceil_pow2(body)
     else:
         name, held = "chunks", 64 // (operands * job.x.dtype.itemsize)
-        tile = setting("chunks.tile", 128 * held)
+        # Every program reads its row's statistics, so a long row gets fewer, larger chunks.
+        tile = setting("chunks.tile", min(max(128 * held, ceil_pow2(body // 32)), 512 * held))
         block = tiling.block(body, max(tile // least_rows, 1))
     tile_rows = min(max(tile // block, least_rows), ceil_pow2(rows))
     chunks = cdiv(body, block)
@@ -104,8 +109,7 @@ def _plan(job: Job, gathers: bool, emits: bool) -> Rows:
 
     flags = tiling.strides(() if job.where is None else job.where.shape, len(shape))
     where_column = flags.pop(axis)
-    lag = chunks + setting("chunks.lag", 6 * tiling.MULTIPROCESSORS)
-    hints = mode == "streamed" and setting("chunks.hints", 7)
+    lag = chunks + setting("chunks.lag", _LAG_BYTES // (block * operands * job.x.dtype.itemsize))
     return Rows(
         job.kind,
         mode,
@@ -128,9 +132,6 @@ def _plan(job: Job, gathers: bool, emits: bool) -> Rows:
         uniform=job.options.smoothing / job.options.classes,
         z_loss=job.options.z_loss,
         softcap=job.options.softcap,
-        first_read="evict_last" if hints & 2 else "",
-        last_read="evict_first" if hints & 1 else "",
-        write="evict_first" if hints & 4 else "",
     )
 
 

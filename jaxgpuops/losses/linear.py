@@ -34,6 +34,12 @@ def _chunks(rows: int, classes: int) -> tuple[int, int]:
     return count, rows if count == 1 else min(cdiv(rows, count * 16) * 16, most)
 
 
+def _resized(array: jax.Array, axis: int, size: int) -> jax.Array:
+    """Cut short, or padded with zeros."""
+    edges = [(0, (size - n) * (i == axis), 0) for i, n in enumerate(array.shape)]
+    return lax.pad(array, jnp.zeros((), array.dtype), edges)
+
+
 def _headroom(factors: jax.Array) -> jax.Array:
     """A power of two that lifts the logits' gradient out of float16's subnormal range."""
     largest = jnp.max(jnp.abs(factors), initial=0, where=jnp.isfinite(factors))
@@ -55,14 +61,22 @@ def _gradients(
     over = mesh_axes.get(CLASSES, ())
     rows, hidden, classes = labels.size, x.shape[-1], kernel.shape[class_axis]
     count, size = _chunks(rows, classes)
+    labels, where = examples.local_labels(labels, classes, over), None
+    if sweep is not reference.sweep and classes % 8 and rows >= setting("linear.pad_from", 1024):
+        # Matrix products with unaligned rows are several times slower, so add masked classes.
+        padded = cdiv(classes, 128) * 128
+        kernel = _resized(kernel, class_axis, padded)
+        bias, class_weights = (
+            a if a is None else _resized(a, 0, padded) for a in (bias, class_weights)
+        )
+        labels, where = jnp.where(labels < classes, labels, -1), jnp.arange(padded)[None] < classes
     dot = partial(jnp.einsum, precision=precision, preferred_element_type=wide(x.dtype))
     stored = "hc" if class_axis else "ch"
     is_float16 = x.dtype == jnp.float16
     lift = _headroom(factors) if is_float16 else 1.0
 
     def chunked(array: jax.Array, *tail: int) -> jax.Array:
-        padding = [(0, count * size - rows)] + [(0, 0)] * len(tail)
-        return jnp.pad(array.reshape(rows, *tail), padding).reshape(count, size, *tail)
+        return _resized(array.reshape(rows, *tail), 0, count * size).reshape(count, size, *tail)
 
     @partial(jax.checkpoint, prevent_cse=False)  # for callers that differentiate this code itself
     def step(sums: dict[int, jax.Array], chunk: Sequence[jax.Array]) -> tuple[Any, Any]:
@@ -73,6 +87,7 @@ def _gradients(
             logits if bias is None else logits + bias,
             -1,
             over,
+            where=where,
             class_weights=class_weights,
             labels=labels,
             shares=shares,
@@ -91,11 +106,12 @@ def _gradients(
         per_row = {i: found[i] for i in (0, 4, _FACTORS) if wanted[i] or i == _FACTORS}
         return {i: total + found[i] for i, total in sums.items()}, per_row
 
-    sums = {i: jnp.zeros(args[i].shape, wide(x.dtype)) for i in (1, 2, 6) if wanted[i]}
-    labels = examples.local_labels(labels, classes, over)
+    per_class = {1: kernel, 2: bias, 6: class_weights}
+    sums = {i: jnp.zeros(a.shape, wide(x.dtype)) for i, a in per_class.items() if wanted[i]}
     sums, per_row = lax.scan(
         step, sums, [chunked(x, hidden), *map(chunked, (labels, shares, factors))]
     )
+    sums = {i: _resized(total, class_axis * (i == 1), classes) for i, total in sums.items()}
     for i, parts in per_row.items():
         sums[i] = parts.reshape(count * size, *parts.shape[2:])[:rows].reshape(args[i].shape)
     if over and 0 in sums:

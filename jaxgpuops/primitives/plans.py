@@ -57,16 +57,12 @@ def _tile_sizes(m: int, n: int, k: int, matrices: int, dtype: Any, exact: bool) 
     else:
         # Other GPUs lack the registers or the shared memory for the widest tile.
         has_room = toolchain.compute_capability() in (90, 100, 103)
-        tiles = [(128, 256), (128, 128), (64, 128), (64, 64)][
-            0 if has_room and dtype.itemsize == 2 else 1 :
-        ]
-        snug = [
-            t
-            for t in tiles
-            if t[0] <= max(tiling.block(m, 128), 64) and t[1] <= max(tiling.block(n, 256), 64)
-        ]
-        fills = (t for t in snug if matrices * cdiv(m, t[0]) * cdiv(n, t[1]) >= 120)
-        sizes = [*next(fills, tiles[-1]), 128 // dtype.itemsize, 3]
+        widest = 256 if has_room and dtype.itemsize == 2 else 128
+        tile_m, tile_n = max(tiling.block(m, 128), 64), max(tiling.block(n, widest), 64)
+        # Smaller tiles, until there are enough of them to fill the GPU.
+        while matrices * cdiv(m, tile_m) * cdiv(n, tile_n) < 120 and tile_m * tile_n > 64 * 64:
+            tile_m, tile_n = (tile_m, tile_n // 2) if tile_n > tile_m else (tile_m // 2, tile_n)
+        sizes = [tile_m, tile_n, 128 // dtype.itemsize, 3]
     chosen = [setting(f"matmul.{name}", v) for name, v in zip(("m", "n", "k", "stages"), sizes)]
     return [*[max(min(t, ceil_pow2(size)), 16) for t, size in zip(chosen, (m, n, k))], chosen[3]]
 
@@ -106,7 +102,7 @@ def _product(
         tile_k,
         steps,
         splits,
-        band=setting("matmul.band", 16),
+        band=setting("matmul.band", 8),
         precision="ieee" if exact or a.dtype == jnp.float64 else "tf32",
         huge=tiling.is_huge(a.size, b.size, matrices * splits * m * n),
     )

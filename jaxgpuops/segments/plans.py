@@ -66,13 +66,13 @@ def _walk(job: Reduce, rows: int, dtype: Any, is_first: bool) -> tuple[Walk, int
     if is_first:
         # Long walks leave few pieces, and short ones leave enough programs.
         programs = cdiv(rows, tiles["lanes"]) * cdiv(width, tiles["columns"])
-        walk = min(max(floor_pow2(programs // (32 * tiling.MULTIPROCESSORS)), 16), 128)
+        walk = min(max(floor_pow2(programs // (4 * tiling.MULTIPROCESSORS)), 16), 128)
         walk = setting("walk.length", walk)
     else:
         walk = setting("pieces.length", 32)
     walk = ceil_pow2(rows) if rows <= 2 * walk else walk
     unroll = min(
-        setting("walk.unroll", 8 if width < 32 else 4) if is_first else setting("pieces.unroll", 8),
+        setting("walk.unroll", 8) if is_first else setting("pieces.unroll", 8),
         walk,
     )
     plan = Walk(

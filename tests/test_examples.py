@@ -1,0 +1,99 @@
+"""The examples learn, and the ops drop into other libraries' models."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxgpuops as jgo
+from examples import bag_of_words, digits, graph_attention, language_model
+from jaxgpuops._checks.comparing import assert_close
+from tests.support import on_kernels
+
+
+def test_the_cnn_reaches_97_percent():
+    assert digits.main() >= 0.97
+
+
+@on_kernels
+def test_the_cnn_s_steps_through_the_kernels(implementation):
+    images, _, labels, _ = digits.load()
+
+    def three_steps(implementation):
+        params = digits.initial_params()
+        state, losses = digits.optimiser.init(params), []
+        with jgo.use_implementation(implementation):
+            for batch in np.arange(24).reshape(3, 8):
+                params, state, loss = digits.step(params, state, images[batch], labels[batch])
+                losses.append(loss)
+        return losses, params[-1]
+
+    assert_close(three_steps(implementation), three_steps("xla"), 1e-3)
+
+
+def test_the_language_model_follows_optax():
+    ours, theirs = language_model.main(steps=60)
+    assert_close(ours, theirs, 1e-4)
+    assert ours[-1] < 0.75 * ours[0]
+
+
+@pytest.mark.parametrize("example, least", [(bag_of_words, 0.75), (graph_attention, 0.9)])
+def test_two_runs_learn_and_give_the_same_bits(example, least):
+    first = example.main()
+    jax.clear_caches()
+    assert first == example.main()
+    assert first[0] >= least
+
+
+IMAGES, _, LABELS, _ = digits.load()
+
+
+def head(features, linear):
+    pooled = jgo.max_pool(jgo.gelu(features), (2, 2), 2)
+    return linear(pooled.reshape(*pooled.shape[:-3], -1))
+
+
+def test_a_flax_nnx_model():
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.conv, self.linear = (
+                nnx.Conv(1, 8, (3, 3), rngs=rngs),
+                nnx.Linear(128, 10, rngs=rngs),
+            )
+
+    @nnx.jit
+    def step(model, optimiser):
+        loss, gradients = nnx.value_and_grad(
+            lambda m: jgo.cross_entropy(
+                head(m.conv(IMAGES[:128]), m.linear), LABELS[:128], reduction="mean"
+            )
+        )(model)
+        optimiser.update(model, gradients)
+        return loss
+
+    model = Model(nnx.Rngs(0))
+    optimiser = nnx.Optimizer(model, optax.adam(3e-2), wrt=nnx.Param)
+    assert [step(model, optimiser) for _ in range(40)][-1] < 0.1
+
+
+def test_an_equinox_model():
+    key, optimiser = jax.random.key(0), optax.adam(3e-2)
+    model = eqx.nn.Conv2d(1, 8, 3, padding=1, key=key), eqx.nn.Linear(128, 10, key=key)
+
+    def one_loss(model, image, label):
+        return jgo.cross_entropy(head(model[0](image.T).T, model[1]), label)
+
+    @eqx.filter_jit
+    def step(model, state):
+        loss, gradients = eqx.filter_value_and_grad(
+            lambda m: jax.vmap(one_loss, (None, 0, 0))(m, IMAGES[:128], LABELS[:128]).mean()
+        )(model)
+        updates, state = optimiser.update(gradients, state)
+        return eqx.apply_updates(model, updates), state, loss
+
+    state = optimiser.init(model)
+    for _ in range(40):
+        model, state, loss = step(model, state)
+    assert loss < 0.1

@@ -1,0 +1,171 @@
+"""Ops defined outside the package, and proof that the checks catch broken kernels."""
+
+import importlib
+import inspect
+import linecache
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+from jaxgpuops import extend
+from jaxgpuops._checks import properties
+from jaxgpuops._checks.comparing import assert_close
+from tests.cases import CASES
+from tests.support import assert_right, on_kernels
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+x = np.random.default_rng(0).standard_normal((8, 50), np.float32)
+
+
+def test_rms_norm_passes_the_check():
+    from examples.rms_norm import rms_norm
+
+    function = partial(rms_norm, eps=1e-6)
+    passed = " ".join(extend.check(function, x, x[0]))
+    assert all(name in passed for name in ("gradients", "vmap", "sharded", "compiles"))
+    oracle = lambda x, scale: x / jnp.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * scale  # noqa: E731
+    assert_right(function, oracle, x, x[0], implementation="interpret")
+
+
+@triton.jit
+def double(x, y, LOADED: tl.constexpr, STORED: tl.constexpr, IN_PLACE: tl.constexpr = False):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store((x if IN_PLACE else y) + i, tl.load(x + i, mask=i < LOADED) * 2, mask=i < STORED)
+
+
+def doubling(name, loaded=0, stored=0, dtype=None, backward=None, **extra):
+    def forward(x):
+        y, sizes = (
+            jax.ShapeDtypeStruct(x.shape, dtype or x.dtype),
+            dict(LOADED=x.size + loaded, STORED=x.size + stored),
+        )
+        return extend.launch(double, triton.cdiv(x.size, 64), x=x, y=y, **sizes, **extra)["y"]
+
+    return extend.define_op(
+        f"test_{name}", lambda x: 2 * x, axes="... -> ...", forward=forward, backward=backward
+    )
+
+
+def test_without_a_backward_kernel_the_reference_s_gradient_is_used():
+    assert extend.check(doubling("forward only"), x)
+
+
+@pytest.mark.parametrize(
+    "fault, message",
+    [
+        (dict(loaded=1), "load is out of bounds, near `x`"),
+        (dict(stored=1), "store is out of bounds, near `y`"),
+        (dict(stored=-1), "values .interpret. failed.*nan"),
+        (dict(IN_PLACE=True), "changes the input `x`"),
+        (dict(backward=lambda g, _, x: g), "gradients .interpret. failed"),
+    ],
+    ids=["load", "store", "unwritten", "input", "gradient"],
+)
+def test_the_check_finds(fault, message):
+    with pytest.raises(AssertionError, match=f"(?s){message}"):
+        extend.check(doubling(message, **fault), x)
+
+
+def test_a_kernel_that_disagrees_with_its_reference_s_type():
+    with pytest.raises(TypeError, match=r"output 0 .* is float16\[8, 50\] .* but float32\[8, 50\]"):
+        doubling("dtype", dtype=np.float16)(x, implementation="interpret")
+
+
+def test_a_misspelled_kernel_argument():
+    with pytest.raises(TypeError, match=r"kernel double takes .*'INPLACE'"):
+        doubling("spelling", INPLACE=True)(x, implementation="interpret")
+
+
+def test_another_backend_for_an_existing_op():
+    extend.register(
+        "test_first", "softmax", lambda x, where, *, axis: jnp.zeros_like(x).at[..., 0].set(1)
+    )
+    assert ("test_first", "softmax") in extend.table()
+    assert_close(jgo.softmax(x, implementation="test_first"), np.eye(50)[[0] * 8])
+    with jgo.use_implementation("test_first"):
+        assert_close((jgo.softmax(x), jgo.tanh(x)), (np.eye(50)[[0] * 8], np.tanh(x)))
+    with pytest.raises(
+        ValueError, match="backend 'test_first' is already registered for op 'softmax'"
+    ):
+        extend.register("test_first", "softmax", jnp.copy)
+    with pytest.raises(
+        ValueError, match="backend 'test_first', which is not registered for op 'tanh'"
+    ):
+        jgo.tanh(x, implementation="test_first")
+    with pytest.raises(ValueError, match="no op 'softmin'"):
+        extend.register("test_first", "softmin", jnp.copy)
+
+
+def test_a_backend_may_leave_saved_values_to_the_reference():
+    extend.register("test_stock", "logsumexp", lambda x, *, axis: jax.nn.logsumexp(x, axis))
+    properties.gradients(jgo.logsumexp, [x], "test_stock")
+
+
+def test_arguments_that_do_not_match_the_axes():
+    op = extend.define_op("test_axes", jnp.add, axes="m n, n -> m n")
+    with pytest.raises(ValueError, match=r"test_axes: .*\(8, 50\), \(8, 50\).* do not match"):
+        op(x, x)
+
+
+@on_kernels
+def test_a_network_of_primitives_trains_as_in_jnp(implementation):
+    def train(m, normal):
+        inputs = normal(jax.random.key(0), (16, 4))
+        targets = m.sin(m.sum(inputs, 1, keepdims=True))
+
+        def loss(params):
+            first, bias, second = params
+            hidden = m.add(m.matmul(inputs, first), bias)
+            hidden = m.multiply(m.full((), 0.5), m.add(hidden, m.abs(hidden)))
+            errors = m.subtract(m.matmul(hidden, m.transpose(second)), targets)
+            return m.divide(m.sum(m.square(errors)), 16)
+
+        @jax.jit
+        def step(params):
+            value, gradients = jax.value_and_grad(loss)(params)
+            return value, [m.subtract(p, m.multiply(0.03, g)) for p, g in zip(params, gradients)]
+
+        params = [
+            m.multiply(0.3, normal(jax.random.key(i), shape))
+            for i, shape in enumerate([(4, 16), (16,), (1, 16)])
+        ]
+        curve = []
+        for _ in range(20):
+            value, params = step(params)
+            curve.append(value)
+        return np.array(curve)
+
+    with jgo.use_implementation(implementation):
+        curve = train(jgo.primitives, jgo.primitives.normal)
+    assert_close(curve, train(jnp, jax.random.normal), 1e-4)
+    assert curve[-1] < 0.7 * curve[0]
+
+
+@pytest.mark.parametrize(
+    "function, right, wrong",
+    [
+        ("_address", "(column < WIDTH)", "(column <= WIDTH)"),
+        ("_add_row", "K * W.window + kw", "K * W.window + (W.window - 1 - kw)"),
+    ],
+    ids=["mask", "gradient"],
+)
+def test_the_table_s_tests_fail_on_a_broken_pooling_kernel(monkeypatch, function, right, wrong):
+    module = importlib.import_module("jaxgpuops._kernels.pool_strips")
+    source = inspect.getsource(getattr(module, function).fn)
+    assert right in source
+    source, file, scope = source.replace(right, wrong), f"<broken {function}>", dict(vars(module))
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), scope)
+    [case] = [case for case in CASES if case.name == "max_pool 3x3"]
+    check = partial(
+        assert_right, case.function, case.oracle, *case.arguments(), implementation="interpret"
+    )
+    check()
+    monkeypatch.setattr(module, function, scope[function])
+    with pytest.raises(Exception, match=r"Mismatched|out of bounds"):
+        check()
