@@ -26,6 +26,8 @@ def measure(run: Callable[[int], None], repeats: int = 7) -> dict[str, float]:
     per_call(1)
     estimate = per_call(1)
     calls = min(max(int(0.02 / estimate), 1), 200)
-    times = [per_call(calls) for _ in range(repeats if estimate < 0.05 else 3)]
+    times = [
+        per_call(calls) for _ in range(repeats if estimate < 0.05 else 3 if estimate < 0.2 else 2)
+    ]
     low, median, high = statistics.quantiles(times, method="inclusive")
     return {"seconds": median, "spread": (high - low) / median, "least": min(times)}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxgpuops import _pointwise
-from jaxgpuops._core import arguments
+from jaxgpuops._core import arguments, numerics
 from jaxgpuops._core.arguments import public
 from jaxgpuops._pointwise import Formula
 
@@ -34,7 +34,7 @@ _FORMULAS = {
         sigmoid=jax.nn.sigmoid,
         relu=jax.nn.relu,
         silu=jax.nn.silu,
-        softplus=jax.nn.softplus,
+        softplus=numerics.softplus,
         elu=jax.nn.elu,
         leaky_relu=jax.nn.leaky_relu,
         gelu=_gelu,

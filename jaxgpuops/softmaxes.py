@@ -33,9 +33,18 @@ def _normalise(
 
 
 def _softmax_backward(
-    sweep: Sweep, dy: jax.Array, outputs: Any, *_: Any, axis: int, mesh_axes: MeshAxes
+    sweep: Sweep,
+    dy: jax.Array,
+    outputs: Any,
+    _x: jax.Array,
+    where: jax.Array | None,
+    *,
+    axis: int,
+    mesh_axes: MeshAxes,
 ) -> jax.Array | None:
-    return sweep(Job("softmax_gradient", outputs[0], axis, mesh_axes.get(CLASSES, ()), dy))[1]
+    [y], over = outputs, mesh_axes.get(CLASSES, ())
+    flags = dict[str, Any](was_masked=where is not None, is_rounded=y.dtype.itemsize < 4)
+    return sweep(Job("softmax_gradient", y, axis, over, dy, **flags))[1]
 
 
 def _log_softmax_backward(

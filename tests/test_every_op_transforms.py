@@ -1,5 +1,7 @@
 """Every op under JAX's transformations and meshes."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,15 @@ import jaxgpuops as jgo
 from jaxgpuops._checks import compiling, properties
 from jaxgpuops._checks.comparing import assert_close, with_gradients
 from tests.cases import TRANSFORMED, over
-from tests.support import needs_devices, needs_triton, on_both_backends, on_kernels, run
+from tests.support import (
+    needs_compiler,
+    needs_gpu,
+    needs_devices,
+    needs_triton,
+    on_both_backends,
+    on_kernels,
+    run,
+)
 
 
 @over(TRANSFORMED)
@@ -103,3 +113,38 @@ def test_one_trace_differentiated_for_different_arguments(implementation):
         slopes = jax.vmap(jax.grad(product, argnums))(x, y)
         assert_close(slopes, [(y, x)[i] for i in argnums])
         assert_close(jax.grad(product, argnums)(x, y), [(y, x)[i] for i in argnums])
+
+
+def _sparse_step(table):
+    rows = jgo.sparse.select(table, np.arange(0, 64, 3))
+    return jgo.sparse.sgd(table, rows, rows.values, 0.5)
+
+
+# Kernels that update an array in place, on slices so well aligned that XLA would fuse them.
+over_in_place = pytest.mark.parametrize(
+    "function, shape",
+    [
+        (jgo.softmax, (2, 40_960)),
+        (lambda x: jgo.segment_max(x, np.arange(64) % 8, 8), (64, 64)),
+        (lambda x: jgo.max_unpool(x, np.arange(4096).reshape(64, 64) % 61, (64,)), (64, 64)),
+        (_sparse_step, (64, 64)),
+    ],
+    ids=["softmax", "segment_max", "max_unpool", "sgd"],
+)
+
+
+@needs_gpu
+@over_in_place
+def test_in_place_kernels_under_scan(function, shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    properties.checkpoint_and_scan(function, [x], "triton")
+
+
+@needs_compiler
+@over_in_place
+def test_in_place_kernels_are_not_fused_with_scan_s_slices(function, shape):
+    stack = np.ones((3, *shape), np.float32)
+    text = compiling.compile_for_h100s(lambda xs: jax.lax.map(function, xs), [stack]).as_text()
+    assert "output_to_operand_aliasing" in text
+    for fusion in re.findall(r"^%dynamic-slice-fusion.*?^}", text, re.MULTILINE | re.DOTALL):
+        assert "output_to_operand_aliasing" not in fusion

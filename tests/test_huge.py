@@ -103,6 +103,7 @@ def test_grids_fit_cuda(function, shape):
     ],
 )
 def test_offsets_past_32_bits_are_64_bit(function):
-    first = compiling.launches(function, jax.ShapeDtypeStruct((ROWS, COLUMNS), jnp.bfloat16))[0]
-    assert any(getattr(plan, "huge", False) for plan in first.constants.values())
-    assert not compiling.compile_kernel(first, 90).spilled_bytes
+    records = compiling.launches(function, jax.ShapeDtypeStruct((ROWS, COLUMNS), jnp.bfloat16))
+    [record] = [r for r in records if max(a.size for a in r.arrays.values()) > 2**31]
+    assert any(getattr(plan, "huge", False) for plan in record.constants.values())
+    assert not compiling.compile_kernel(record, 90).spilled_bytes

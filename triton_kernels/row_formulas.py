@@ -73,7 +73,7 @@ def gather(piece: tl.tuple, R: tl.constexpr) -> tl.tuple:
         peak = tl.max(x, 1, keep_dims=True)
         total = _sum(exp(x - shift(peak)))
     if R.kind == "softmax_gradient":
-        moment, mass = _sum(times(x, other)), _sum(x)
+        moment, mass = _sum(times(x, other) if R.was_masked else x * other), _sum(x)
     elif R.kind == "log_softmax_gradient":
         mass = _sum(tl.where(counts, other, 0))
     elif R.has_soft_target:
@@ -101,7 +101,8 @@ def emit(
     x, other, class_weight, counts = piece
     peak, total, moment, mass = stats
     if R.kind == "softmax_gradient":
-        return times(x, other - moment / mass)
+        centred = other - moment / mass
+        return times(x, centred) if R.was_masked else x * centred
     else:
         x = capped(x, R)
         shifted = (tl.where(counts, x, -float("inf")) if R.masks_after_load else x) - shift(peak)

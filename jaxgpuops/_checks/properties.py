@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 from jaxgpuops._checks import compiling
-from jaxgpuops._checks.comparing import assert_close, tolerance, with_gradients
+from jaxgpuops._checks.comparing import assert_close, cotangent_for, tolerance, with_gradients
 from jaxgpuops._core.arguments import is_float, widen
 from jaxgpuops._core.table import REFERENCE, use_implementation
 
@@ -94,7 +94,8 @@ def second_derivatives(function: Function, args: Sequence[Any], implementation: 
 
     def both(x: jax.Array, *rest: Any) -> Any:
         def curved(x: jax.Array) -> jax.Array:
-            return jnp.sin(widen(jax.tree.leaves(function(x, *rest))[0])).sum()
+            value = widen(jax.tree.leaves(function(x, *rest))[0])
+            return jnp.sin(value + cotangent_for(value)).sum()
 
         slope = jax.grad(curved)
         return jax.grad(lambda x: (slope(x) ** 2).sum())(x), jax.jvp(slope, (x,), (jnp.cos(x),))

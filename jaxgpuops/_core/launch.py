@@ -247,7 +247,11 @@ def _run(*arrays: jax.Array, spec: _Launch) -> list[jax.Array]:
 
     import jax_triton
 
-    refs = {name: jax.new_ref(inputs[name]) for name in outputs if name in inputs}
+    # XLA fuses a neighbouring slice or slice update, such as scan's, into a custom call and then
+    # no longer aliases its buffers, so an update in place would be lost. Barriers prevent that.
+    if in_place := inputs.keys() & outputs.keys():
+        inputs = jax.lax.optimization_barrier(inputs)
+    refs = {name: jax.new_ref(inputs[name]) for name in outputs if name in in_place}
     fresh = {name: type_ for name, type_ in outputs.items() if name not in refs}
     results = jax_triton.triton_call(
         kernel=kernel,
@@ -260,6 +264,7 @@ def _run(*arrays: jax.Array, spec: _Launch) -> list[jax.Array]:
         **(inputs | refs | constants),
     )
     values = dict(zip(fresh, results)) | {name: jax.freeze(ref) for name, ref in refs.items()}
+    values = jax.lax.optimization_barrier(values) if in_place else values
     return [values[name] for name in outputs]
 
 

@@ -36,6 +36,7 @@ class Rows:
     is_loss: bool
     has_peak: bool
     has_soft_target: bool
+    was_masked: bool
     has_where: bool
     where_rows: tuple[int, ...]
     where_column: int
@@ -125,6 +126,7 @@ def _plan(job: Job, gathers: bool, emits: bool) -> Rows:
         is_loss=job.is_loss,
         has_peak=job.has_peak,
         has_soft_target=job.has_soft_target,
+        was_masked=job.was_masked,
         has_where=job.where is not None,
         where_rows=tiling.terms(shape[:axis] + shape[axis + 1 :], flags),
         where_column=where_column,

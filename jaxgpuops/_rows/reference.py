@@ -48,6 +48,10 @@ class Job:
     shares: jax.Array | None = None  # the target's weight on each label
     factors: jax.Array | None = None  # what each row's gradient is multiplied by
     options: LossOptions = dataclasses.field(default_factory=LossOptions)
+    # For softmax's gradient, where x is its result: whether its zeros must cancel anything, and
+    # whether it is too coarse to be taken to sum to 1.
+    was_masked: bool = False
+    is_rounded: bool = False
     overwrites: bool = False  # whether x is a temporary that the result may replace
 
     @property
@@ -100,10 +104,19 @@ def _along(job: Job, per_row: Sequence[jax.Array | None]) -> list[jax.Array]:
     return [jnp.expand_dims(value, job.axis) for value in per_row if value is not None]
 
 
+@jax.custom_jvp
+def _with_derivative_where(x: jax.Array, counts: jax.Array) -> jax.Array:
+    """`x`. Keeps whatever an ignored row holds out of a derivative of this code, at no cost."""
+    return x
+
+
+_with_derivative_where.defjvp(
+    lambda primals, tangents: (primals[0], jnp.where(primals[1], tangents[0], 0))
+)
+
+
 def _logits(job: Job) -> jax.Array:
     x = widen(job.x)
-    if job.is_loss and job.factors is not None:  # keeps NaN out of an ignored row's derivative
-        x = jnp.where((_along(job, [job.factors])[0] == 0) & ~(x < jnp.inf), 0, x)
     if job.options.softcap is not None:
         x = job.options.softcap * jnp.tanh(x / job.options.softcap)
     return x if job.where is None else jnp.where(job.where, x, -jnp.inf)
@@ -137,6 +150,11 @@ def _cotangent(job: Job) -> jax.Array:
     return widen(job.other) if job.where is None else jnp.where(job.where, widen(job.other), 0)
 
 
+def _weighted(job: Job, value: jax.Array) -> jax.Array:
+    """A softmax's result times `value`."""
+    return times(job.x, value) if job.was_masked else job.x * value
+
+
 def _gather(job: Job) -> Stats:
     x, axis = _logits(job), job.axis
     peak = total = moment = mass = jnp.zeros_like(x.sum(axis))
@@ -145,7 +163,8 @@ def _gather(job: Job) -> Stats:
         shifted = x - jnp.expand_dims(shift(peak), axis)
         total = jnp.exp(shifted).sum(axis)
     if job.kind == "softmax_gradient":
-        moment, mass = times(x, _cotangent(job)).sum(axis), x.sum(axis)
+        moment = _weighted(job, _cotangent(job)).sum(axis)
+        mass = x.sum(axis) if job.is_rounded else jnp.ones_like(moment) / lax.axis_size(job.over)
     elif job.kind == "log_softmax_gradient":
         mass = _cotangent(job).sum(axis)
     elif job.has_soft_target:
@@ -163,8 +182,8 @@ def _emit(job: Job, stats: Stats) -> jax.Array:
     x, options = _logits(job), job.options
     peak, total, moment, mass = _along(job, stats)
     if job.kind == "softmax_gradient":
-        return times(x, _cotangent(job) - moment / jnp.where(mass == 0, 1, mass))
-    shifted = x - shift(peak)
+        return _weighted(job, _cotangent(job) - moment / jnp.where(mass == 0, 1, mass))
+    shifted = x - jnp.expand_dims(shift(stats.peak), job.axis)  # as in _gather, so XLA shares it
     if job.kind == "logsumexp_gradient":
         return jnp.exp(shifted) * (_along(job, [job.factors])[0] / total)
     total = total * jnp.where(peak == jnp.inf, jnp.nan, 1)
@@ -200,7 +219,10 @@ def sweep(
 ) -> tuple[Stats, jax.Array | None]:
     dtype = job.result_dtype
     # Widened once, so that the derivative does not round to half precision between two uses.
-    job = dataclasses.replace(job, x=widen(job.x))
+    x = widen(job.x)
+    if job.is_loss and job.factors is not None:
+        x = _with_derivative_where(x, _along(job, [job.factors])[0] != 0)
+    job = dataclasses.replace(job, x=x)
     if stats is None:
         stats = merge_devices(job, _gather(job))
     return stats, _emit(job, stats).astype(dtype) if emits else None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxgpuops import _pointwise
-from jaxgpuops._core import arguments
+from jaxgpuops._core import arguments, numerics
 from jaxgpuops._core.arguments import public
 from jaxgpuops._pointwise import Formula
 
@@ -45,7 +45,7 @@ def _binary(p: jax.Array, t: jax.Array, floor: jax.Array) -> jax.Array:
 
 def _sigmoid_binary(x: jax.Array, t: jax.Array, weight: jax.Array) -> jax.Array:
     def term(share: jax.Array, logit: jax.Array) -> jax.Array:
-        surprise = jax.nn.softplus(-logit)
+        surprise = numerics.softplus(-logit)
         return share * jnp.where((share == 0) & (surprise == jnp.inf), 0, surprise)
 
     return term(weight * t, x) + term(1 - t, -x)

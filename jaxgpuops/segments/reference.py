@@ -163,7 +163,7 @@ def reduce(job: Reduce) -> State:
         a, b = (_scatter("add", 0, v, ids, count) for v in (values, plain))
     elif job.kind == "logsumexp":
         a = _scatter("max", job.identity, lax.stop_gradient(values), ids, count)
-        shifted = jnp.where(ids[:, None] >= 0, values - shift(take(a, ids)), 0)
+        shifted = jnp.where(ids[:, None] >= 0, values - take(shift(a), ids), 0)
         b = _scatter("add", 0, jnp.exp(shifted), ids, count)
     elif job.kind == "argmax":
         values = lax.stop_gradient(values)
@@ -182,16 +182,19 @@ def reduce(job: Reduce) -> State:
 def spread(job: Spread) -> jax.Array:
     ids = job.ids
     is_live = (ids >= 0 if job.picks is None else (ids >= 0) & (job.picks >= 0))[:, None]
-    value = jnp.ones((), wide(job.dtype)) if job.source is None else _picked(job.source, ids)
+    value = jnp.ones((), wide(job.dtype)) if job.source is None else widen(job.source)
     if job.divisors is not None:
-        value = value / take(job.divisors, ids, 1).astype(value.dtype)
+        # Counts of 0 reach no row, but would put NaN into a second derivative.
+        divisors = job.divisors if job.kind == "exp" else jnp.maximum(job.divisors, 1)
+        value = value / divisors.astype(value.dtype)
+    value = take(value, ids)
     x = job.x
     if x is not None:
         x = jnp.where(is_live, _picked(x, job.picks), 0)
     if job.kind == "match":
         value = jnp.where(x == take(jnp.asarray(job.peaks), ids), value, 0)
     elif job.kind == "exp":
-        value = value * jnp.exp(x - shift(take(jnp.asarray(job.peaks), ids)))
+        value = value * jnp.exp(x - take(shift(jnp.asarray(job.peaks)), ids))
     elif job.kind == "centre":
         value = times(jnp.asarray(x), widen(jnp.asarray(job.weights)) - value)
     elif job.kind == "dot":
