@@ -99,6 +99,7 @@ def lower_error(workload: Workload) -> Any:
         expected = reference(*[a.astype(jnp.float64) if is_float(a.dtype) else a for a in arrays])
         errors = []
         for got, want in zip(results, expected, strict=True):
+            want = jax.lax.optimization_barrier(want.astype(got.dtype))  # the best that fits
             got, want = got.astype(jnp.float64), want.astype(jnp.float64)
             miss = jnp.where(got == want, 0, got - want)  # equal infinities are no error
             size = jnp.where(jnp.isfinite(want), want, 0)
