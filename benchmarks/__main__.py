@@ -34,7 +34,8 @@ def _arguments() -> argparse.Namespace:
 def _summary(row: dict[str, Any]) -> str:
     times = [f"{name} {t['seconds'] * 1e6:.0f} us" for name, t in row.get("times", {}).items()]
     sizes = [
-        f"{name} {len(p['kernels'])} kernels, {p['bytes'] / 1e6:.0f} MB, {p['temporary_bytes'] / 1e6:.0f} MB temporary"
+        f"{name} {len(p['kernels'])} kernels, {p['bytes'] / 1e6:.0f} MB, "
+        f"{p['temporary_bytes'] / 1e6:.0f} MB temporary"
         for name, p in row.get("programs", {}).items()
     ]
     return "; ".join(filter(None, [*times, *sizes, row.get("failure")]))

@@ -129,7 +129,7 @@ def stopwatch(
 
 
 def least_bytes(workload: Workload) -> float | None:
-    """Each input and cotangent read once, each result and gradient written once, and the rereads."""
+    """Inputs and cotangent read once, result and gradients written once, and the rereads."""
     if workload.rereads is None:
         return None
     inputs = types(workload)

@@ -11,15 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-WORKERS = min(os.cpu_count() or 1, 12)
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.85 / WORKERS:.3f}")
-
 import jaxgpuops as jgo
 from benchmarks import programs, timing
 from benchmarks.workloads import Workload, workloads
 from jaxgpuops._checks import compiling
 from jaxgpuops._core import launch, toolchain
 
+WORKERS = min(os.cpu_count() or 1, 12)
 _stopwatch_lock: Any = None
 
 
@@ -89,6 +87,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, default=os.devnull, help="where to write every trial")
     options = parser.parse_args()
     plan = json.loads(options.plan.read_text()) if options.plan else {options.pattern: None}
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.85 / WORKERS:.3f}")
     context = multiprocessing.get_context("spawn")
     # Workers compile in parallel, and take turns with the stopwatch. Their warm-up runs still
     # disturb each other's timings, so the least time counts.

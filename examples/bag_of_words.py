@@ -1,4 +1,4 @@
-"""Tells which of Python's standard packages a docstring is from, with a row-sparse embedding bag."""
+"""Tells which standard package a docstring is from, with a row-sparse embedding bag."""
 
 import ast
 import hashlib

@@ -1,4 +1,4 @@
-"""Trains graph attention on Zachary's karate club (1977), as NetworkX ships it, from four labels."""
+"""Trains graph attention on Zachary's karate club (1977, from NetworkX) with four labels."""
 
 import hashlib
 

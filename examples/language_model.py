@@ -85,9 +85,7 @@ def main(steps=200):
     for i in range(0, steps, 20):
         print(f"step {i:3}: jaxgpuops {curves[0][i]:.4f}, optax {curves[1][i]:.4f}")
     for name, loss in (("jaxgpuops", fused_loss), ("optax", optax_loss)):
-        print(
-            f"{name}: {temporary_bytes(loss) / 1e9:.1f} GB of temporaries for 32,768 tokens and 128,256 words"
-        )
+        print(f"{name}: {temporary_bytes(loss) / 1e9:.1f} GB at 32,768 tokens, 128,256 words")
     return curves
 
 

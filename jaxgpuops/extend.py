@@ -48,7 +48,7 @@ def check(function: Callable[..., Any], *args: Any) -> list[str]:
     if not compiling.launches(function, *arrays):
         raise AssertionError("check: the function launches no kernel. Call an op that has one.")
     kernels = TRITON if toolchain.has_nvidia_gpu() else INTERPRET
-    plan = [
+    plan: list[tuple[Any, str | None]] = [
         (properties.values, INTERPRET),
         (properties.gradients, INTERPRET),
         *[

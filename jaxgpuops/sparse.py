@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxgpuops._core import arguments, sharding, table as dispatch
+from jaxgpuops._core import arguments, sharding
+from jaxgpuops._core import table as dispatch
 from jaxgpuops._core.arguments import public, wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.op import define_op

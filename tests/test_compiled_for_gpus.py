@@ -168,7 +168,7 @@ def test_code_does_not_grow_with_a_window_or_a_row():
 def collectives(program):
     """Each collective's name, and the most elements in one of its results."""
     found = re.findall(
-        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(",
+        r"= (.*?) (all-[\w-]+?|collective-permute|reduce-scatter)(?:-start)?(?<!-done)\(",
         program.as_text(),
     )
     return [

@@ -13,8 +13,8 @@ from jaxgpuops._checks.comparing import assert_close, with_gradients
 from tests.cases import TRANSFORMED, over
 from tests.support import (
     needs_compiler,
-    needs_gpu,
     needs_devices,
+    needs_gpu,
     needs_triton,
     on_both_backends,
     on_kernels,

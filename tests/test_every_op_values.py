@@ -11,12 +11,12 @@ from jaxgpuops._checks.comparing import assert_close, tolerance, with_gradients
 from tests.cases import CASES, over
 from tests.support import (
     IMPLEMENTATIONS,
-    right_answer,
     SMALL_BLOCKS,
     assert_right,
     needs_triton,
     on_every_implementation,
     on_kernels,
+    right_answer,
     run,
     x64_if,
 )

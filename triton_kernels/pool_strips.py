@@ -208,10 +208,10 @@ def _add_row(
 
 
 @triton.jit
-def _add_cell(sums: tl.tuple, I: tl.constexpr, cotangent: tl.tensor, won: tl.tensor) -> tl.tuple:
-    if I >= 0 and I < len(sums):
-        total = sums[I] + cotangent
-        sums = put(sums, I, total if won is None else tl.where(won, total, sums[I]))
+def _add_cell(sums: tl.tuple, CELL: tl.constexpr, cotangent: tl.tensor, won: tl.tensor) -> tl.tuple:
+    if CELL >= 0 and len(sums) > CELL:
+        total = sums[CELL] + cotangent
+        sums = put(sums, CELL, total if won is None else tl.where(won, total, sums[CELL]))
     return sums
 
 

@@ -197,7 +197,7 @@ def segment_reduce(
     if piece_ids is not None:
         tail = tl.where((last == segment) & _is_segment(last, S), last, -1)
         _write(pieces, state, 2 * lane + 1, column, tail >= 0, S)
-        # A lane inside one segment has all its rows in the tail. Its empty head keeps the run whole.
+        # A lane inside one segment puts all in its tail. An empty head keeps the run whole.
         _write(pieces, empty, 2 * lane, column, (tail >= 0) & (tail == head), S)
         records = (first < S.rows) & (column_block == 0)
         tl.store(piece_ids + 2 * lane, head, mask=records)

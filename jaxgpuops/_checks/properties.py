@@ -60,7 +60,8 @@ def vmap(function: Function, args: Sequence[Any], implementation: str | None) ->
     """Over all arguments and over each alone, outside `grad` and inside it."""
     count = len(args)
     alone = [[-1 if i == j else None for i in range(count)] for j in range(count) if count > 1]
-    for axes in [[0] * count, *alone] if count else []:
+    choices: list[Any] = [[0] * count, *alone] if count else []
+    for axes in choices:
         stacks = [a if axis is None else _stacked(a, axis) for a, axis in zip(args, axes)]
 
         def looped(inner: Function, axes: Sequence[int | None] = axes) -> Function:

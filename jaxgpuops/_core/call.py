@@ -84,7 +84,7 @@ class Call:
         if backend == REFERENCE:
             return self._invoke(REFERENCE, mesh_axes, arrays)
         expected = dataclasses.replace(self, mapped=()).output_types(arrays)
-        if any(a.size == 0 for a in (*arrays, *expected)):  # no element for a kernel to work on
+        if any(0 in a.shape for a in arrays) or any(0 in a.shape for a in expected):
             return self._invoke(REFERENCE, mesh_axes, arrays)
         outputs = self._invoke(backend, mesh_axes, arrays)
         for index, got, want in zip(keep(range(len(self.wanted)), self.wanted), outputs, expected):

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import lax
 from jax._src import dispatch
-from jax.extend.core import Primitive
+from jax._src.core import Primitive  # as in jax.extend, which takes 50 ms to import
 
 
 def lower_with_devices(primitive: Primitive) -> None:

@@ -12,10 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxgpuops._core import ptx
+from jaxgpuops._core import jax_private, ptx
 
 type Tuning = tuple[tuple[str, int], ...]
 
@@ -102,7 +101,7 @@ class _Launch:
         return f"{self.kernel.__name__}[{self.grid}]"
 
 
-def launch(kernel: Any, grid: int, *, warps: int = 4, stages: int = 1, **arguments: Any) -> Any:
+def launch(kernel: Any, grid: int, *, warps: Any = 4, stages: Any = 1, **arguments: Any) -> Any:
     """Runs `grid` programs of a `triton.jit` kernel, from an op's `forward` or `backward`.
 
     Args:
@@ -148,7 +147,7 @@ def launch(kernel: Any, grid: int, *, warps: int = 4, stages: int = 1, **argumen
     return dict(zip(outputs, _launch.bind(*inputs.values(), spec=spec)))
 
 
-_launch = Primitive("jaxgpuops_launch")
+_launch = jax_private.Primitive("jaxgpuops_launch")
 _launch.multiple_results = True
 
 

@@ -12,14 +12,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxgpuops._core import axes, jax_private, sharding, table, toolchain
 from jaxgpuops._core.call import Call, keep, restore
 from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON
 
-_pass = Primitive("jaxgpuops")
+_pass = jax_private.Primitive("jaxgpuops")
 _pass.multiple_results = True
 jax_private.lower_with_devices(_pass)
 

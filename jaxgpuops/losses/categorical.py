@@ -12,8 +12,8 @@ from jaxgpuops import _rows
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._core.op import Saved, define_op
 from jaxgpuops._core.numerics import times
+from jaxgpuops._core.op import Saved, define_op
 from jaxgpuops._rows import CLASSES, reference
 from jaxgpuops._rows.reference import Job, LossOptions, Stats, Sweep
 from jaxgpuops.losses import examples
@@ -61,7 +61,7 @@ def _backward(
     options: LossOptions,
     wanted: Sequence[bool],
     mesh_axes: MeshAxes,
-    **_: Any,
+    **_static: Any,
 ) -> tuple[Any, ...]:
     stats = Stats(*outputs[3:])
     scaled = [*args[:_FACTORS], times(args[_FACTORS], cotangent), args[-1]]

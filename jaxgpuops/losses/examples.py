@@ -82,7 +82,7 @@ def weigh(
     return Weighing(labels, shares, jnp.where(is_bad, jnp.nan, factors), class_weights)
 
 
-def local_labels(labels: jax.Array | None, classes: int, over: tuple[str, ...]) -> jax.Array | None:
+def local_labels(labels: Any, classes: int, over: tuple[str, ...]) -> Any:
     """Labels counted from the first of the `classes` classes that this device holds."""
     return labels - lax.axis_index(over) * classes if over and labels is not None else labels
 

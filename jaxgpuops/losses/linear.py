@@ -14,9 +14,9 @@ from jaxgpuops._core import arguments, jax_private
 from jaxgpuops._core.arguments import public, wide
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.launch import setting
+from jaxgpuops._core.numerics import times
 from jaxgpuops._core.op import Saved, define_op
 from jaxgpuops._core.tiling import cdiv
-from jaxgpuops._core.numerics import times
 from jaxgpuops._rows import CLASSES, reference
 from jaxgpuops._rows.reference import Job, LossOptions, Sweep
 from jaxgpuops.losses import examples
@@ -27,9 +27,9 @@ from jaxgpuops.losses.pointwise import Reduction
 _FACTORS = 5
 
 
-def _chunks(rows: int, classes: int) -> tuple[int, int]:
+def _chunks(rows: int, classes: int, on_gpu: bool) -> tuple[int, int]:
     """The number of chunks, and the rows in each. Fewer rows would starve the matrix products."""
-    most = setting("linear.rows", max(4096, 2**27 // classes))
+    most = setting("linear.rows", max(4096, (2**27 if on_gpu else 2**20) // classes))
     count = cdiv(max(rows, 1), most)
     return count, rows if count == 1 else min(cdiv(rows, count * 16) * 16, most)
 
@@ -60,7 +60,7 @@ def _gradients(
     x, kernel, bias, labels, shares, factors, class_weights = args
     over = mesh_axes.get(CLASSES, ())
     rows, hidden, classes = labels.size, x.shape[-1], kernel.shape[class_axis]
-    count, size = _chunks(rows, classes)
+    count, size = _chunks(rows, classes, sweep is not reference.sweep)
     labels, where = examples.local_labels(labels, classes, over), None
     if sweep is not reference.sweep and classes % 8 and rows >= setting("linear.pad_from", 1024):
         # Matrix products with unaligned rows are several times slower, so add masked classes.

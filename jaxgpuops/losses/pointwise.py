@@ -1,7 +1,7 @@
 """Losses that apply a formula to each element, with their reduction in the same kernel."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -53,13 +53,15 @@ def _sigmoid_binary(x: jax.Array, t: jax.Array, weight: jax.Array) -> jax.Array:
 
 _OPS = {
     name: _pointwise.define(name, Formula(function, f"losses:{name}"))
-    for name, function in {
-        "squared_error": lambda p, t: jnp.square(p - t),
-        "l2_loss": lambda p, t: 0.5 * jnp.square(p - t),
-        "binary_cross_entropy": _binary,
-        "multiclass_cross_entropy": lambda p, t, floor: -t * _logs(p, floor)[0],
-        "sigmoid_binary_cross_entropy": _sigmoid_binary,
-    }.items()
+    for name, function in dict[str, Any](
+        {
+            "squared_error": lambda p, t: jnp.square(p - t),
+            "l2_loss": lambda p, t: 0.5 * jnp.square(p - t),
+            "binary_cross_entropy": _binary,
+            "multiclass_cross_entropy": lambda p, t, floor: -t * _logs(p, floor)[0],
+            "sigmoid_binary_cross_entropy": _sigmoid_binary,
+        }
+    ).items()
 }
 
 

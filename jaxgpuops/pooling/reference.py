@@ -133,7 +133,7 @@ def avg_pool(
 ) -> jax.Array:
     if x.size == 0:
         return jnp.zeros(geometry.pooled_shape(x.shape), x.dtype)
-    total, count = widen(x), np.ones((), wide(x.dtype))
+    total, count = widen(x), jnp.ones((), wide(x.dtype))
     settings = [(1, 1, (0, 0), 1)] * x.ndim
     for axis, dim in zip(geometry.axes, geometry.dims):
         if axis.adaptive or axis.is_global:

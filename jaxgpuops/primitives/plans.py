@@ -70,7 +70,7 @@ def _tile_sizes(m: int, n: int, k: int, matrices: int, dtype: Any, exact: bool) 
 def _product(
     a: jax.Array, b: jax.Array, axes: tuple[int, int], result: Any, exact: bool
 ) -> jax.Array:
-    """Contracts axis `axes[0]` of `a` with `axes[1]` of `b`, and sums over batch axes to `result`."""
+    """Contracts axis `axes[0]` of `a` with `axes[1]` of `b`, summed to `result`'s shape."""
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     k, (m, n) = a.shape[axes[0]], [x.shape[-3 - axis] for x, axis in zip((a, b), axes)]
     matrices = math.prod(batch)

@@ -19,7 +19,7 @@ MOST_ROWS = 2**31 - 2**24
 class Layout(NamedTuple):
     ids: jax.Array
     bad: jax.Array | None  # for each segment, whether its bounds are wrong
-    count: int
+    segments: int
     order: str  # "sorted", "promised" (by the caller, so to be checked) or "unsorted"
 
 

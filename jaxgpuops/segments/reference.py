@@ -188,7 +188,7 @@ def spread(job: Spread) -> jax.Array:
         divisors = job.divisors if job.kind == "exp" else jnp.maximum(job.divisors, 1)
         value = value / divisors.astype(value.dtype)
     value = take(value, ids)
-    x = job.x
+    x: Any = job.x
     if x is not None:
         x = jnp.where(is_live, _picked(x, job.picks), 0)
     if job.kind == "match":

@@ -1,0 +1,80 @@
+"""`python -m benchmarks.overheads`: import, compile and eager-call costs, and growth with size."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+
+from benchmarks import programs, store, timing
+from benchmarks import workloads as w
+from jaxgpuops._checks.comparing import with_gradients
+from jaxgpuops._checks.samples import samples
+
+# Each makes a workload whose size is proportional to n.
+FAMILIES: list[Callable[[int], w.Workload]] = [
+    lambda n: w.pooling("", "max", (n, 8, 8, 8), 2, 2, "f32"),
+    lambda n: w.rows_op("", "softmax", (4, 128 * n), "f32"),
+    lambda n: w.cross_entropy("", 8 * n, 64, "f32"),
+    lambda n: w.linear_cross_entropy("", 4 * n, 32, 256, "f32"),
+    lambda n: w.segments("", "sum", (32 * n, 16), 4 * n, "f32", given="lengths"),
+    lambda n: w.bags("", 16 * n, 16, n, "f32"),
+]
+
+
+def _import_seconds() -> float:
+    code = "from time import time; import jax; t = time(); import jaxgpuops; print(time() - t)"
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+
+
+def _slowest_compile() -> tuple[float, str]:
+    times = []
+    for op, (function, args) in samples().items():
+        start = time.perf_counter()
+        jax.jit(with_gradients(function)).lower(*args).compile()
+        times.append((time.perf_counter() - start, op))
+    return max(times)
+
+
+def _inputs(workload: w.Workload) -> list[list[jax.Array]]:
+    return programs.input_sets(workload, programs.lower_floats(workload).compile())
+
+
+def _calls(function: Callable[..., jax.Array], args: list[jax.Array], count: int) -> None:
+    for _ in range(count):
+        function(*args).block_until_ready()
+
+
+def _rows() -> Iterator[dict[str, Any]]:
+    yield {"name": "`import jaxgpuops` after jax", "value": _import_seconds(), "unit": " s"}
+    seconds, op = _slowest_compile()
+    yield {"name": "Slowest op to trace and compile", "value": seconds, "unit": f" s (`{op}`)"}
+    for family in FAMILIES:
+        tiny = family(1)
+        op, args = tiny.name.split()[0], _inputs(tiny)[0][: len(tiny.inputs)]
+        contenders = (tiny.ours, jax.jit(next(iter(tiny.stock.values()))))
+        ours, stock = (timing.measure(partial(_calls, f, args), 15)["seconds"] for f in contenders)
+        yield {"name": f"`{op}`: eager call over jitted stock", "value": ours / stock, "unit": "x"}
+        costs = []
+        for workload in (family(4096), family(40960)):
+            program = programs.lower(workload, workload.ours).compile()
+            seconds = timing.measure(programs.stopwatch(workload, program, _inputs(workload)))[
+                "seconds"
+            ]
+            memory = program.memory_analysis()
+            costs.append((seconds, memory.temp_size_in_bytes + memory.output_size_in_bytes))
+        for what, small, large in zip(("time", "memory"), *costs):
+            yield {
+                "name": f"`{op}`: {what} at ten times the size",
+                "value": large / small,
+                "unit": "x",
+            }
+
+
+if __name__ == "__main__":
+    for row in _rows():
+        store.write(store.RESULTS / f"{jax.default_backend()}-overheads.jsonl", row)
+        print(f"{row['name']}: {row['value']:.2g}{row['unit']}", flush=True)

@@ -1,0 +1,151 @@
+"""The speed targets, each as a measure of the result rows whose names match a pattern."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from benchmarks.workloads import DETERMINISTIC
+
+type Row = dict[str, Any]
+
+
+def seconds(row: Row, name: str = "ours") -> float:
+    return row["times"][name]["seconds"]
+
+
+def over(name: str) -> Callable[[Row], float]:
+    return lambda row: (row["times"] | row["peers"])[name]["seconds"] / seconds(row)
+
+
+def over_stock(row: Row) -> float:
+    """Against the fastest stock spelling in XLA's default mode, which need not be deterministic."""
+    return min(over(name)(row) for name in row["times"] if name not in ("ours", DETERMINISTIC))
+
+
+def over_equal_stock(row: Row) -> float:
+    return over(DETERMINISTIC)(row) if DETERMINISTIC in row["times"] else over_stock(row)
+
+
+def of_copy(row: Row) -> float:
+    return row["least_bytes"] / seconds(row) / row["copy_bytes_per_second"]
+
+
+def under_2_6_gb(row: Row) -> float:
+    return 2.6e9 / row["times"]["ours"]["temporary_bytes"]
+
+
+class Target(NamedTuple):
+    what: str
+    pattern: str  # for "group: name"
+    measure: Callable[[Row], float]
+    least: float
+    cause: str = ""  # of a miss
+    device: str = "h100"
+
+
+_MAX, _LOSS = r"^pooling: max_pool .*112", "^losses: cross_entropy"
+_HEAD, _SORTED = "^losses: linear", "power law, sorted"
+_MEANS = r"^pooling: (avg|adaptive|max_pool .*16, 56)"
+TARGETS = [
+    Target("`max_pool`: 3x stock", _MAX, over_stock, 3),
+    Target("`max_pool`: 2x PyTorch", _MAX, over("torch"), 2),
+    Target("`max_pool`: 85% of copy", _MAX, of_copy, 0.85),
+    Target("Average, adaptive and 3-D pooling: 1x stock", _MEANS, over_stock, 1),
+    Target(
+        "Average and 3-D pooling: 85% of copy", r"^pooling: (avg|max_pool .*16, 56)", of_copy, 0.85
+    ),
+    Target(
+        "Adaptive pooling: 85% of copy",
+        "^pooling: adaptive",
+        of_copy,
+        0.85,
+        "Uneven windows cost index arithmetic in backward; 7 x 7 planes allow no wide loads.",
+    ),
+    Target("`cross_entropy`: 3x optax on upcast logits", _LOSS, over("optax upcast"), 3),
+    Target(
+        "`cross_entropy`: 1.8x stock",
+        _LOSS,
+        over_stock,
+        1.8,
+        "Only 50,257 classes, whose rows have unaligned edges.",
+    ),
+    Target("`cross_entropy`: ahead of Liger", _LOSS, over("liger"), 1),
+    Target("`linear_cross_entropy`: 2.6 GB over its temporaries", _HEAD, under_2_6_gb, 1),
+    Target(
+        "`linear_cross_entropy`: 1.1x stock",
+        _HEAD,
+        over_stock,
+        1.1,
+        "The three cuBLAS products take over 90% of the time, and stock has the same three.",
+    ),
+    Target(
+        "`linear_cross_entropy`: 2x Liger",
+        _HEAD,
+        over("liger"),
+        2,
+        "Liger is bound by the same products.",
+    ),
+    Target("`softmax`: 85% of copy", "^softmax: softmax", of_copy, 0.85),
+    Target(
+        "`softmax`, rows from 32,768: 1.4x stock",
+        r"^softmax: softmax.*, (32768|65536|262144)]",
+        over_stock,
+        1.4,
+    ),
+    Target(
+        "`segment_sum` float32: 85% of copy",
+        f"^segments: segment_sum f32.*{_SORTED}",
+        of_copy,
+        0.85,
+    ),
+    Target(
+        "`segment_sum` bf16: 2x stock", f"^segments: segment_sum bf16.*{_SORTED}", over_stock, 2
+    ),
+    Target(
+        "`segment_sum`: 10x deterministic stock", "^segments: segment_sum", over(DETERMINISTIC), 10
+    ),
+    Target(
+        "`segment_max`, `segment_softmax`: 2x stock",
+        "^segments: segment_(max|softmax)",
+        over_stock,
+        2,
+    ),
+    Target("Bags and lookups, bf16: 2x stock", "^segments: embedding.* bf16", over_stock, 2),
+    Target("Bags, float32: 1.3x stock", "^segments: embedding.* f32", over_stock, 1.3),
+    Target("Bags and lookups: 2x PyTorch", "^segments: embedding", over("torch"), 2),
+    Target(
+        "Activations, pointwise losses, primitives: 90% of copy",
+        "^(activations|losses: (?!cross|linear)|primitives: (?!matmul|normal|sign))",
+        of_copy,
+        0.9,
+    ),
+    Target(
+        "`normal`: 90% of copy",
+        "^primitives: normal",
+        of_copy,
+        0.9,
+        "Threefry's integer arithmetic is the bound, not memory.",
+    ),
+    Target(
+        "`matmul`: 0.95x stock",
+        "^primitives: matmul",
+        over_stock,
+        0.95,
+        "At 8192 cubed; the kernel is not persistent and uses no TMA.",
+    ),
+    Target(
+        "Untuned shapes: 0.9x stock, deterministic where it has that mode",
+        "^other shapes",
+        over_equal_stock,
+        0.9,
+        "A TF32 `matmul` with small odd sizes; a tiny `cross_entropy`, which takes four launches.",
+    ),
+    Target("CPU, `max_pool`: 3x stock", _MAX, over_stock, 3, device="cpu"),
+    Target(
+        "CPU, every op: 0.9x stock",
+        "^(?!training)",
+        over_stock,
+        0.9,
+        "Checks of bad ids and repeated indices; backward passes that recompute what stock saves.",
+        "cpu",
+    ),
+]

@@ -1,0 +1,64 @@
+"""`python -m docs.build`: writes the API reference, and the example that a page quotes."""
+
+import inspect
+import re
+from pathlib import Path
+
+import jaxgpuops as jgo
+
+DOCS = Path(__file__).parent
+INTRODUCTION = """# API reference
+
+`python -m docs.build` writes this page from the docstrings. The tests run the examples, after
+`import jax`, `import jax.numpy as jnp` and `import jaxgpuops as jgo`.
+
+Every op also takes a keyword-only `implementation`:
+
+| Value | What runs |
+| --- | --- |
+| `None` | The kernels where the program is compiled for an NVIDIA GPU, and jnp code elsewhere |
+| `"triton"` | The kernels, or an error that says why not |
+| `"interpret"` | The same kernels on the CPU, slowly. It needs the `interpret` extra. |
+| `"xla"` | Plain jnp code without `custom_vjp`, which XLA can fuse and `jax.jvp` accepts |
+"""
+
+
+def documented():
+    """Each public module, with its functions and classes by name."""
+    for module in (jgo, jgo.sparse, jgo.primitives, jgo.extend):
+        members = {name: getattr(module, name) for name in module.__all__}
+        yield module, {n: m for n, m in members.items() if callable(m) and m.__name__ == n}
+
+
+def _entry(name, member):
+    parameters = inspect.signature(member).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "implementation"]
+    text, _, example = inspect.getdoc(member).partition("Example:\n")
+    text = re.sub(r"\n    +", " ", text)
+    text = re.sub(r"^  (\*{0,2}\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
+    text = re.sub(r"^(Args|Attributes):$", "", text, flags=re.MULTILINE).replace("\n\n\n", "\n\n")
+    parts = [f"### {name}", f"`{name}{inspect.Signature(bare)}`", text.strip()]
+    return "\n\n".join(
+        parts + [f"```pycon\n{inspect.cleandoc(chr(10) + example)}\n```"] * bool(example)
+    )
+
+
+def pages():
+    sections = [INTRODUCTION.strip()]
+    for module, members in documented():
+        sections += [f"## {module.__name__}", inspect.getdoc(module)]
+        sections += [_entry(name, member) for name, member in members.items()]
+    quoting = re.sub(
+        r"<!-- (examples/\S+) -->.*?<!-- end -->",
+        lambda m: (
+            f"<!-- {m[1]} -->\n```python\n{(DOCS.parent / m[1]).read_text()}```\n<!-- end -->"
+        ),
+        (DOCS / "extending.md").read_text(),
+        flags=re.DOTALL,
+    )
+    return {"api.md": "\n\n".join(sections) + "\n", "extending.md": quoting}
+
+
+if __name__ == "__main__":
+    for file, text in pages().items():
+        (DOCS / file).write_text(text)

@@ -1,0 +1,133 @@
+"""The docs' code runs, their generated parts are current, and the notebooks run."""
+
+import doctest
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import nbclient
+import nbformat
+import numpy as np
+import optax
+import pytest
+
+import jaxgpuops as jgo
+from benchmarks import report, store
+from benchmarks.workloads import workloads
+from docs import build
+from jaxgpuops._checks.comparing import assert_close
+from tests import oracles
+from tests.support import HAS_TRITON
+
+ROOT = Path(__file__).parent.parent
+MODULES = dict(jax=jax, jnp=jnp, jgo=jgo, nn=nn, optax=optax)
+
+
+def test_docstring_examples():
+    runner = doctest.DocTestRunner()
+    for _, members in build.documented():
+        for name, member in members.items():
+            runner.run(
+                doctest.DocTestParser().get_doctest(member.__doc__, dict(MODULES), name, None, 0)
+            )
+    assert runner.failures == 0 and runner.tries > 30
+
+
+def test_generated_pages_are_current():
+    for file, text in (build.pages() | {"results.md": report.page()}).items():
+        assert (ROOT / "docs" / file).read_text() == text, f"run the command that writes {file}"
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/sharding.md", "docs/extending.md"])
+def test_code_blocks_run(page):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[-1], {})
+
+
+rng = np.random.default_rng(0)
+x, ids, indices = (
+    rng.standard_normal((6, 4), np.float32),
+    np.int32([0, 0, 1, 1, 1, 2]),
+    np.int32([5, 0, 5, 2, 1, 3]),
+)
+VALUES = dict(
+    x=x,
+    ids=ids,
+    indices=indices,
+    p=rng.random((6, 4), np.float32),
+    w=rng.random(6, np.float32),
+    image=rng.standard_normal((2, 4, 6, 4), np.float32),
+    where=rng.integers(0, 6, (6, 4), np.int32),
+    lengths=np.int32([2, 3, 1]),
+    offsets=np.int32([0, 2, 5, 6]),
+)
+MIGRATIONS = re.findall(
+    r"^\| `(.*?)` \| `(.*?)` \|", (ROOT / "docs/migration.md").read_text(), re.MULTILINE
+)
+
+
+def by_definition(theirs):
+    """What PyTorch's and Caffe2's docs say that a call gives."""
+    image, p, w, where = (VALUES[name] for name in ("image", "p", "w", "where"))
+    if match := re.search(r"(Weighted)?(Sum|Mean|Max|LogSumExp|LogMeanExp)$", theirs):
+        rows = x[indices] if theirs.startswith("Sparse") else x
+        return oracles.segments(match[2].lower(), rows * w[:, None] if match[1] else rows, ids, 3)
+    step = x / np.sqrt(w + (x**2).mean(1))[:, None] * np.isin(np.arange(6), indices)[:, None]
+    answers = {
+        "max_pool2d": lambda: oracles.pool(
+            "max", image, [oracles.windows(n, 2, 2) for n in (6, 4)], True
+        ),
+        "adaptive": lambda: image.mean((2, 3), keepdims=True),
+        "max_unpool1d": lambda: oracles.unpool(x.T[None], where.T[None], 8)[0].T,
+        "cross_entropy": lambda: oracles.cross_entropy(x, ids, None, p[0], "mean"),
+        "gelu": lambda: jax.nn.gelu(x, approximate=False),
+        "padding_idx": lambda: oracles.bag(
+            "mean", x, where.ravel(), np.arange(24) // 4, 6, None, 0
+        ),
+        "per_sample": lambda: oracles.bag("sum", x, indices, ids, 3, w),
+        'mode="max"': lambda: oracles.bag("max", x, indices, ids, 3),
+        "sparse=True": lambda: (
+            [0, 1, 2, 3, 5, -1],
+            np.vstack([x[[0, 1, 2, 3, 5]], 0 * x[0]]),
+            [4, 0, 4, 2, 1, 3],
+        ),
+        "Adagrad": lambda: (x - 0.1 * step, w + (x**2).mean(1) * np.isin(np.arange(6), indices)),
+    }
+    return next(answer for key, answer in answers.items() if key in theirs)()
+
+
+@pytest.mark.parametrize("theirs, ours", MIGRATIONS, ids=[theirs for theirs, _ in MIGRATIONS])
+def test_migration_table(theirs, ours):
+    scope = MODULES | VALUES | {"rows": jgo.sparse.select(x, indices)}
+    expected = eval(theirs, scope) if theirs.split(".")[0] in MODULES else by_definition(theirs)
+    expected = [np.asarray(part) for part in expected] if isinstance(expected, tuple) else expected
+    assert_close(eval(ours, scope), expected)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path, monkeypatch):
+    if "own_op" in path.stem and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    notebook = nbformat.read(path, 4)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    nbclient.execute(notebook, cwd=path.parent, timeout=300)
+    assert "image/png" in json.dumps(notebook.cells)
+
+
+def test_the_benchmark_runs_and_has_a_result_for_every_workload(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        r"^other.*(\[32, 32\]|\[1000, 16\])",
+        "--commit",
+        "test",
+    ]
+    subprocess.run([*command, "--output", tmp_path], cwd=ROOT, check=True)
+    [rows] = [store.read(path) for path in tmp_path.iterdir()]
+    assert len(rows) == 2 and all(row["error"] < 1e-5 for row in rows.values())
+    assert {w.name for w in workloads(small=False)} == report.rows("h100").keys()
