@@ -113,7 +113,16 @@ def page() -> str:
             f"### {group.capitalize()}",
             _table(["Workload", "µs", "Over stock", "Of copy", "Over others"], lines),
         ]
+    heads = [row for name, row in gpu.items() if name.startswith("linear_cross_entropy")]
     sections += [
+        "### Temporary memory of a language-model head, in GB",
+        _table(
+            ["Workload", *heads[0]["times"]],
+            [
+                [r["name"], *[f"{t['temporary_bytes'] / 1e9:.2f}" for t in r["times"].values()]]
+                for r in heads
+            ],
+        ),
         "## CPU",
         f"Two x86-64 cores. {_origin(cpu)}",
         _table(

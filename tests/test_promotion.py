@@ -5,12 +5,13 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxgpuops as jgo
 from jaxgpuops import primitives
 from jaxgpuops._checks.comparing import assert_close
-from tests.support import on_both_backends
+from tests.support import on_both_backends, right_answer, run
 
 pytestmark = on_both_backends
 VALUES = [
@@ -67,3 +68,28 @@ def test_other_ops(implementation):
         assert_same(primitives.full((2,), 7, jnp.float16), jnp.full(2, 7, jnp.float16))
         for bounds in [(5,), (0.5, 2, 0.25), (9, 0, -4), (3, 1), (0, 4, 1, jnp.bfloat16)]:
             assert_same(primitives.arange(*bounds), jnp.arange(*bounds))
+
+
+IDS = np.int32([0, 2, 2, 1, 0, 2])
+MIXED = {
+    "bag": (lambda t, w: jgo.embedding_bag(t, IDS, weights=w), lambda t, w: w @ t[IDS]),
+    "segments": (
+        lambda x, w: jgo.segment_sum(x, IDS, 3, weights=w),
+        lambda x, w: jax.ops.segment_sum(x * w[:, None], IDS, 3),
+    ),
+    "head": (
+        lambda x, b: jgo.linear_cross_entropy(x, x.T, IDS, bias=b, reduction="sum"),
+        lambda x, b: optax.softmax_cross_entropy_with_integer_labels(x @ x.T + b, IDS).sum(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_a_float32_factor_does_not_copy_a_half_precision_array(name, implementation):
+    ours, oracle = MIXED[name]
+    rng = np.random.default_rng(0)
+    large, small = (rng.random((6, 16)) / 2).astype(jnp.bfloat16), rng.random(6, np.float32)
+    value, gradients = run(ours, large, small, implementation=implementation)
+    assert [a.dtype for a in (value, *gradients)] == [np.float32, jnp.bfloat16, np.float32]
+    assert_close((value, gradients), right_answer(oracle, large, small), 0.03)
+    assert "f32[6,16]" not in str(jax.make_jaxpr(ours)(large, small))

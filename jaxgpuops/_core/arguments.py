@@ -99,6 +99,12 @@ def as_real(op: str, value: ArrayLike, integers: bool = False) -> jax.Array:
     return array.astype(jnp.int32 if dtype == jnp.bool_ else dtype)
 
 
+def ready_for(op: str, array: jax.Array, other: jax.Array) -> jax.Array:
+    """Casts `array` to combine with `other`, unless widening it in a kernel does that anyway."""
+    dtype = promoted(op, array, other, integers=True)
+    return array if wide(array.dtype) == wide(dtype) else array.astype(dtype)
+
+
 def as_ids(op: str, name: str, value: ArrayLike) -> jax.Array:
     ids = jnp.asarray(value)
     if ids.size == 0:

@@ -99,10 +99,10 @@ def _gradients(
         dshares, dclass_weights = examples.weight_gradients(job, stats)
         found: dict[int, Any] = {4: dshares, 5: examples.unweighted(job, stats), 6: dclass_weights}
         if dlogits is not None:
+            found[2], dlogits = dlogits.sum(0, dtype=wide(x.dtype)), dlogits.astype(x.dtype)
             found[0] = dot(f"rc,{stored}->rh", dlogits, kernel)
             found[0] = found[0] if is_float16 else found[0].astype(x.dtype)
             found[1] = dot(f"rh,rc->{stored}", x, dlogits)
-            found[2] = dlogits.sum(0, dtype=wide(x.dtype))
         per_row = {i: found[i] for i in (0, 4, _FACTORS) if wanted[i] or i == _FACTORS}
         return {i: total + found[i] for i, total in sums.items()}, per_row
 
@@ -214,8 +214,9 @@ def _checked(
     if bias is not None:
         bias = jnp.asarray(bias)
         arguments.same_shape(op, "bias", bias, kernel.shape[1:], "one value for each class")
-        dtype = arguments.promoted(op, x, kernel, bias)
-        bias = bias.astype(dtype)
+        # A float32 bias does not drag half-precision products up to float32.
+        summed = arguments.promoted(op, x, kernel, bias)
+        bias, dtype = bias.astype(summed), dtype if wide(dtype) == wide(summed) else summed
     options = examples.options(op, kernel.shape[1], label_smoothing, z_loss, softcap)
     return _linear_cross_entropy(
         x.astype(dtype),

@@ -92,7 +92,7 @@ def _bag(
         flat(table),
         _bag_ids(indices, ids),
         len(flat(indices, indices.ndim - 1)) if count is None else count,
-        table.dtype,
+        table.dtype if weights is None else jnp.result_type(table, weights),
         bad=bad,
         picks=local_picks(table, indices, mesh_axes),
         weights=None if weights is None else weights.ravel(),
@@ -227,7 +227,7 @@ def _checked_bag(
             )
         weights = jnp.asarray(weights)
         arguments.same_shape(op, "weights", weights, picks.shape, "one factor for each index")
-        table = table.astype(arguments.promoted(op, table, weights))
+        table = arguments.ready_for(op, table, weights)
     is_dense = all(v is None for v in (segment_ids, num_segments, lengths, offsets))
     if picks.ndim == 0 or (picks.ndim > 1 and not is_dense):
         raise ValueError(

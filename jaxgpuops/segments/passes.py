@@ -37,13 +37,14 @@ def _forward(
     mesh_axes: MeshAxes,
 ) -> list[Any]:
     kind = _KINDS.get(name, name)
+    dtype = data.dtype if weights is None else jnp.result_type(data, weights)
     job = Reduce(
         kind,
         # Widened once, so that the reference's derivative does not round between its two uses.
         widen(flat(data)) if backend is reference.BACKEND else flat(data),
         ids,
         count,
-        wide(data.dtype) if kind == "logsumexp" else data.dtype,
+        wide(dtype) if kind == "logsumexp" else dtype,
         bad=bad,
         weights=weights,
         divides=name == "mean",

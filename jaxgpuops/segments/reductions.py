@@ -32,7 +32,7 @@ def _checked(
     if weights is not None:
         weights = jnp.asarray(weights)
         arguments.same_shape(op, "weights", weights, data.shape[:1], "one factor for each row")
-        data = data.astype(arguments.promoted(op, data, weights, integers=True))
+        data = arguments.ready_for(op, data, weights)
     ids, bad, count, order = layout.locate(
         op,
         len(data),
