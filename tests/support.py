@@ -1,6 +1,7 @@
 """What this machine can run, and helpers that the tests share."""
 
 import contextlib
+import os
 
 import jax
 import numpy as np
@@ -18,6 +19,12 @@ needs_compiler = pytest.mark.skipif(
     bool(toolchain.compiler_problem()) or HAS_GPU, reason="needs the `compile` extra, and no GPU"
 )
 needs_devices = pytest.mark.skipif(jax.device_count() != 4, reason="needs the four CPU devices")
+
+
+def some(items, step, start=0):
+    """Every `step`th item, which keeps CI short. All of them on a GPU, or with EXHAUSTIVE=1."""
+    return items if HAS_GPU or os.environ.get("EXHAUSTIVE") else items[start % step :: step]
+
 
 # The kernels: on the GPU where there is one, and else in the interpreter.
 KERNELS = pytest.param("triton") if HAS_GPU else pytest.param("interpret", marks=needs_triton)

@@ -17,13 +17,14 @@ from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import with_gradients
 from jaxgpuops._core import toolchain
 from tests.cases import CASES, over
-from tests.support import needs_compiler, needs_triton, x64_if
+from tests.support import needs_compiler, needs_triton, some, x64_if
 
 TUNED = [
     w
     for w in workloads(small=False)
     if w.group not in ("other shapes", "training steps") and "reshape" not in w.name
 ]
+
 over_workloads = partial(pytest.mark.parametrize, "workload", ids=lambda w: w.name)
 bf16, i32 = (
     lambda *shape, dtype=dtype: jax.ShapeDtypeStruct(shape, dtype)
@@ -31,9 +32,23 @@ bf16, i32 = (
 )
 
 
+def shares_a_kernel(workload):
+    pointwise = "activations|primitives (?!matmul|arange|normal)"
+    return bool(re.match(pointwise, f"{workload.group} {workload.name}"))
+
+
 @needs_triton
-@over_workloads(TUNED)
-@pytest.mark.parametrize("architecture", compiling.ARCHITECTURES)
+@pytest.mark.parametrize(
+    "workload, architecture",
+    [
+        pytest.param(w, architecture, id=f"sm_{architecture}-{w.name}")
+        for i, w in enumerate(TUNED)
+        # The pointwise ops share one kernel, so they take turns.
+        for architecture in some(
+            compiling.ARCHITECTURES, 3 if POINTWISE.match(f"{w.group} {w.name}") else 1, i
+        )
+    ],
+)
 def test_kernels_on_the_benchmark_s_shapes(workload, architecture, monkeypatch):
     monkeypatch.setattr(toolchain, "compute_capability", lambda: architecture)
     records = compiling.launches(
@@ -53,11 +68,11 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture, monkeypatch):
 
 
 @needs_triton
-@over(CASES)
+@over(some(CASES, 2))
 def test_kernels_of_every_case_compile(case):
     """Each case in one dtype for one architecture, taking turns."""
     turn = CASES.index(case)
-    dtype = jnp.dtype(["float64", "float16", "float32", "bfloat16"][turn % 4])
+    dtype = jnp.dtype(["float64", "float16", "float32", "bfloat16"][turn // 2 % 4])
     with x64_if(dtype):
         for record in compiling.launches(with_gradients(case.function), *case.arguments(dtype)):
             kernel = compiling.compile_kernel(record, compiling.ARCHITECTURES[turn % 3])
@@ -74,7 +89,7 @@ def test_no_packed_16_bit_integer_arithmetic():
 
 @needs_compiler
 @over_workloads(
-    [w for w in TUNED if w.rereads and not re.search("segment|unpool|normal", w.name)][::2]
+    [w for w in TUNED if w.rereads and not re.search("segment|unpool|normal", w.name)][::3]
 )
 def test_the_h100_program_moves_the_least_bytes(workload):
     program = compiling.compile_for_h100s(

@@ -19,18 +19,30 @@ from tests.support import (
     on_both_backends,
     on_kernels,
     run,
+    some,
 )
 
+# The last two exercise only the core, so they take every second op.
+CHECKS = [
+    pytest.param(case, check, id=f"{check}-{case.name}")
+    for check, cases in {
+        "vmap": TRANSFORMED,
+        "second_derivatives": TRANSFORMED,
+        "values": some(TRANSFORMED, 2),
+        "checkpoint_and_scan": some(TRANSFORMED, 2, 1),
+    }.items()
+    for case in cases
+]
 
-@over(TRANSFORMED)
+
+@pytest.mark.parametrize("case, check", CHECKS)
 @on_kernels
-@pytest.mark.parametrize("check", ["values", "vmap", "checkpoint_and_scan", "second_derivatives"])
 def test_transform(case, implementation, check):
     getattr(properties, check)(case.function, case.arguments(), implementation)
 
 
 @needs_triton
-@over(TRANSFORMED)
+@over(some(TRANSFORMED, 3))
 def test_nested_vmap_launches_no_more_kernels(case):
     args, both = case.arguments(), with_gradients(case.function)
     stacks = [np.broadcast_to(a, (2, 3, *a.shape)) for a in args]
@@ -76,14 +88,14 @@ def test_any_other_split_is_right(case):
 
 
 @needs_devices
-@over(TRANSFORMED)
+@over(some(TRANSFORMED, 3, 1))
 def test_xla_under_an_explicit_mesh(case):
     explicit = [jax.sharding.AxisType.Explicit]
     properties.sharded(case.function, case.arguments(), "xla", batch_specs(case), explicit)
 
 
 @needs_devices
-@over([case for case in TRANSFORMED if case.batched])
+@over(some([case for case in TRANSFORMED if case.batched], 2))
 @on_both_backends
 def test_inside_shard_map(case, implementation):
     """Each device has its own first argument. The others' gradients are summed, once."""

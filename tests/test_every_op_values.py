@@ -18,14 +18,23 @@ from tests.support import (
     on_kernels,
     right_answer,
     run,
+    some,
     x64_if,
 )
 
 LOSSES = ("entropy", "error", "loss")
 
 
-@over(CASES)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+# An op's main row runs in every dtype. Its variants take turns with those other than float32.
+NARROW_AND_WIDE = ["bfloat16", "float16", "float64"]
+TYPED = [
+    pytest.param(case, dtype, id=f"{dtype}-{case.name}")
+    for i, case in enumerate(CASES)
+    for dtype in ["float32", *some(NARROW_AND_WIDE, 3 if case.batched is None else 1, i)]
+]
+
+
+@pytest.mark.parametrize("case, dtype", TYPED)
 def test_value_and_gradients(case, dtype):
     args = case.arguments(jnp.dtype(dtype))
     floats = [a for a in args if a.dtype == dtype]

@@ -86,8 +86,9 @@ def _vmap(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> t
     return bind(call, *arrays), [0] * sum(call.wanted)
 
 
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Tells the pass which outputs are still wanted, so that its kernel can skip the others."""
+    equation = rest[-1]  # jax 0.12 passes one more argument before it
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]
