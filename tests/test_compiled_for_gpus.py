@@ -44,9 +44,7 @@ def shares_a_kernel(workload):
         pytest.param(w, architecture, id=f"sm_{architecture}-{w.name}")
         for i, w in enumerate(TUNED)
         # The pointwise ops share one kernel, so they take turns.
-        for architecture in some(
-            compiling.ARCHITECTURES, 3 if POINTWISE.match(f"{w.group} {w.name}") else 1, i
-        )
+        for architecture in some(compiling.ARCHITECTURES, 3 if shares_a_kernel(w) else 1, i)
     ],
 )
 def test_kernels_on_the_benchmark_s_shapes(workload, architecture, monkeypatch):

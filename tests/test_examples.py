@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxgpuops as jgo
 from examples import bag_of_words, digits, graph_attention, language_model
@@ -56,6 +55,8 @@ def head(features, linear):
 
 
 def test_a_flax_nnx_model():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind jax
+
     class Model(nnx.Module):
         def __init__(self, rngs):
             self.conv, self.linear = (
