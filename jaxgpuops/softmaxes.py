@@ -13,7 +13,7 @@ from jaxgpuops import _rows
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public, widen
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._core.op import Op, Saved, define_op
+from jaxgpuops._core.op import Op, Saved, define_over
 from jaxgpuops._rows import CLASSES, reference
 from jaxgpuops._rows.reference import Job, Stats, Sweep
 
@@ -77,13 +77,13 @@ def _logsumexp_backward(
 def _define(
     name: str, forward: Callable[..., Any], backward: Callable[..., Any], axes: str, saves: Saved
 ) -> Op:
-    return define_op(
+    return define_over(
         name,
-        partial(forward, reference.sweep),
+        forward,
+        backward,
+        reference.sweep,
+        _rows.kernel_sweep,
         axes=lambda *_, axis: axes.format(*_rows.terms(axis)),
-        forward=partial(forward, _rows.kernel_sweep),
-        backward=partial(backward, _rows.kernel_sweep),
-        reference_backward=partial(backward, reference.sweep),
         saves=saves,
     )
 

@@ -83,6 +83,25 @@ def define_op(
     return Op(name, axes, saves)
 
 
+def define_over(
+    name: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    reference: Any,
+    kernels: Any,
+    **options: Any,
+) -> Op:
+    """`define_op` for passes that are written once, and take their backend as first argument."""
+    return define_op(
+        name,
+        functools.partial(forward, reference),
+        forward=functools.partial(forward, kernels),
+        backward=functools.partial(backward, kernels),
+        reference_backward=functools.partial(backward, reference),
+        **options,
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
 def _apply(
     op: Op, implementation: str | None, count: int, static: tuple[tuple[str, Any], ...], *args: Any

@@ -1,7 +1,6 @@
 """Cross-entropy of logits, against integer labels or dense targets."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.numerics import times
-from jaxgpuops._core.op import Saved, define_op
+from jaxgpuops._core.op import Saved, define_over
 from jaxgpuops._rows import CLASSES, reference
 from jaxgpuops._rows.reference import Job, LossOptions, Stats, Sweep
 from jaxgpuops.losses import examples
@@ -82,13 +81,13 @@ def _signature(*_: Any, axis: int, reduces: bool, **__: Any) -> str:
     return f"{full}, {full}, {row}, {row}, {row}, {CLASSES} -> {outputs}"
 
 
-_cross_entropy = define_op(
+_cross_entropy = define_over(
     "cross_entropy",
-    partial(_forward, reference.sweep),
+    _forward,
+    _backward,
+    reference.sweep,
+    _rows.kernel_sweep,
     axes=_signature,
-    forward=partial(_forward, _rows.kernel_sweep),
-    backward=partial(_backward, _rows.kernel_sweep),
-    reference_backward=partial(_backward, reference.sweep),
     saves=_saves,
 )
 

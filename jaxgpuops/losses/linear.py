@@ -15,7 +15,7 @@ from jaxgpuops._core.arguments import public, wide
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.launch import setting
 from jaxgpuops._core.numerics import times
-from jaxgpuops._core.op import Saved, define_op
+from jaxgpuops._core.op import Saved, define_over
 from jaxgpuops._core.tiling import cdiv
 from jaxgpuops._rows import CLASSES, reference
 from jaxgpuops._rows.reference import Job, LossOptions, Sweep
@@ -161,13 +161,13 @@ def _signature(*_: Any, reduces: bool, class_axis: int, **__: Any) -> str:
     return f"{terms} -> {'' if reduces else '...'}, {terms}"
 
 
-_linear_cross_entropy = define_op(
+_linear_cross_entropy = define_over(
     "linear_cross_entropy",
-    partial(_forward, reference.sweep),
+    _forward,
+    _backward,
+    reference.sweep,
+    _rows.kernel_sweep,
     axes=_signature,
-    forward=partial(_forward, _rows.kernel_sweep),
-    backward=partial(_backward, _rows.kernel_sweep),
-    reference_backward=partial(_backward, reference.sweep),
     saves=_saves,
 )
 

@@ -1,7 +1,6 @@
 """Embedding lookups and bags. The gathered rows of a bag never exist in memory."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments, axes
 from jaxgpuops._core.arguments import public, widen
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._core.op import Saved, define_op
+from jaxgpuops._core.op import Saved, define_over
 from jaxgpuops.segments import layout, reference, shards
 from jaxgpuops.segments.reference import DROPPED, SPOILED, Backend, Reduce, Spread
 from jaxgpuops.segments.shards import flat
@@ -56,13 +55,13 @@ def _lookup_backward(
     return backend.reduce(job).a.reshape(table.shape)
 
 
-lookup = define_op(
+lookup = define_over(
     "embedding_lookup",
-    partial(_lookup, reference.BACKEND),
+    _lookup,
+    _lookup_backward,
+    reference.BACKEND,
+    shards.KERNELS,
     axes=lambda table, _: "{}, ... -> ... {}".format(*table_term(table)),
-    forward=partial(_lookup, shards.KERNELS),
-    backward=partial(_lookup_backward, shards.KERNELS),
-    reference_backward=partial(_lookup_backward, reference.BACKEND),
     saves=Saved(args=[0, 1]),  # the table only for its sharding
 )
 
@@ -160,13 +159,13 @@ def _bag_saves(*_: Any, combiner: str, **__: Any) -> Saved:
     return Saved([0, 1, 2, 4], {"sum": [], "mean": [1], "max": [0, 1]}[combiner])
 
 
-_embedding_bag = define_op(
+_embedding_bag = define_over(
     "embedding_bag",
-    partial(_bag, reference.BACKEND),
+    _bag,
+    _bag_backward,
+    reference.BACKEND,
+    shards.KERNELS,
     axes=_bag_signature,
-    forward=partial(_bag, shards.KERNELS),
-    backward=partial(_bag_backward, shards.KERNELS),
-    reference_backward=partial(_bag_backward, reference.BACKEND),
     saves=_bag_saves,
 )
 

@@ -14,7 +14,7 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.numerics import shift
-from jaxgpuops._core.op import Op, Saved, define_op
+from jaxgpuops._core.op import Op, Saved, define_over
 from jaxgpuops.segments import reference, shards
 from jaxgpuops.segments.reference import Backend, Reduce, Spread
 from jaxgpuops.segments.shards import flat
@@ -120,13 +120,13 @@ def _signature(name: str, data: jax.Array, *_: Any, **__: Any) -> str:
 
 
 OPS: dict[str, Op] = {
-    name: define_op(
+    name: define_over(
         f"segment_{name}",
-        partial(_forward, name, reference.BACKEND),
+        partial(_forward, name),
+        partial(_backward, name),
+        reference.BACKEND,
+        shards.KERNELS,
         axes=partial(_signature, name),
-        forward=partial(_forward, name, shards.KERNELS),
-        backward=partial(_backward, name, shards.KERNELS),
-        reference_backward=partial(_backward, name, reference.BACKEND),
         saves=partial(_saves, name),
     )
     for name in ("sum", "mean", "max", "min", "argmax", "logsumexp", "logmeanexp", "softmax")
