@@ -48,7 +48,7 @@ def pooling(
         stock |= also_checkpointed(reshaped) if kind == "max" else reshaped
     if where.cells <= _MOST_UNROLLED_CELLS:
         stock["custom_vjp"] = partial(windows.by_gathering, kind, where)
-    if s == 1:
+    if s == 1 and k <= _MOST_UNROLLED_CELLS:
         stock["custom_vjp by axis"] = partial(windows.axis_by_axis, kind, where)
     layout = "channels_first" if first else "channels_last"
     return Workload(
@@ -62,45 +62,43 @@ def pooling(
     )
 
 
-def adaptive(shape: Shape, out: int, first: bool = False) -> Workload:
-    batch, size = shape[0], shape[2]
-    o, i = np.arange(out)[:, None], np.arange(size)
-    inside = (i >= o * size // out) & (i < -(-(o + 1) * size // out))
-    weights = inside / inside.sum(1, keepdims=True)
-
-    def plain(x: jax.Array) -> jax.Array:
-        if out == 1:
-            return x.mean((2, 3) if first else (1, 2), keepdims=True)
-        return jnp.einsum("nhwc,ih,jw->nijc", x, *[weights.astype(x.dtype)] * 2)
-
-    def one_product(x: jax.Array) -> jax.Array:
-        matrix = np.kron(weights, weights).astype(x.dtype)
-        if first:
-            return (x.reshape(batch, -1, size**2) @ matrix.T).reshape(batch, -1, out, out)
-        # A batched product leaves x as it lies, where a single one would transpose it.
-        matrices = jnp.broadcast_to(matrix, (batch, *matrix.shape))
-        return (matrices @ x.reshape(batch, size**2, -1)).reshape(batch, out, out, -1)
-
+def adaptive(
+    kind: str, shape: Shape, out: int, first: bool = False, group: str = GROUP
+) -> Workload:
+    """To `out` windows along each spatial axis, which have one size. `shape` is as it lies."""
+    rank = len(shape) - 2
+    axes = tuple(range(1 + first, 1 + first + rank))
     layout: Any = "channels_first" if first else "channels_last"
+    place_bytes = np.min_scalar_type((-(-shape[axes[0]] // out)) ** rank - 1).itemsize
     return Workload(
-        f"adaptive_avg_pool to {out} bf16{list(shape)}{' NCHW' * first}",
-        GROUP,
-        partial(jgo.adaptive_avg_pool, output_shape=(out, out), layout=layout),
-        {"jnp": plain, "one product": one_product},
+        f"adaptive_{kind}_pool to {out} bf16{list(shape)}{' NCHW' * first}",
+        group,
+        partial(getattr(jgo, f"adaptive_{kind}_pool"), output_shape=(out,) * rank, layout=layout),
+        (windows.adaptive_maxima if kind == "max" else windows.adaptive_means)(shape, axes, out),
         (Floats(shape, jnp.bfloat16),),
-        rereads=(0, 0),
+        rereads=(0, place_bytes if kind == "max" else 0),
     )
 
 
-def unpooling(shape: Shape) -> Workload:
-    """Undoes a pool of 2 x 2 windows."""
+def unpooling(shape: Shape, group: str = GROUP, overlapping: bool = False) -> Workload:
+    """Undoes a pool of 2 x 2 windows; or if `overlapping`, of 3 x 3 windows at stride 2."""
     batch, side, _, channels = shape
     unpooled = (batch, 2 * side, 2 * side, channels)
 
     def winners() -> np.ndarray:
+        if overlapping:
+            x = np.random.default_rng(0).standard_normal(unpooled, np.float32)
+            return np.asarray(jgo.max_pool(x, (3, 3), 2, 1, return_indices=True)[1])
         cell = np.random.default_rng(0).integers(0, 4, shape, np.int32)
         row, column = 2 * np.indices((side, side, 1), np.int32)[:2]
         return (row + cell // 2) * 2 * side + column + cell % 2
+
+    def by_last_scatter(y: jax.Array, indices: jax.Array) -> jax.Array:
+        """A scatter leaves open which of equal indices wins, so a maximum has to settle that."""
+        image, position, channel = jnp.indices((batch, side**2, channels), jnp.int32, sparse=True)
+        where = image, indices.reshape(batch, -1, channels), channel
+        owners = jnp.zeros((batch, 4 * side**2, channels), jnp.int32).at[where].max(position)
+        return by_scatter(jnp.where((owners[where] == position).reshape(shape), y, 0), indices)
 
     def by_scatter(y: jax.Array, indices: jax.Array, unique: bool = False) -> jax.Array:
         flat = jnp.zeros((batch, 4 * side**2, channels), y.dtype)
@@ -123,10 +121,10 @@ def unpooling(shape: Shape) -> Workload:
         "compare in windows": by_comparing,
     }
     return Workload(
-        f"max_unpool bf16{list(shape)}",
-        GROUP,
+        f"max_unpool{' 3/2' * overlapping} bf16{list(shape)}",
+        group,
         partial(jgo.max_unpool, output_shape=unpooled[1:3]),
-        also_checkpointed(stock),
+        also_checkpointed({"two scatters": by_last_scatter} if overlapping else stock),
         (Floats(shape, jnp.bfloat16), Ids(shape, winners)),
         rereads=(0, 0),
     )
@@ -142,8 +140,30 @@ def workloads(scale: Scale) -> list[Workload]:
             for first in (False, True)
         ],
         *[pooling(GROUP, kind, volumes, 2, 2, scale.half) for kind in ("max", "avg")],
-        adaptive(scale.images(2048, 7, 7, 2048), 1),
-        adaptive(scale.images(2048, 2048, 7, 7), 1, first=True),
-        adaptive(scale.images(256, 56, 56, 256), 5),
+        adaptive("avg", scale.images(2048, 7, 7, 2048), 1),
+        adaptive("avg", scale.images(2048, 2048, 7, 7), 1, first=True),
+        adaptive("avg", scale.images(256, 56, 56, 256), 5),
+        adaptive("max", scale.images(256, 56, 56, 256), 5),
         unpooling(scale.images(64, 56, 56, 64)),
+        *_other_shapes(scale),
+    ]
+
+
+def _other_shapes(scale: Scale) -> list[Workload]:
+    group, images, half = "other shapes", scale.images, scale.half
+    points = scale.width(scale.batch(2**20))
+    return [
+        adaptive("avg", images(16, 512, 512, 32), 1, group=group),
+        adaptive("max", (4, points, scale.side(128)), 1, group=group),
+        adaptive("avg", (2, *[scale.side(scale.batch(2**12))] * 2, 3), 1, group=group),
+        adaptive("max", images(8, 16, 1024, 1024), 1, first=True, group=group),
+        adaptive("avg", images(64, 512, 65, 65), 6, first=True, group=group),
+        pooling(group, "max", images(64, 80, 80, 256), 5, 1, half),
+        pooling(group, "max", images(64, 40, 40, 512), 13, 1, half, first=True),
+        pooling(group, "avg", images(64, 128, 128, 64), 7, 1, half),
+        pooling(group, "avg", images(64, 128, 128, 128), 7, 4, half),
+        pooling(group, "max", images(16, 32, 64, 64, 64), 3, 2, half),
+        pooling(group, "max", images(256, 4001, 128), 3, 2, half, first=True),
+        pooling(group, "avg", images(64, 16384, 32), 100, 1, "f32"),
+        unpooling(images(64, 56, 56, 64), group, overlapping=True),
     ]

@@ -1,16 +1,19 @@
 """Pooling in plain JAX, as someone who wants it fast would write it."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.workloads.spec import Shape, with_backward
+from benchmarks.workloads.spec import Shape, Spellings, with_backward
+
+_MOST_IN_A_PRODUCT = 512  # the side of a plane whose matrix is still a small constant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,3 +150,71 @@ def axis_by_axis(kind: str, windows: Windows, x: jax.Array) -> jax.Array:
     for axis in reversed(windows.axes):
         x = by_gathering(kind, dataclasses.replace(windows, axes=(axis,)), x)
     return x
+
+
+def _adaptive_cells(size: int, out: int) -> np.ndarray:
+    """Whether each of `out` adaptive windows holds each position."""
+    o, i = np.arange(out)[:, None], np.arange(size)
+    return (i >= o * size // out) & (i < -(-(o + 1) * size // out))
+
+
+def adaptive_means(shape: Shape, axes: Shape, out: int) -> Spellings:
+    """For two spatial axes of one size."""
+    batch, size, is_first = shape[0], shape[axes[0]], axes[0] == 2
+    inside = _adaptive_cells(size, out)
+    weights = inside / inside.sum(1, keepdims=True)
+
+    def plain(x: jax.Array) -> jax.Array:
+        if out == 1:
+            return x.mean(axes, keepdims=True)
+        product = "nchw,ih,jw->ncij" if is_first else "nhwc,ih,jw->nijc"
+        return jnp.einsum(product, x, *[weights.astype(x.dtype)] * 2)
+
+    def one_product(x: jax.Array) -> jax.Array:
+        matrix = np.kron(weights, weights).astype(x.dtype)
+        if is_first:
+            return (x.reshape(batch, -1, size**2) @ matrix.T).reshape(batch, -1, out, out)
+        # A batched product leaves x as it lies, where a single one would transpose it.
+        matrices = jnp.broadcast_to(matrix, (batch, *matrix.shape))
+        return (matrices @ x.reshape(batch, size**2, -1)).reshape(batch, out, out, -1)
+
+    return {"jnp": plain} | ({"one product": one_product} if size <= _MOST_IN_A_PRODUCT else {})
+
+
+def _first_maximum(axis: int, out: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Adaptive windows along one axis: their maxima, and where along the axis those lie."""
+    maxima, positions = [], []
+    for inside in _adaptive_cells(x.shape[axis], out):
+        start = int(inside.argmax())
+        window = lax.slice_in_dim(x, start, start + int(inside.sum()), axis=axis)
+        maxima.append(window.max(axis))
+        positions.append(start + window.argmax(axis))
+    return jnp.stack(maxima, axis), jnp.stack(positions, axis)
+
+
+def adaptive_maxima(shape: Shape, axes: Shape, out: int) -> Spellings:
+    """The first maximum takes the gradient, where `jnp.max` would share it among ties."""
+
+    def taking(axis: int, x: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(x, _first_maximum(axis, out, x)[1], axis)
+
+    def comparing(axis: int, x: jax.Array) -> jax.Array:
+        def backward(positions: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
+            here = lax.broadcasted_iota(positions.dtype, x.shape, axis)
+            windows = zip(jnp.split(positions, out, axis), jnp.split(cotangent, out, axis))
+            return (functools.reduce(jnp.add, [jnp.where(here == p, g, 0) for p, g in windows]),)
+
+        return with_backward(functools.partial(_first_maximum, axis, out), backward)(x)
+
+    def pooled(along: Callable[[int, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        if out == 1:
+            x = along(axes[0], x.reshape(_replace(shape, axes, [-1])))
+            return x.reshape(_replace(shape, axes, [1] * len(axes)))
+        for axis in reversed(axes):
+            x = along(axis, x)
+        return x
+
+    return {
+        "argmax": functools.partial(pooled, taking),
+        "custom_vjp": functools.partial(pooled, comparing),
+    }

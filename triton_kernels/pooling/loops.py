@@ -1,12 +1,24 @@
-"""Pooling with large or adaptive windows, in loops whose code does not grow with the window."""
+"""Pooling with large or adaptive windows, in loops whose code does not grow with the window.
+
+`L` is a `loop_plans.Forward` or a `loop_plans.Backward`.
+"""
 
 import triton
 import triton.language as tl
 
-from ..common import beats, program, put, store, widen
-from .windows import divisor, inside, length, scaled, share, start, store_result, unravel
-
-_NOWHERE = tl.constexpr(2**31 - 1)
+from ..common import beats, program, store, widen
+from .windows import (
+    divisor,
+    first_place,
+    inside,
+    lanes,
+    length,
+    scaled,
+    share,
+    start,
+    store_result,
+    unravel,
+)
 
 
 @triton.jit
@@ -20,37 +32,59 @@ def _cell(o: tl.tensor, k: tl.tensor, A: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _patch(step: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """The cells of a window that one step reads, along each axis."""
+    cell = tl.arange(0, L.rows * L.columns)[None, :, None]
+    kd = step // L.steps_across // L.steps_down
+    kh = step // L.steps_across % L.steps_down * L.rows
+    kw = step % L.steps_across * L.columns
+    if L.rows == 1:  # spelled apart, so that Triton sees that cells are adjacent
+        return kd, kh, kw + cell
+    else:
+        return kd, kh + cell // L.columns, kw + cell % L.columns
+
+
+@triton.jit
+def _first_maximum(values: tl.tensor, winners: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """The maximum along axis 1, and the least of the winners that have it."""
+    is_nan = values != values
+    has_nan = tl.max(is_nan.to(tl.int32), 1, keep_dims=True) > 0
+    top = tl.max(tl.where(is_nan, P.identity, values), 1, keep_dims=True)
+    leads = tl.where(has_nan, is_nan, values == top)
+    first = tl.min(tl.where(leads, winners, P.nowhere), 1, keep_dims=True)
+    if top.dtype.is_floating():
+        top = tl.where(has_nan, float("nan"), top)
+    return top, first
+
+
+@triton.jit
 def pool_loops_forward(
     x: tl.tensor,
+    inner_places: tl.tensor,
     blend: tl.tensor,
     y: tl.tensor,
     places: tl.tensor,
     P: tl.constexpr,
-    LANES: tl.constexpr,
-    CELLS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    LONG: tl.constexpr,
+    L: tl.constexpr,
 ) -> None:
-    """Tiles are [window, cell of the window, channel]. A LONG loop adds in float64."""
+    """Tiles are [window, cell of the window, channel], and results [window, part, channel]."""
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
-    BLOCKS: tl.constexpr = (P.channels + CHANNELS - 1) // CHANNELS
-    lane = program(P.huge) // BLOCKS * LANES + tl.arange(0, LANES)[:, None, None]
-    channel = program(P.huge) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
+    SHAPE: tl.constexpr = (L.lanes, L.rows * L.columns, L.channels)
+    PLACE: tl.constexpr = tl.int64 if P.has_wide_places else tl.int32
+    tile, part = program(P.huge) // L.blocks // L.parts, program(P.huge) // L.blocks % L.parts
+    lane = tile * L.lanes + tl.arange(0, L.lanes)[:, None, None]
+    channel = program(P.huge) % L.blocks * L.channels + tl.arange(0, L.channels)[None, None, :]
     image, od, oh, ow = unravel(lane, D.out, H.out, W.out)
     live = (image < P.batch) & (channel < P.channels)
 
-    result = widen(tl.full((LANES, CELLS, CHANNELS), P.identity, x.dtype.element_ty))
-    if LONG:
+    result = widen(tl.full(SHAPE, P.identity, x.dtype.element_ty))
+    if L.is_long:
         result = result.to(tl.float64)
-    winner = tl.full((LANES, CELLS, CHANNELS), _NOWHERE, tl.int32)
-    for step in tl.range((P.cells + CELLS - 1) // CELLS, loop_unroll_factor=4):
-        k = step * CELLS + tl.arange(0, CELLS)[None, :, None]
-        if D.window * H.window == 1:  # spelled apart, so that Triton sees that cells are adjacent
-            kd, kh, kw = 0, 0, k
-        else:
-            kd, kh, kw = k // W.window // H.window, k // W.window % H.window, k % W.window
+    winner = tl.full(SHAPE, P.nowhere, PLACE)
+    for step in tl.range(L.steps, loop_unroll_factor=L.unroll):
+        kd, kh, kw = _patch(part * L.steps + step, L)
         d, has_d = _cell(od, kd, D)
         h, has_h = _cell(oh, kh, H)
         w, has_w = _cell(ow, kw, W)
@@ -60,42 +94,57 @@ def pool_loops_forward(
         mask = live & has_d & has_h & has_w
         value = widen(tl.load(x + offsets, mask=mask, other=P.identity))
         if P.is_max:
-            wins = mask & (beats(value, result) | (winner == _NOWHERE))
+            wins, place = beats(value, result), ((kd * H.window + kh) * W.window + kw).to(PLACE)
+            if inner_places is not None:
+                wins |= mask & (winner == P.nowhere)
+                inner = tl.load(inner_places + offsets, mask=mask, other=0)
+                place = place * P.inner_cells + inner.to(PLACE)
             result = tl.where(wins, value, result)
-            winner = tl.where(wins, k, winner)
+            winner = tl.where(wins, place, winner)
         else:
             result += value
 
     if P.is_max:
-        is_nan = result != result
-        has_nan = tl.max(is_nan.to(tl.int32), 1, keep_dims=True) > 0
-        top = tl.max(tl.where(is_nan, P.identity, result), 1, keep_dims=True)
-        leads = tl.where(has_nan, is_nan, result == top)
-        first = tl.min(tl.where(leads, winner, _NOWHERE), 1, keep_dims=True)
-        winner = tl.where(first == _NOWHERE, 0, first)
-        result = tl.where(has_nan, float("nan"), top) if top.dtype.is_floating() else top
+        result, winner = _first_maximum(result, winner, P)
+        if inner_places is None:  # where nothing beat the identity, the first cell with data wins
+            fallback = first_place(od, oh, ow, P)
+        else:  # only padding was read, which must not win a tie with another part
+            fallback = P.cells * P.inner_cells - 1
+        winner = tl.where(winner == P.nowhere, fallback, winner)
     else:
         result = tl.sum(result, 1, keep_dims=True) / divisor(od, oh, ow, P)
-    offsets = lane * P.channels + channel
+    offsets = (lane * L.parts + part) * P.channels + channel
     store_result(y, blend, offsets, result, live, P)
     if places is not None:
         store(places + offsets, winner, live)
 
 
 @triton.jit
-def _covering(i: tl.tensor, back: tl.tensor, A: tl.constexpr) -> tl.tuple:
-    """A window that may hold input `i`, counted back from the last; i's cell in it; if it does."""
+def _near(i: tl.tensor, turn: tl.tensor, RUN: tl.constexpr, A: tl.constexpr) -> tl.tuple:
+    """In turn each window that may hold one of the inputs from `i` on, and whether it exists."""
     if A.is_global:
-        return tl.zeros((1, 1), i.dtype), i, True
+        return tl.zeros((1, 1), i.dtype), True
+    elif A.is_sparse:
+        reach = i + A.before - turn * A.dilation
+        return reach // A.stride, inside(reach, A.out * A.stride) & (reach % A.stride == 0)
     else:
         if A.adaptive:
-            last = ((i.to(tl.int64 if A.overflows else i.dtype) + 1) * A.out - 1) // A.size
+            last = ((i.to(tl.int64 if A.overflows else i.dtype) + RUN) * A.out - 1) // A.size
         else:
-            last = tl.minimum((i + A.before) // A.stride, A.out - 1)
-        o = last.to(i.dtype) - back
+            last = (i + RUN - 1 + A.before) // A.stride
+        o = tl.minimum(last, A.out - 1).to(i.dtype) - turn
+        return o, o >= 0
+
+
+@triton.jit
+def _cell_at(i: tl.tensor, o: tl.tensor, A: tl.constexpr) -> tl.tuple:
+    """Which cell of window `o` input `i` is, and whether it is one."""
+    if A.is_global:
+        return i, True
+    else:
         distance = i - start(o, A)
         k = distance // A.dilation
-        return o, k, (o >= 0) & (k < length(o, A)) & (distance % A.dilation == 0)
+        return k, (distance >= 0) & (k < length(o, A)) & (distance % A.dilation == 0)
 
 
 @triton.jit
@@ -103,48 +152,62 @@ def pool_loops_backward(
     dy: tl.tensor,
     places: tl.tensor,
     dx: tl.tensor,
+    inner_places: tl.tensor,
     P: tl.constexpr,
-    LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    REPEATS: tl.constexpr,
-    LONG: tl.constexpr,
+    L: tl.constexpr,
 ) -> None:
     """Each input cell gathers from the windows that cover it.
 
-    Finding them costs more than the gather, so REPEATS blocks of channels share the search.
-    A LONG loop adds in float64.
+    Finding them costs more than the gather, so a lane takes a column of cells, which share both.
     """
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
-    BLOCKS: tl.constexpr = (P.channels + CHANNELS * REPEATS - 1) // (CHANNELS * REPEATS)
-    lane = program(P.huge) // BLOCKS * LANES + tl.arange(0, LANES)[:, None]
-    first = program(P.huge) % BLOCKS * CHANNELS * REPEATS + tl.arange(0, CHANNELS)[None, :]
-    image, d, h, w = unravel(lane, D.size, H.size, W.size)
-    live = lane < P.batch * D.size * H.size * W.size
+    PLACE: tl.constexpr = tl.int64 if P.has_wide_places else tl.int32
+    item, channel = lanes(program(P.huge) * L.lanes, L.lanes, L.vector, P)
+    image, d, band, w = unravel(item, D.size, L.bands, W.size)
+    live = item < P.batch * D.size * L.bands * W.size
 
-    zero = widen(tl.full((LANES, CHANNELS), 0, tl.float64 if LONG else dy.dtype.element_ty))
-    totals = ()
-    for _ in tl.static_range(REPEATS):
-        totals = totals + (zero,)
-    for step in range(D.overlap * H.overlap * W.overlap):
-        back = unravel(step, D.overlap, H.overlap, W.overlap)
-        od, kd, in_d = _covering(d, back[1], D)
-        oh, kh, in_h = _covering(h, back[2], H)
-        ow, kw, in_w = _covering(w, back[3], W)
-        window = ((image * D.out + od) * H.out + oh) * W.out + ow
-        for i in tl.static_range(REPEATS):
-            channel = first + i * CHANNELS
-            offsets = window * P.channels + channel
-            mask = live & in_d & in_h & in_w & (channel < P.channels)
-            cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
+    zero = widen(tl.full((L.lanes, L.vector), 0, tl.float64 if L.is_long else dy.dtype.element_ty))
+    totals, inners = (), ()
+    for _ in tl.static_range(tl.constexpr(L.rows)):
+        totals, inners = totals + (zero,), inners + (tl.zeros(zero.shape, PLACE),)
+    for step in tl.range(L.turns_deep * L.turns_down * L.turns_across, loop_unroll_factor=L.unroll):
+        turn = unravel(step, L.turns_deep, L.turns_down, L.turns_across)
+        od, has_d = _near(d, turn[1], 1, D)
+        oh, has_h = _near(band * L.rows, turn[2], L.rows, H)
+        ow, has_w = _near(w, turn[3], 1, W)
+        kd, in_d = _cell_at(d, od, D)
+        kw, in_w = _cell_at(w, ow, W)
+        offsets = ((image * D.out + od) * H.out + oh) * W.out + ow
+        if P.channels > 1:
+            offsets = offsets * P.channels + channel
+        mask = live & has_d & has_h & has_w & in_d & in_w
+        cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
+        if P.is_max:
+            winner = tl.load(places + offsets, mask=mask, other=0).to(PLACE)
+        else:
+            cotangent *= share(od, oh, ow, P)
+        added, found = (), ()
+        for i in tl.static_range(tl.constexpr(L.rows)):
+            kh, gets = _cell_at(band * L.rows + i, oh, H)
+            inner = inners[i]
             if P.is_max:
-                winner = tl.load(places + offsets, mask=mask, other=0).to(tl.int32)
-                cotangent = tl.where(winner == (kd * H.window + kh) * W.window + kw, cotangent, 0)
-            else:
-                cotangent *= share(od, oh, ow, P)
-            totals = put(totals, i, totals[i] + cotangent)
-    for i in tl.static_range(REPEATS):
-        channel = first + i * CHANNELS
-        offsets = lane if P.channels == 1 else lane * P.channels + channel
-        store(dx + offsets, scaled(totals[i], P), live & (channel < P.channels))
+                place = tl.where(mask & gets, (kd * H.window + kh) * W.window + kw, -1)
+                gets = winner // P.inner_cells == place
+                inner = tl.where(gets, winner % P.inner_cells, inner)
+            added = added + (tl.where(gets, totals[i] + cotangent, totals[i]),)
+            found = found + (inner,)
+        totals, inners = added, found
+
+    for i in tl.static_range(tl.constexpr(L.rows)):
+        if L.rows == 1:  # spelled apart, so that Triton sees that cells are adjacent
+            offsets, exists = item, live
+        else:
+            h = band * L.rows + i
+            offsets, exists = ((image * D.size + d) * H.size + h) * W.size + w, live & (h < H.size)
+        if P.channels > 1:
+            offsets = offsets * P.channels + channel
+        store(dx + offsets, scaled(totals[i], P), exists)
+        if inner_places is not None:
+            store(inner_places + offsets, inners[i], exists)

@@ -1,16 +1,16 @@
 """Pooling with small windows, unrolled.
 
-Each lane owns a run of RUN neighbouring windows in one row. It loads the strip of input that they
-cover as a tuple of columns, so windows share loads and every position is known at compile time.
-With channels last a column is a vector of channels. With one channel the strip is loaded in
-vectors along the width, which are taken apart in registers.
+Each lane owns a run of neighbouring windows in each of a few rows. It loads the strip of input that
+they cover as a tuple of columns, so windows share loads and every position is known at compile
+time. With channels last a column is a vector of channels. With one channel the strip is loaded in
+vectors along the width, which are taken apart in registers. `S` is a `strip_plans.Strips`.
 """
 
 import triton
 import triton.language as tl
 
-from ..common import maximum, program, put, store, widen
-from .windows import divisor, first_cell, inside, scaled, share, start, store_result, unravel
+from ..common import maximum, program, store, widen
+from .windows import divisor, first_place, inside, lanes, scaled, share, store_result, unravel
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _address(
     if P.channels == 1:
         return number * WIDTH + column, mask
     else:
-        return (number * WIDTH + column) * P.channels + channel, mask & (channel < P.channels)
+        return (number * WIDTH + column) * P.channels + channel, mask
 
 
 @triton.jit
@@ -79,139 +79,193 @@ def _load_strip(
 
 
 @triton.jit
-def _lanes(
-    D: tl.constexpr,
-    H: tl.constexpr,
-    RUNS: tl.constexpr,
-    LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    P: tl.constexpr,
-) -> tl.tuple:
-    """Each lane's image, depth, row and run as [LANES, 1], and the channels as [1, CHANNELS]."""
-    BLOCKS: tl.constexpr = (P.channels + CHANNELS - 1) // CHANNELS
-    lane = program(P.huge) // BLOCKS * LANES + tl.arange(0, LANES)[:, None]
-    channel = program(P.huge) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    image, d, h, run = unravel(lane, D, H, RUNS)
-    return image, d, h, run, channel
-
-
-@triton.jit
-def _maximum(cells: tl.tuple, first_with_data: tl.tensor) -> tl.tuple:
-    """The maximum and its first place. It is found first so that half precision stays packed."""
+def _maximum(cells: tl.tuple) -> tl.tensor:
+    """It is found before its place, so that half precision stays packed."""
     best = cells[0]
     for k in tl.static_range(1, len(cells)):
         best = maximum(best, cells[k]).to(best.dtype)
+    return best
+
+
+@triton.jit
+def _place(best: tl.tensor, cells: tl.tuple, first: tl.tensor) -> tl.tensor:
+    """The first place of the maximum. `first` is that of the first cell with data."""
     place = tl.full(best.shape, len(cells) - 1, tl.int32)
     for k in tl.static_range(len(cells) - 2, -1, -1):
         place = tl.where((cells[k] == best) | (cells[k] != cells[k]), k, place)
     # Padding can only lead where it ties with every cell, and then the first with data wins.
-    return best, tl.maximum(place, first_with_data)
+    return tl.maximum(place, first)
+
+
+@triton.jit
+def _whole_place(place: tl.tensor, inner_places: tl.tuple, P: tl.constexpr) -> tl.tensor:
+    inner = inner_places[0].to(tl.int32)
+    for k in tl.static_range(1, len(inner_places)):
+        inner = tl.where(place == k, inner_places[k].to(tl.int32), inner)
+    return place * P.inner_cells + inner
+
+
+@triton.jit
+def _windows(
+    array: tl.tensor,
+    lane: tl.tuple,
+    ROW: tl.constexpr,
+    FILL: tl.constexpr,
+    S: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """The cells of each window in one of a lane's rows."""
+    image, od, band, run, channel = lane
+    D: tl.constexpr = P.depth
+    H: tl.constexpr = P.height
+    W: tl.constexpr = P.width
+    strips = ()
+    for k in tl.static_range(tl.constexpr(D.window * H.window)):
+        d = od * D.stride + (k // H.window * D.dilation - D.before)
+        h = band * (S.rows * H.stride) + (ROW * H.stride + k % H.window * H.dilation - H.before)
+        exists = (image < P.batch) & inside(d, D.size) & inside(h, H.size)
+        strip = _load_strip(
+            array,
+            ((image * D.size + d) * H.size + h, exists, channel),
+            run * (S.run * W.stride),
+            -W.before,
+            (S.run - 1) * W.stride + W.span - 1 - W.before,
+            W.size,
+            S.load_vector,
+            FILL,
+            P,
+        )
+        strips = strips + (strip,)
+    windows = ()
+    for r in tl.static_range(tl.constexpr(S.run)):
+        cells = ()
+        for k in tl.static_range(tl.constexpr(P.cells)):
+            cells = cells + (strips[k // W.window][r * W.stride + k % W.window * W.dilation],)
+        windows = windows + (cells,)
+    return windows
 
 
 @triton.jit
 def pool_strips_forward(
     x: tl.tensor,
+    inner_places: tl.tensor,
     blend: tl.tensor,
     y: tl.tensor,
     places: tl.tensor,
     P: tl.constexpr,
-    LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    RUN: tl.constexpr,
-    LOAD_VECTOR: tl.constexpr,
-    STORE_VECTOR: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    D: tl.constexpr = P.depth
-    H: tl.constexpr = P.height
-    W: tl.constexpr = P.width
-    image, od, oh, run, channel = _lanes(D.out, H.out, (W.out + RUN - 1) // RUN, LANES, CHANNELS, P)
-    live = image < P.batch
+    item, channel = lanes(program(P.huge) * S.lanes, S.lanes, S.vector, P)
+    image, od, band, run = unravel(item, P.depth.out, S.bands, S.runs)
+    lane = (image, od, band, run, channel)
 
-    strips = ()
-    for k in tl.static_range(tl.constexpr(D.window * H.window)):
-        d = start(od, D) + k // H.window * D.dilation
-        h = start(oh, H) + k % H.window * H.dilation
-        exists = live & inside(d, D.size) & inside(h, H.size)
-        strip = _load_strip(
-            x,
-            ((image * D.size + d) * H.size + h, exists, channel),
-            run * (RUN * W.stride),
-            -W.before,
-            (RUN - 1) * W.stride + W.span - 1 - W.before,
-            W.size,
-            LOAD_VECTOR,
-            P.identity,
-            P,
-        )
-        strips = strips + (strip,)
-
+    # All loads come before the first store, so that the compiler can merge the repeated ones.
     results, winners = (), ()
-    for r in tl.static_range(RUN):
-        ow = run * RUN + r
-        cells = ()
-        for k in tl.static_range(tl.constexpr(P.cells)):
-            cells = cells + (strips[k // W.window][r * W.stride + k % W.window * W.dilation],)
-        if P.is_max:
-            first_row = first_cell(od, D) * H.window + first_cell(oh, H)
-            first = first_row * W.window + first_cell(ow, W)
-            result, winner = _maximum(cells, first)
-            winners = winners + (winner,)
-        else:
-            result = widen(cells[0])
-            for k in tl.static_range(1, len(cells)):
-                result += widen(cells[k])
-            result *= 1.0 / divisor(od, oh, ow, P)
-        results = results + (widen(result),)
+    for i in tl.static_range(tl.constexpr(S.rows)):
+        windows = _windows(x, lane, i, P.identity, S, P)
+        if inner_places is not None:
+            inner = _windows(inner_places, lane, i, 0, S, P)
+        for r in tl.static_range(tl.constexpr(S.run)):
+            oh, ow = band * S.rows + i, run * S.run + r
+            if P.is_max:
+                result = _maximum(windows[r])
+                winner = _place(result, windows[r], first_place(od, oh, ow, P))
+                if inner_places is not None:
+                    winner = _whole_place(winner, inner[r], P)
+                winners = winners + (winner,)
+            else:
+                result = widen(windows[r][0])
+                for k in tl.static_range(1, tl.constexpr(P.cells)):
+                    result += widen(windows[r][k])
+                result *= 1.0 / divisor(od, oh, ow, P)
+            results = results + (widen(result),)
 
-    row = ((image * D.out + od) * H.out + oh, live, channel)
-    for r in tl.static_range(0, RUN, STORE_VECTOR):
-        offsets, mask = _address(row, run * RUN + r, W.out, STORE_VECTOR, P)
-        store_result(y, blend, offsets, _tile(results, r, STORE_VECTOR, 1), mask, P)
+    for i in tl.static_range(0, tl.constexpr(S.rows * S.run), tl.constexpr(S.store_vector)):
+        oh = band * S.rows + i // S.run
+        exists = (image < P.batch) & (oh < P.height.out)
+        row = ((image * P.depth.out + od) * P.height.out + oh, exists, channel)
+        offsets, mask = _address(row, run * S.run + i % S.run, P.width.out, S.store_vector, P)
+        store_result(y, blend, offsets, _tile(results, i, S.store_vector, 1), mask, P)
         if places is not None:
-            store(places + offsets, _tile(winners, r, STORE_VECTOR, 1), mask)
+            store(places + offsets, _tile(winners, i, S.store_vector, 1), mask)
+
+
+@triton.jit
+def _add_cell(
+    found: tl.tuple, windows: tl.tuple, SHIFT: tl.constexpr, PLACE: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """Adds to an input's (gradient, inner place) from a window, if one starts at this shift."""
+    if SHIFT % P.width.stride == 0:
+        cotangent, winner, inner = windows[SHIFT // P.width.stride]
+        if P.is_max:
+            won = winner == PLACE
+            found = (tl.where(won, found[0] + cotangent, found[0]), tl.where(won, inner, found[1]))
+        else:
+            found = (found[0] + cotangent, found[1])
+    return found
 
 
 @triton.jit
 def _add_row(
-    sums: tl.tuple,
+    strip: tl.tuple,
     dy: tl.tensor,
     places: tl.tensor,
     position: tl.tuple,
     K: tl.constexpr,
-    RUN: tl.constexpr,
-    VECTOR: tl.constexpr,
+    S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
     """Adds what a strip of inputs gets from the row of windows in whose row K they lie."""
     image, od, oh, run, channel = position
     W: tl.constexpr = P.width
     FIRST: tl.constexpr = -((W.span - 1 - W.before) // W.stride)
-    LAST: tl.constexpr = (RUN * W.stride - 1 + W.before) // W.stride
+    LAST: tl.constexpr = (S.run * W.stride - 1 + W.before) // W.stride
     exists = (image < P.batch) & inside(od, P.depth.out) & inside(oh, P.height.out)
     row = ((image * P.depth.out + od) * P.height.out + oh, exists, channel)
-    cotangents = _load_strip(dy, row, run * RUN, FIRST, LAST, W.out, VECTOR, 0, P)
+    cotangents = _load_strip(dy, row, run * S.run, FIRST, LAST, W.out, S.load_vector, 0, P)
     if P.is_max:
-        winners = _load_strip(places, row, run * RUN, FIRST, LAST, W.out, VECTOR, 0, P)
-    for o in tl.static_range(FIRST, LAST + 1):
-        cotangent = widen(cotangents[o - FIRST])
-        if not P.is_max:
-            cotangent = cotangent * share(od, oh, run * RUN + o, P)
+        winners = _load_strip(places, row, run * S.run, FIRST, LAST, W.out, S.load_vector, 0, P)
+    windows = ()
+    for o in tl.static_range(LAST + 1 - FIRST):
+        cotangent = widen(cotangents[o])
+        if P.is_max:
+            winner = winners[o].to(tl.int32)
+            windows = windows + ((cotangent, winner // P.inner_cells, winner % P.inner_cells),)
+        else:
+            windows = windows + ((cotangent * share(od, oh, run * S.run + FIRST + o, P), 0, 0),)
+    added = ()
+    for i in tl.static_range(len(strip)):
+        found = strip[i]
         for kw in tl.static_range(tl.constexpr(W.window)):
-            sums = _add_cell(
-                sums,
-                o * W.stride - W.before + kw * W.dilation,
-                cotangent,
-                (winners[o - FIRST].to(tl.int32) == K * W.window + kw) if P.is_max else None,
+            found = _add_cell(
+                found,
+                windows,
+                i + W.before - kw * W.dilation - FIRST * W.stride,
+                K * W.window + kw,
+                P,
             )
-    return sums
+        added = added + (found,)
+    return added
 
 
 @triton.jit
-def _add_cell(sums: tl.tuple, CELL: tl.constexpr, cotangent: tl.tensor, won: tl.tensor) -> tl.tuple:
-    if CELL >= 0 and len(sums) > CELL:
-        total = sums[CELL] + cotangent
-        sums = put(sums, CELL, total if won is None else tl.where(won, total, sums[CELL]))
-    return sums
+def _add_phase(
+    strip: tl.tuple,
+    dy: tl.tensor,
+    places: tl.tensor,
+    box: tl.tuple,
+    SHIFT_D: tl.constexpr,
+    SHIFT_H: tl.constexpr,
+    K: tl.constexpr,
+    S: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """Calls `_add_row` if a window starts at this shift from the box's corner."""
+    if SHIFT_D % P.depth.stride == 0 and SHIFT_H % P.height.stride == 0:
+        image, layer, band, run, channel = box
+        od, oh = layer + SHIFT_D // P.depth.stride, band * S.rows + SHIFT_H // P.height.stride
+        strip = _add_row(strip, dy, places, (image, od, oh, run, channel), K, S, P)
+    return strip
 
 
 @triton.jit
@@ -219,69 +273,45 @@ def pool_strips_backward(
     dy: tl.tensor,
     places: tl.tensor,
     dx: tl.tensor,
+    inner_places: tl.tensor,
     P: tl.constexpr,
-    LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    RUN: tl.constexpr,
-    LOAD_VECTOR: tl.constexpr,
-    STORE_VECTOR: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    """A lane owns a box of inputs, a stride deep and high and RUN strides wide, and gathers."""
+    """A lane owns a box of inputs, which is as many strides large as it has windows in forward."""
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
-    W: tl.constexpr = P.width
-    STRIP: tl.constexpr = RUN * W.stride
-    image, box_d, box_h, run, channel = _lanes(
-        D.strides_in_size, H.strides_in_size, (W.size + STRIP - 1) // STRIP, LANES, CHANNELS, P
-    )
+    TALL: tl.constexpr = S.rows * H.stride
+    WIDE: tl.constexpr = S.run * P.width.stride
+    item, channel = lanes(program(P.huge) * S.lanes, S.lanes, S.vector, P)
+    image, layer, band, run = unravel(item, D.strides_in_size, S.bands, S.runs)
+    zeros = tl.zeros((S.lanes, S.vector), tl.int32)
 
     # All loads come before the first store, so that the compiler can merge the repeated ones.
-    rows = ()
-    for phase in tl.static_range(tl.constexpr(D.stride * H.stride)):
-        sums = ()
-        for _ in tl.static_range(STRIP):
-            sums = sums + (widen(tl.zeros((LANES, CHANNELS), dy.dtype.element_ty)),)
+    sums, inners = (), ()
+    for phase in tl.static_range(D.stride * TALL):
+        strip = ()
+        for _ in tl.static_range(WIDE):
+            strip = strip + ((widen(zeros.to(dy.dtype.element_ty)), zeros),)
         for k in tl.static_range(tl.constexpr(D.window * H.window)):
-            sums = _add_phase(
-                sums,
+            strip = _add_phase(
+                strip,
                 dy,
                 places,
-                (image, box_d, box_h, run, channel),
-                phase // H.stride + D.before - k // H.window * D.dilation,
-                phase % H.stride + H.before - k % H.window * H.dilation,
+                (image, layer, band, run, channel),
+                phase // TALL + D.before - k // H.window * D.dilation,
+                phase % TALL + H.before - k % H.window * H.dilation,
                 k,
-                RUN,
-                LOAD_VECTOR,
+                S,
                 P,
             )
-        rows = rows + (sums,)
+        for i in tl.static_range(WIDE):
+            sums, inners = sums + (strip[i][0],), inners + (strip[i][1],)
 
-    for phase in tl.static_range(tl.constexpr(D.stride * H.stride)):
-        d = box_d * D.stride + phase // H.stride
-        h = box_h * H.stride + phase % H.stride
+    for i in tl.static_range(0, len(sums), tl.constexpr(S.store_vector)):
+        d, h = layer * D.stride + i // WIDE // TALL, band * TALL + i // WIDE % TALL
         exists = (image < P.batch) & (d < D.size) & (h < H.size)
         row = ((image * D.size + d) * H.size + h, exists, channel)
-        for i in tl.static_range(0, STRIP, STORE_VECTOR):
-            offsets, mask = _address(row, run * STRIP + i, W.size, STORE_VECTOR, P)
-            store(dx + offsets, scaled(_tile(rows[phase], i, STORE_VECTOR, 1), P), mask)
-
-
-@triton.jit
-def _add_phase(
-    sums: tl.tuple,
-    dy: tl.tensor,
-    places: tl.tensor,
-    box: tl.tuple,
-    SHIFT_D: tl.constexpr,
-    SHIFT_H: tl.constexpr,
-    K: tl.constexpr,
-    RUN: tl.constexpr,
-    VECTOR: tl.constexpr,
-    P: tl.constexpr,
-) -> tl.tuple:
-    """Calls `_add_row` if a window starts at this shift from the box's corner."""
-    if SHIFT_D % P.depth.stride == 0 and SHIFT_H % P.height.stride == 0:
-        image, box_d, box_h, run, channel = box
-        od, oh = box_d + SHIFT_D // P.depth.stride, box_h + SHIFT_H // P.height.stride
-        sums = _add_row(sums, dy, places, (image, od, oh, run, channel), K, RUN, VECTOR, P)
-    return sums
+        offsets, mask = _address(row, run * WIDE + i % WIDE, P.width.size, S.store_vector, P)
+        store(dx + offsets, scaled(_tile(sums, i, S.store_vector, 1), P), mask)
+        if inner_places is not None:
+            store(inner_places + offsets, _tile(inners, i, S.store_vector, 1), mask)

@@ -1,4 +1,8 @@
-"""Unpooling, on [batch, position, channels]. `U` is a `pooling.unpool_plans.Unpool`.
+"""Unpooling, on [batch, depth, height, width, channels]. `U` is an `unpool_plans.Unpool`.
+
+The output is cut into one box for each value. An index that came from a pool whose stride is its
+window lies in its own box, so `unpool_spread` writes the whole output in one pass. Any other index
+is a stray, and only tiles that hold one have work for `unpool_claim` and `unpool_settle`.
 
 Indices may repeat, and then the last value wins. An integer maximum settles that whatever order
 the programs run in, so the result is deterministic although `unpool_claim` uses atomics.
@@ -7,64 +11,231 @@ the programs run in, so the result is deterministic although `unpool_claim` uses
 import triton
 import triton.language as tl
 
-from ..common import program
+from ..common import program, store
+from .windows import inside, lanes, unravel
+
+# A value's fate: it is not in the output, it is where its index says, or it is in this cell of
+# its box, counted from FIRST_CELL. `reference.max_unpool` gives only the first two.
+DROPPED, AT_ITS_INDEX, FIRST_CELL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
-def _elements(SIZE: tl.constexpr, U: tl.constexpr) -> tl.tuple:
-    offsets = program(U.huge) * U.tile + tl.arange(0, U.tile)
-    return (
-        offsets,
-        offsets < U.batch * SIZE * U.channels,
-        offsets // U.channels // SIZE,
-        offsets // U.channels % SIZE,
-        offsets % U.channels,
-    )
+def _any(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32)) != 0
+
+
+@triton.jit
+def _position(d: tl.tensor, h: tl.tensor, w: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+    """A position in the flattened spatial axes, and whether there is one."""
+    return (d * SIZES[1] + h) * SIZES[2] + w, (d < SIZES[0]) & (h < SIZES[1]) & (w < SIZES[2])
+
+
+@triton.jit
+def _offsets(
+    lane: tl.tuple, position: tl.tensor, PLANE: tl.constexpr, U: tl.constexpr
+) -> tl.tensor:
+    image, channel = lane[0], lane[1]
+    if U.channels == 1:
+        return image * PLANE + position
+    else:
+        return (image * PLANE + position) * U.channels + channel
+
+
+@triton.jit
+def _lane(tile: tl.tensor, U: tl.constexpr) -> tl.tuple:
+    """Each lane's image and channels, whether it has a box, and which."""
+    item, channel = lanes(tile * U.lanes_used, U.lanes, U.vector, U)
+    image, d, h, w = unravel(item, U.boxes[0], U.boxes[1], U.boxes[2])
+    live = (image < U.batch) & (tl.arange(0, U.lanes)[:, None] < U.lanes_used)
+    return image, channel, live, d, h, w
+
+
+@triton.jit
+def _value(lane: tl.tuple, U: tl.constexpr) -> tl.tuple:
+    """The position and the offsets of a lane's values, and whether it has any."""
+    _, _, live, d, h, w = lane
+    position, exists = _position(d, h, w, U.small)
+    return position, _offsets(lane, position, U.small_plane, U), live & exists
+
+
+@triton.jit
+def _cells(lane: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, U: tl.constexpr) -> tl.tuple:
+    """The output positions of neighbouring cells in a lane's box, and whether they exist."""
+    _, _, live, d, h, w = lane
+    w = w * U.box[2] + FIRST % U.box[2]
+    if COUNT > 1:
+        w = w + tl.arange(0, COUNT)[None, :]
+    h = h * U.box[1] + FIRST // U.box[2] % U.box[1]
+    position, exists = _position(d * U.box[0] + FIRST // U.box[2] // U.box[1], h, w, U.large)
+    return position, live & exists
+
+
+@triton.jit
+def _fate_in_box(lane: tl.tuple, index: tl.tensor, U: tl.constexpr) -> tl.tensor:
+    fate = tl.full(index.shape, DROPPED, tl.int32)
+    for cell in tl.static_range(tl.constexpr(U.cells)):
+        position, exists = _cells(lane, cell, 1, U)
+        fate = tl.where(exists & (index == position), FIRST_CELL + cell, fate)
+    return fate
+
+
+@triton.jit
+def _strays(indices: tl.tensor, lane: tl.tuple, U: tl.constexpr) -> tl.tuple:
+    """Each lane's indices, which are strays inside the output, and which are bad."""
+    _, offsets, exists = _value(lane, U)
+    index = tl.load(indices + offsets, mask=exists, other=-1)
+    lands = inside(index, U.large_plane)
+    return index, lands & (_fate_in_box(lane, index, U) == DROPPED), ~lands & (index != -1)
+
+
+@triton.jit
+def _rival(
+    indices: tl.tensor, lane: tl.tuple, index: tl.tensor, mask: tl.tensor, U: tl.constexpr
+) -> tl.tuple:
+    """The value into whose box a stray index points, and whether that has the same index."""
+    _, d, h, w = unravel(index, U.large[0], U.large[1], U.large[2])
+    position, exists = _position(d // U.box[0], h // U.box[1], w // U.box[2], U.small)
+    offsets = _offsets(lane, position, U.small_plane, U)
+    return position, mask & (tl.load(indices + offsets, mask=mask & exists, other=-1) == index)
+
+
+@triton.jit
+def _claim(
+    indices: tl.tensor, owners: tl.tensor, spoiled: tl.tensor, lane: tl.tuple, U: tl.constexpr
+) -> tl.tensor:
+    """Records the last stray for each output cell, and the planes that hold a bad index."""
+    position, _, _ = _value(lane, U)
+    index, strays, is_bad = _strays(indices, lane, U)
+    claimed = owners + _offsets(lane, index, U.large_plane, U)
+    tl.atomic_max(claimed, position.to(tl.int32), mask=strays, sem="relaxed")
+    tl.store(spoiled + _offsets(lane, 0, 1, U), 1, mask=is_bad)
+    return _any(is_bad)
+
+
+@triton.jit
+def _settle(
+    y: tl.tensor,
+    indices: tl.tensor,
+    owners: tl.tensor,
+    spoiled: tl.tensor,
+    out: tl.tensor,
+    fates: tl.tensor,
+    lane: tl.tuple,
+    U: tl.constexpr,
+) -> None:
+    """Writes the strays that won, and the planes that hold a bad index."""
+    position, offsets, exists = _value(lane, U)
+    is_spoiled = tl.load(spoiled + _offsets(lane, 0, 1, U), mask=lane[2], other=0) != 0
+    index, strays, _ = _strays(indices, lane, U)
+    target = _offsets(lane, index, U.large_plane, U)
+    wins = tl.load(owners + target, mask=strays & ~is_spoiled, other=-1) == position
+    rival, is_contested = _rival(indices, lane, index, wins, U)
+    wins &= ~is_contested | (rival < position)
+    tl.store(out + target, tl.load(y + offsets, mask=exists), mask=wins)
+    tl.store(fates + offsets, AT_ITS_INDEX, mask=wins)
+    tl.store(fates + _offsets(lane, rival, U.small_plane, U), DROPPED, mask=wins & is_contested)
+    if _any(is_spoiled):
+        tl.store(fates + offsets, DROPPED, mask=exists & is_spoiled)
+        for cell in tl.static_range(tl.constexpr(U.cells)):
+            spot, in_output = _cells(lane, cell, 1, U)
+            filled = out + _offsets(lane, spot, U.large_plane, U)
+            tl.store(filled, tl.full((), U.spoiled, out.dtype.element_ty), in_output & is_spoiled)
+
+
+@triton.jit
+def unpool_spread(
+    y: tl.tensor,
+    indices: tl.tensor,
+    out: tl.tensor,
+    fates: tl.tensor,
+    owners: tl.tensor,
+    spoiled: tl.tensor,
+    has_strays: tl.tensor,
+    any_spoiled: tl.tensor,
+    U: tl.constexpr,
+) -> None:
+    """Also clears what the other two will use. If a tile has whole images, it does their work."""
+    lane = _lane(program(U.huge), U)
+    position, offsets, exists = _value(lane, U)
+    index = tl.load(indices + offsets, mask=exists, other=-1)
+    value = tl.load(y + offsets, mask=exists, other=0)
+    for cell in tl.static_range(0, tl.constexpr(U.cells), tl.constexpr(U.columns)):
+        spot, in_output = _cells(lane, cell, U.columns, U)
+        spread = tl.where(index == spot, value, tl.zeros((), value.dtype))
+        tl.store(out + _offsets(lane, spot, U.large_plane, U), spread, mask=in_output)
+    fate = _fate_in_box(lane, index, U)
+    store(fates + offsets, fate, exists)
+    tl.store(spoiled + _offsets(lane, 0, 1, U), 0, mask=exists & (position == 0))
+
+    is_unfinished = _any((fate == DROPPED) & (index != -1))
+    if is_unfinished:
+        stray_index, strays, _ = _strays(indices, lane, U)
+        tl.store(owners + _offsets(lane, stray_index, U.large_plane, U), -1, mask=strays)
+        if U.has_whole_images:
+            tl.debug_barrier()
+            _claim(indices, owners, spoiled, lane, U)
+            tl.debug_barrier()
+            _settle(y, indices, owners, spoiled, out, fates, lane, U)
+    if not U.has_whole_images:
+        store(has_strays + program(U.huge), is_unfinished, True)
+        tl.store(any_spoiled, 0, mask=program(U.huge) == 0)
+
+
+@triton.jit
+def _any_strays(has_strays: tl.tensor, U: tl.constexpr) -> tl.tensor:
+    """Whether this program's tiles hold any. One load lets it leave if they do not."""
+    tiles = program(U.huge) * U.tiles_each + tl.arange(0, U.tiles_each)
+    return _any(tl.load(has_strays + tiles, mask=tiles < U.tiles, other=0))
 
 
 @triton.jit
 def unpool_claim(
-    indices: tl.tensor, owners: tl.tensor, spoiled: tl.tensor, U: tl.constexpr
+    indices: tl.tensor,
+    has_strays: tl.tensor,
+    owners: tl.tensor,
+    spoiled: tl.tensor,
+    any_spoiled: tl.tensor,
+    U: tl.constexpr,
 ) -> None:
-    """Records which position owns each output cell, and which planes hold a bad index."""
-    offsets, live, image, position, channel = _elements(U.small, U)
-    index = tl.load(indices + offsets, mask=live, other=-1)
-    lands = (index >= 0) & (index < U.large)
-    target = (image * U.large + index) * U.channels + channel
-    tl.atomic_max(owners + target, position.to(tl.int32), mask=lands, sem="relaxed")
-    tl.store(spoiled + image * U.channels + channel, 1, mask=~lands & (index != -1))
+    if _any_strays(has_strays, U):
+        for i in range(U.tiles_each):
+            lane = _lane(program(U.huge) * U.tiles_each + i, U)
+            tl.store(any_spoiled, 1, mask=_claim(indices, owners, spoiled, lane, U))
 
 
 @triton.jit
-def unpool_forward(
-    y: tl.tensor, owners: tl.tensor, spoiled: tl.tensor, out: tl.tensor, U: tl.constexpr
+def unpool_settle(
+    y: tl.tensor,
+    indices: tl.tensor,
+    has_strays: tl.tensor,
+    owners: tl.tensor,
+    spoiled: tl.tensor,
+    any_spoiled: tl.tensor,
+    out: tl.tensor,
+    fates: tl.tensor,
+    U: tl.constexpr,
 ) -> None:
-    offsets, live, image, _, channel = _elements(U.large, U)
-    owner = tl.load(owners + offsets, mask=live, other=-1)
-    value = tl.load(y + (image * U.small + owner) * U.channels + channel, mask=owner >= 0, other=0)
-    is_spoiled = tl.load(spoiled + image * U.channels + channel, mask=live, other=0) != 0
-    tl.store(out + offsets, tl.where(is_spoiled, U.spoiled, value), mask=live)
+    if _any_strays(has_strays, U) | (tl.load(any_spoiled) != 0):
+        for i in range(U.tiles_each):
+            lane = _lane(program(U.huge) * U.tiles_each + i, U)
+            _settle(y, indices, owners, spoiled, out, fates, lane, U)
 
 
 @triton.jit
-def unpool_survivors(
-    indices: tl.tensor, owners: tl.tensor, spoiled: tl.tensor, kept: tl.tensor, U: tl.constexpr
+def unpool_backward(
+    cotangent: tl.tensor, indices: tl.tensor, fates: tl.tensor, dy: tl.tensor, U: tl.constexpr
 ) -> None:
-    """The indices whose values reached the output, and -1 for the others."""
-    offsets, live, image, position, channel = _elements(U.small, U)
-    index = tl.load(indices + offsets, mask=live, other=-1)
-    counts = index >= 0
-    counts &= tl.load(spoiled + image * U.channels + channel, mask=live, other=1) == 0
-    claimed = owners + (image * U.large + index) * U.channels + channel
-    owner = tl.load(claimed, mask=counts, other=-1)
-    tl.store(kept + offsets, tl.where(owner == position, index, -1), mask=live)
-
-
-@triton.jit
-def unpool_backward(cotangent: tl.tensor, kept: tl.tensor, dy: tl.tensor, U: tl.constexpr) -> None:
-    offsets, live, image, _, channel = _elements(U.small, U)
-    index = tl.load(kept + offsets, mask=live, other=-1)
-    survived = index >= 0
-    source = cotangent + (image * U.large + index) * U.channels + channel
-    value = tl.load(source, mask=survived, other=0)
-    tl.store(dy + offsets, value, mask=live)
+    lane = _lane(program(U.huge), U)
+    _, offsets, exists = _value(lane, U)
+    fate = tl.load(fates + offsets, mask=exists, other=DROPPED).to(tl.int32)
+    gradient = tl.zeros(fate.shape, dy.dtype.element_ty)
+    for cell in tl.static_range(tl.constexpr(U.cells)):
+        spot, in_output = _cells(lane, cell, 1, U)
+        found = tl.load(cotangent + _offsets(lane, spot, U.large_plane, U), mask=in_output, other=0)
+        gradient = tl.where(fate == FIRST_CELL + cell, found, gradient)
+    strays = fate == AT_ITS_INDEX
+    if _any(strays):
+        index = tl.load(indices + offsets, mask=exists, other=0)
+        fetched = tl.load(cotangent + _offsets(lane, index, U.large_plane, U), mask=strays, other=0)
+        gradient = tl.where(strays, fetched, gradient)
+    tl.store(dy + offsets, gradient, mask=exists)

@@ -1,7 +1,11 @@
 """Where pooling windows lie, and what becomes of their results.
 
 Arrays are [batch, depth, height, width, channels]; channels-first data has one channel and a
-larger batch. `A` is a `jaxgpuops._ops.pooling.geometry.Axis`, and `P` a `plans.Pool`.
+larger batch. `A` is a `jaxgpuops._ops.pooling.geometry.Axis`, and `P` a `problem.Pool`.
+
+A place is a cell's number in its window. Where a pool is one stage of a larger one, each input is
+the winner of an earlier stage, and has its own place there in `inner_places`. The place in the
+whole window is then `cell * P.inner_cells + inner place`.
 """
 
 import triton
@@ -46,6 +50,13 @@ def first_cell(o: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def first_place(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The first cell of a window, in row-major order, that is not padding."""
+    row = first_cell(od, P.depth) * P.height.window + first_cell(oh, P.height)
+    return row * P.width.window + first_cell(ow, P.width)
+
+
+@triton.jit
 def counted(o: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """How many of window `o`'s cells count in its average."""
     if A.counts_all:
@@ -56,8 +67,9 @@ def counted(o: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def divisor(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    count = counted(od, P.depth) * counted(oh, P.height) * counted(ow, P.width)
-    return tl.cast(count, tl.float64 if P.double else tl.float32)
+    FLOAT: tl.constexpr = tl.float64 if P.double else tl.float32
+    rows = counted(od, P.depth.dividing) * counted(oh, P.height.dividing)
+    return tl.cast(rows, FLOAT) * tl.cast(counted(ow, P.width.dividing), FLOAT)
 
 
 @triton.jit
@@ -69,6 +81,20 @@ def share(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) -> tl.te
 @triton.jit
 def unravel(index: tl.tensor, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr) -> tl.tuple:
     return index // W // H // D, index // W // H % D, index // W % H, index % W
+
+
+@triton.jit
+def lanes(first: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """Deals out vectors of channels, so that no lane is idle whatever their number.
+
+    Returns each lane's item as [LANES, 1], and its channels as [LANES, VECTOR].
+    """
+    VECTORS: tl.constexpr = P.channels // VECTOR
+    lane = first + tl.arange(0, LANES)[:, None]
+    if VECTORS == 1:
+        return lane, tl.arange(0, VECTOR)[None, :]
+    else:
+        return lane // VECTORS, lane % VECTORS * VECTOR + tl.arange(0, VECTOR)[None, :]
 
 
 @triton.jit

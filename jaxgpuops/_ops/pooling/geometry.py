@@ -29,6 +29,12 @@ class Axis:
     counted_start: int = 0
     counted_end: int = 1
     adaptive: bool = False
+    # For a part of a larger pool: the axis whose counts divide these windows' sums.
+    divides_as: "Axis | None" = None
+
+    @property
+    def dividing(self) -> "Axis":
+        return self.divides_as or self
 
     @property
     def span(self) -> int:
@@ -44,6 +50,11 @@ class Axis:
         return (self.out, self.window, self.span, self.before) == (1, self.size, self.size, 0)
 
     @property
+    def is_identity(self) -> bool:
+        unmoved = (self.out, self.window, self.stride, self.before) == (self.size, 1, 1, 0)
+        return unmoved and not self.divides_as
+
+    @property
     def counts_all(self) -> bool:
         """Whether every cell of every window counts in its average."""
         covers = self.counted_start <= -self.before and self.counted_end >= self.size + self.after
@@ -52,8 +63,12 @@ class Axis:
     @property
     def overlap(self) -> int:
         """The most windows that can hold one input position."""
-        most = cdiv(self.out, self.size) + 1 if self.adaptive else cdiv(self.span, self.stride)
-        return min(most, self.out)
+        return self.windows_over(1)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a window has fewer cells than there are windows that span one position."""
+        return not self.adaptive and self.window < self.overlap
 
     @property
     def strides_in_size(self) -> int:
@@ -63,6 +78,12 @@ class Axis:
     def overflows(self) -> bool:
         """Whether an adaptive window's bounds need 64-bit products."""
         return (self.size + 1) * (self.out + 1) >= 2**31
+
+    def windows_over(self, positions: int) -> int:
+        """The most windows that can reach into this many neighbouring input positions."""
+        if self.adaptive:
+            return min(cdiv(positions * self.out, self.size) + 1, self.out)
+        return min(cdiv(self.span + positions - 1, self.stride), self.out)
 
     def starts(self) -> np.ndarray:
         o = np.arange(self.out)
@@ -82,6 +103,10 @@ class Axis:
 
 def global_axis(size: int) -> Axis:
     return Axis(size=size, window=size, counted_end=size)
+
+
+def identity_axis(size: int) -> Axis:
+    return Axis(size=size, out=size, counted_end=size)
 
 
 @dataclasses.dataclass(frozen=True)

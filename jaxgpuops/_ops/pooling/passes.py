@@ -15,11 +15,12 @@ type Arrays = Mapping[str, Any]
 _plans = LazyModule("jaxgpuops._ops.pooling.plans")
 _unpool_plans = LazyModule("jaxgpuops._ops.pooling.unpool_plans")
 
-declare_settings("pool_forward", "run", "tile", "warps")
-declare_settings("pool_backward", "run", "tile", "warps")
-declare_settings("pool_loops", "tile", "warps")
-declare_settings("pool_loops_backward", "repeats", "tile")
-declare_settings("unpool", "tile")
+declare_settings("pool_stages", "launch")
+declare_settings("pool_forward", "rows", "run", "stored", "tile", "warps")
+declare_settings("pool_backward", "rows", "run", "stored", "tile", "warps")
+declare_settings("pool_loops", "steps", "tile", "unroll", "warps", "waves")
+declare_settings("pool_loops_backward", "rows", "tile", "unroll")
+declare_settings("unpool", "small", "tile")
 
 
 def _signature(dims: range, arguments: Sequence[str], outputs: Sequence[str]) -> str:
@@ -69,14 +70,20 @@ def _avg_pool_backward(
 
 
 def _max_unpool(backend: Any, **named: Any) -> Arrays:
-    unpooled, kept = backend.max_unpool(**named)
-    return {"unpooled": unpooled, "kept": kept}
+    unpooled, fates = backend.max_unpool(**named)
+    return {"unpooled": unpooled, "fates": fates}
 
 
 def _max_unpool_backward(
-    backend: Any, cotangent: jax.Array, outputs: Arrays, *, dims: range, **_others: Any
+    backend: Any,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    indices: jax.Array,
+    dims: range,
+    **_others: Any,
 ) -> Arrays:
-    return {"y": backend.max_unpool_backward(cotangent, outputs["kept"], dims=dims)}
+    return {"y": backend.max_unpool_backward(cotangent, indices, outputs["fates"], dims=dims)}
 
 
 max_pool = define_op_over(
@@ -103,7 +110,7 @@ max_unpool = define_op_over(
     _max_unpool_backward,
     reference,
     _unpool_plans,
-    axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "kept"]),
-    saves=Saved(args=["indices"], outputs=["kept"]),
+    axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "fates"]),
+    saves=Saved(args=["indices"], outputs=["fates"]),
     linear_in=["y"],
 )

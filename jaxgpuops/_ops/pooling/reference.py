@@ -262,10 +262,13 @@ def max_unpool(
     out = _at(jnp.zeros(large, y.dtype), kept).add(
         y.reshape(small), mode="drop", wrap_negative_indices=False
     )
-    return _spoil(out, spoiled).reshape(shape), kept.reshape(y.shape)
+    return _spoil(out, spoiled).reshape(shape), (kept >= 0).astype(jnp.uint8).reshape(y.shape)
 
 
-def max_unpool_backward(cotangent: jax.Array, kept: jax.Array, *, dims: range) -> jax.Array:
+def max_unpool_backward(
+    cotangent: jax.Array, indices: jax.Array, fates: jax.Array, *, dims: range
+) -> jax.Array:
+    kept = jnp.where(fates != 0, indices, -1)
     flat = cotangent.reshape(planes(cotangent.shape, dims))
     found = _at(flat, kept.reshape(planes(kept.shape, dims)))
     return found.get(mode="fill", fill_value=0, wrap_negative_indices=False).reshape(kept.shape)

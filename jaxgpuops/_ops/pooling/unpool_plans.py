@@ -1,69 +1,144 @@
 """Launches the unpooling kernels."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core.arguments import spoiled_value
-from jaxgpuops._kernels.pooling import unpool
+from jaxgpuops._kernels.pooling import unpool as kernels
 from jaxgpuops._ops.pooling.geometry import planes, with_spatial
 from jaxgpuops._triton import tiling
-from jaxgpuops._triton.tiling import cdiv, like
+from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2, like
 from jaxgpuops.extend import InPlace, launch, setting
+
+type Sizes = tuple[int, ...]  # depth, height and width
+
+_MOST_CELLS = 64  # of a box, which the kernels unroll
+_MOST_IN_ONE_TILE = 8192  # values of an image
+_MOST_IN_ONE_LAUNCH = 2**20  # values of all images: with more, launches are not what takes time
+_IDLE_PROGRAMS = 16 * tiling.MULTIPROCESSORS  # about as many as start and leave at once
+
+
+def _spatial(array: Any, dims: range) -> Sizes:
+    return (1,) * (3 - len(dims)) + tuple(array.shape[dim] for dim in dims)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Unpool:
-    """An unpooling problem: from [batch, small, channels] to [batch, large, channels]."""
+    """From [batch, *small, channels] to [batch, *large, channels]. A lane has one box."""
 
     batch: int
-    small: int
-    large: int
+    small: Sizes
+    large: Sizes
     channels: int
-    tile: int
+    box: Sizes  # the likely strides of the pool that is undone
+    boxes: Sizes  # enough for every value and every output cell
+    vector: int  # of channels
+    columns: int  # of a box, in one store
+    lanes: int
+    lanes_used: int
+    has_whole_images: bool  # in each tile
     huge: bool
     spoiled: Any  # the value in a plane that has a bad index
 
     @classmethod
-    def of(cls, *, small: Any, large: Any, dims: range) -> "Unpool":
-        flat = planes(small.shape, dims)
+    def of(cls, *, values: Any, unpooled: Any, dims: range) -> "Unpool":
+        flat, small, large = (
+            planes(values.shape, dims),
+            _spatial(values, dims),
+            _spatial(unpooled, dims),
+        )
+        box = tuple(max(round(size / count), 1) for count, size in zip(small, large))
+        box = box if math.prod(box) <= _MOST_CELLS else (1, 1, 1)
+        boxes = tuple(max(n, cdiv(size, side)) for n, size, side in zip(small, large, box))
+        vector = min(tiling.vector(values.dtype, flat.channels), 8)
+        image = math.prod(boxes) * flat.channels
+        tile = max(setting("unpool.tile", 512 if vector < 8 else 1024), vector)
+        is_small = flat.batch * image <= setting("unpool.small", _MOST_IN_ONE_LAUNCH)
+        has_whole_images = is_small and image <= _MOST_IN_ONE_TILE
+        if has_whole_images:
+            tile = max(tile, ceil_pow2(image))
         return cls(
             batch=flat.batch,
-            small=flat.positions,
-            large=planes(large.shape, dims).positions,
+            small=small,
+            large=large,
             channels=flat.channels,
-            tile=setting("unpool.tile", 1024),
-            huge=tiling.is_huge(small.size, large.size),
-            spoiled=spoiled_value(small.dtype),
+            box=box,
+            boxes=boxes,
+            vector=vector,
+            columns=tiling.vector(values.dtype, box[-1]) if flat.channels == 1 else 1,
+            lanes=tile // vector,
+            lanes_used=(tile - tile % image if has_whole_images else tile) // vector,
+            has_whole_images=has_whole_images,
+            huge=tiling.is_huge(flat.batch * image * math.prod(box)),
+            spoiled=spoiled_value(values.dtype),
         )
 
-    def launch(self, kernel: Any, elements: int, **arrays: Any) -> dict[str, jax.Array]:
-        return launch(kernel, cdiv(elements, self.tile), U=self, **arrays)
+    @property
+    def small_plane(self) -> int:
+        return math.prod(self.small)
+
+    @property
+    def large_plane(self) -> int:
+        return math.prod(self.large)
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.box)
+
+    @property
+    def tiles(self) -> int:
+        lanes = self.batch * math.prod(self.boxes) * self.channels // self.vector
+        return cdiv(lanes, self.lanes_used)
+
+    @property
+    def tiles_each(self) -> int:
+        """For a program of the kernels that see to the strays."""
+        return floor_pow2(2 * self.tiles // _IDLE_PROGRAMS)
+
+    def launch(self, kernel: Any, *, tiles_each: int = 1, **arrays: Any) -> dict[str, jax.Array]:
+        warps = max(tiling.warps_for(self.lanes * self.vector, 8), 4)
+        return launch(kernel, cdiv(self.tiles, tiles_each), warps=warps, U=self, **arrays)
 
 
 def max_unpool(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """The result, and the indices whose values are in it."""
+    """The result, and each value's fate, which is 0 if it is not in the result."""
     out = jax.ShapeDtypeStruct(with_spatial(y.shape, dims, sizes), y.dtype)
-    plan = Unpool.of(small=y, large=out, dims=dims)
-    claims = plan.launch(
-        unpool.unpool_claim,
-        y.size,
+    plan = Unpool.of(values=y, unpooled=out, dims=dims)
+
+    def flags(*shape: int) -> jax.ShapeDtypeStruct | None:
+        return None if plan.has_whole_images else jax.ShapeDtypeStruct(shape, jnp.int8)
+
+    spread = plan.launch(
+        kernels.unpool_spread,
+        y=y,
         indices=indices,
-        owners=InPlace(jnp.full(out.shape, -1, jnp.int32)),
-        spoiled=InPlace(jnp.zeros((plan.batch, plan.channels), jnp.int8)),
+        out=out,
+        fates=like(y, jnp.uint8),
+        owners=like(out, jnp.int32),
+        spoiled=jax.ShapeDtypeStruct((plan.batch, plan.channels), jnp.int8),
+        has_strays=flags(plan.tiles),
+        any_spoiled=flags(1),
     )
-    result = plan.launch(unpool.unpool_forward, out.size, y=y, out=out, **claims)["out"]
-    survivors = plan.launch(
-        unpool.unpool_survivors, y.size, indices=indices, kept=like(indices), **claims
-    )
-    return result, survivors["kept"]
+    if plan.has_whole_images:
+        return spread["out"], spread["fates"]
+    strays = dict(indices=indices, has_strays=spread["has_strays"], tiles_each=plan.tiles_each)
+    unclaimed = {name: InPlace(spread[name]) for name in ("owners", "spoiled", "any_spoiled")}
+    claims = plan.launch(kernels.unpool_claim, **strays, **unclaimed)
+    results = {name: InPlace(spread[name]) for name in ("out", "fates")}
+    settled = plan.launch(kernels.unpool_settle, y=y, **strays, **claims, **results)
+    return settled["out"], settled["fates"]
 
 
-def max_unpool_backward(cotangent: jax.Array, kept: jax.Array, *, dims: range) -> jax.Array:
-    dy = like(kept, cotangent.dtype)
-    plan = Unpool.of(small=dy, large=cotangent, dims=dims)
-    return plan.launch(unpool.unpool_backward, dy.size, cotangent=cotangent, kept=kept, dy=dy)["dy"]
+def max_unpool_backward(
+    cotangent: jax.Array, indices: jax.Array, fates: jax.Array, *, dims: range
+) -> jax.Array:
+    dy = like(indices, cotangent.dtype)
+    plan = Unpool.of(values=dy, unpooled=cotangent, dims=dims)
+    arrays = dict(cotangent=cotangent, indices=indices, fates=fates, dy=dy)
+    return plan.launch(kernels.unpool_backward, **arrays)["dy"]

@@ -1,0 +1,90 @@
+"""A pooling problem as the kernels see it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpuops._core.arguments import lowest
+from jaxgpuops._ops.pooling.geometry import Axis, global_axis
+from jaxgpuops._triton import tiling
+
+WARP = 32  # threads
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pool:
+    """Pools [batch, depth, height, width, channels]."""
+
+    batch: int
+    depth: Axis
+    height: Axis
+    width: Axis
+    channels: int
+    dtype: np.dtype  # the wider of the input's and the result's
+    is_max: bool
+    alpha: float = 1.0
+    beta: float = 0.0
+    inner_cells: int = 1  # by how much one cell advances a place
+    has_wide_places: bool = False
+
+    @classmethod
+    def of(cls, *, batch: int, axes: Sequence[Axis], channels: int, **others: Any) -> "Pool":
+        """The same pool on as few axes as will do."""
+        axes = list(axes)
+        while len(axes) > 1 and axes[0].is_identity:
+            batch *= axes.pop(0).size
+        while len(axes) > 1 and axes[-1].is_identity:
+            channels *= axes.pop().size
+        while len(axes) > 1 and all(axis.is_global and axis.counts_all for axis in axes[-2:]):
+            axes[-2:] = [global_axis(axes[-2].size * axes[-1].size)]
+        depth, height, width = [Axis()] * (3 - len(axes)) + axes
+        return cls(
+            batch=batch, depth=depth, height=height, width=width, channels=channels, **others
+        )
+
+    @property
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.depth, self.height, self.width
+
+    @property
+    def cells(self) -> int:
+        return math.prod(axis.window for axis in self.axes)
+
+    @property
+    def windows(self) -> int:
+        return self.batch * math.prod(axis.out for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        return self.batch * math.prod(axis.size for axis in self.axes)
+
+    @property
+    def huge(self) -> bool:
+        return tiling.is_huge(self.positions * self.channels, self.windows * self.channels)
+
+    @property
+    def identity(self) -> Any:
+        return lowest(self.dtype) if self.is_max else 0
+
+    @property
+    def nowhere(self) -> int:
+        """A place after all the real ones."""
+        return 2**63 - 1 if self.has_wide_places else 2**31 - 1
+
+    @property
+    def double(self) -> bool:
+        return self.dtype == jnp.float64
+
+    @property
+    def vector(self) -> int:
+        """The channels in one access."""
+        return tiling.vector(self.dtype, self.channels)
+
+    @property
+    def vectors(self) -> int:
+        """The accesses that cover the channels."""
+        return self.channels // self.vector

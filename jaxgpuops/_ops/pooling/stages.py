@@ -1,0 +1,58 @@
+"""Takes a pool with large, overlapping windows apart into cheaper ones that follow each other.
+
+Each stage pools one axis. The last axis goes first, and along an axis the neighbouring cells do,
+so that of equal maxima the first in row-major order still wins.
+"""
+
+import dataclasses
+import math
+
+from jaxgpuops._ops.pooling.geometry import Axis, Geometry, identity_axis
+
+_MOST_CELLS = 16  # that a factor of a long window should have
+_COST_OF_A_STAGE = 7  # moving its arrays, in visits to a cell
+
+
+def _factors(axis: Axis) -> list[Axis]:
+    """A window of `a * b` cells, as b pieces of a cells. There is a piece at every position."""
+    if axis.adaptive or axis.window <= max(_MOST_CELLS, 2 * _COST_OF_A_STAGE * axis.stride):
+        return [axis]
+    divisors = [a for a in range(2, math.isqrt(axis.window) + 1) if axis.window % a == 0]
+    if not divisors:
+        return [axis]
+    cells = max((a for a in divisors if a <= _MOST_CELLS), default=divisors[0])
+    # Pieces that hold only padding are left out, to be the padding of the next stage.
+    before = min(axis.before, (cells - 1) * axis.dilation)
+    count = axis.size + before
+    pieces = dataclasses.replace(
+        axis, out=count, window=cells, stride=1, before=before, divides_as=Axis()
+    )
+    over_pieces = dataclasses.replace(
+        axis,
+        size=count,
+        window=axis.window // cells,
+        dilation=axis.dilation * cells,
+        before=axis.before - before,
+        divides_as=axis.dividing,
+    )
+    return min([axis], [pieces, *_factors(over_pieces)], key=_cost_along)
+
+
+def _cost_along(axes: list[Axis]) -> int:
+    return sum(axis.out * axis.window + axis.size * _COST_OF_A_STAGE for axis in axes)
+
+
+def cost(stages: list[Geometry]) -> int:
+    """For each plane, in visits to a cell."""
+    windows = sum(s.cells * math.prod(axis.out for axis in s.axes) for s in stages)
+    return windows + _COST_OF_A_STAGE * sum(math.prod(a.size for a in s.axes) for s in stages)
+
+
+def separated(geometry: Geometry) -> list[Geometry]:
+    stages = []
+    for i, axis in reversed(list(enumerate(geometry.axes))):
+        waiting = [identity_axis(other.size) for other in geometry.axes[:i]]
+        pooled = [identity_axis(other.out) for other in geometry.axes[i + 1 :]]
+        for factor in [] if axis.is_identity else _factors(axis):
+            stages.append(dataclasses.replace(geometry, axes=(*waiting, factor, *pooled)))
+    return stages or [geometry]
