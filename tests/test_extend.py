@@ -310,7 +310,7 @@ def test_a_network_of_primitives_trains_as_in_jnp(implementation):
 @pytest.mark.parametrize(
     "function, right, wrong",
     [
-        ("_address", "(column < WIDTH)", "(column <= WIDTH)"),
+        ("_near", "(column < SIZES[2])", "(column <= SIZES[2])"),
         ("_add_row", "K * W.window + kw", "K * W.window + (W.window - 1 - kw)"),
     ],
     ids=["mask", "gradient"],

@@ -6,8 +6,9 @@
 import triton
 import triton.language as tl
 
-from ..common import beats, program, store, widen
+from ..common import beats, store, widen
 from .windows import (
+    bounded_program,
     divisor,
     first_place,
     inside,
@@ -28,7 +29,10 @@ def _cell(o: tl.tensor, k: tl.tensor, A: tl.constexpr) -> tl.tuple:
         return k, k < A.size
     else:
         position = start(o, A) + k * A.dilation
-        return position, inside(position, A.size) & (k < length(o, A))
+        if A.is_padded:
+            return position, inside(position, A.size) & (k < length(o, A))
+        else:
+            return position, k < length(o, A)
 
 
 @triton.jit
@@ -73,9 +77,9 @@ def pool_loops_forward(
     W: tl.constexpr = P.width
     SHAPE: tl.constexpr = (L.lanes, L.rows * L.columns, L.channels)
     PLACE: tl.constexpr = tl.int64 if P.has_wide_places else tl.int32
-    tile, part = program(P.huge) // L.blocks // L.parts, program(P.huge) // L.blocks % L.parts
+    _, tile, part, block = unravel(bounded_program(L.programs, P), L.programs, L.parts, L.blocks)
     lane = tile * L.lanes + tl.arange(0, L.lanes)[:, None, None]
-    channel = program(P.huge) % L.blocks * L.channels + tl.arange(0, L.channels)[None, None, :]
+    channel = block * L.channels + tl.arange(0, L.channels)[None, None, :]
     image, od, oh, ow = unravel(lane, D.out, H.out, W.out)
     live = (image < P.batch) & (channel < P.channels)
 
@@ -144,7 +148,8 @@ def _cell_at(i: tl.tensor, o: tl.tensor, A: tl.constexpr) -> tl.tuple:
     else:
         distance = i - start(o, A)
         k = distance // A.dilation
-        return k, (distance >= 0) & (k < length(o, A)) & (distance % A.dilation == 0)
+        UNSIGNED: tl.constexpr = tl.uint64 if k.dtype == tl.int64 else tl.uint32  # tests both ends
+        return k, (k.to(UNSIGNED) < length(o, A).to(UNSIGNED)) & (distance % A.dilation == 0)
 
 
 @triton.jit
@@ -164,50 +169,57 @@ def pool_loops_backward(
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
     PLACE: tl.constexpr = tl.int64 if P.has_wide_places else tl.int32
-    item, channel = lanes(program(P.huge) * L.lanes, L.lanes, L.vector, P)
-    image, d, band, w = unravel(item, D.size, L.bands, W.size)
-    live = item < P.batch * D.size * L.bands * W.size
+    item, channel = lanes(bounded_program(L.programs, P) * L.lanes, L.lanes, L.vector, P)
+    image, d, band, run = unravel(item, D.size, L.bands, W.size // L.columns)
+    live = item < P.batch * D.size * L.bands * (W.size // L.columns)
+    h, w = band * L.rows, run * L.columns
+    column = tl.arange(0, L.columns)[None, :]
 
-    zero = widen(tl.full((L.lanes, L.vector), 0, tl.float64 if L.is_long else dy.dtype.element_ty))
+    SHAPE: tl.constexpr = (L.lanes, L.vector * L.columns)
+    zero = widen(tl.full(SHAPE, 0, tl.float64 if L.is_long else dy.dtype.element_ty))
     totals, inners = (), ()
     for _ in tl.static_range(tl.constexpr(L.rows)):
-        totals, inners = totals + (zero,), inners + (tl.zeros(zero.shape, PLACE),)
-    for step in tl.range(L.turns_deep * L.turns_down * L.turns_across, loop_unroll_factor=L.unroll):
-        turn = unravel(step, L.turns_deep, L.turns_down, L.turns_across)
-        od, has_d = _near(d, turn[1], 1, D)
-        oh, has_h = _near(band * L.rows, turn[2], L.rows, H)
-        ow, has_w = _near(w, turn[3], 1, W)
+        totals, inners = totals + (zero,), inners + (tl.zeros(SHAPE, PLACE),)
+    for step in tl.range(L.turns_deep * L.turns_down, loop_unroll_factor=L.unroll_down):
+        od, has_d = _near(d, step // L.turns_down, 1, D)
+        oh, has_h = _near(h, step % L.turns_down, L.rows, H)
         kd, in_d = _cell_at(d, od, D)
-        kw, in_w = _cell_at(w, ow, W)
-        offsets = ((image * D.out + od) * H.out + oh) * W.out + ow
-        if P.channels > 1:
-            offsets = offsets * P.channels + channel
-        mask = live & has_d & has_h & has_w & in_d & in_w
-        cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
-        if P.is_max:
-            winner = tl.load(places + offsets, mask=mask, other=0).to(PLACE)
-        else:
-            cotangent *= share(od, oh, ow, P)
-        added, found = (), ()
-        for i in tl.static_range(tl.constexpr(L.rows)):
-            kh, gets = _cell_at(band * L.rows + i, oh, H)
-            inner = inners[i]
+        shared = zero  # an average gives all of a window's rows the same
+        for turn in tl.range(L.turns_across, loop_unroll_factor=L.unroll_across):
+            ow, has_w = _near(w, turn, 1, W)
+            kw, in_w = _cell_at(w, ow, W)
+            offsets = ((image * D.out + od) * H.out + oh) * W.out + ow
+            if P.channels > 1:
+                offsets = offsets * P.channels + channel
+            mask = live & has_d & has_h & has_w & in_d & in_w
+            cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
             if P.is_max:
-                place = tl.where(mask & gets, (kd * H.window + kh) * W.window + kw, -1)
-                gets = winner // P.inner_cells == place
-                inner = tl.where(gets, winner % P.inner_cells, inner)
-            added = added + (tl.where(gets, totals[i] + cotangent, totals[i]),)
-            found = found + (inner,)
-        totals, inners = added, found
+                winner = tl.load(places + offsets, mask=mask, other=0).to(PLACE)
+                cell = winner // P.inner_cells - (kd * H.window * W.window + kw + column)
+                cell = tl.where(mask, cell, -1) if inner_places is not None else cell
+                added, found = (), ()
+                for i in tl.static_range(tl.constexpr(L.rows)):
+                    kh, in_h = _cell_at(h + i, oh, H)
+                    won = in_h & (cell == kh * W.window)
+                    added = added + (tl.where(won, totals[i] + cotangent, totals[i]),)
+                    found = found + (tl.where(won, winner % P.inner_cells, inners[i]),)
+                totals, inners = added, found
+            else:
+                shared += cotangent * share(od, oh, ow, P)
+        if not P.is_max:
+            added = ()
+            for i in tl.static_range(tl.constexpr(L.rows)):
+                in_h = _cell_at(h + i, oh, H)[1]
+                added = added + (tl.where(in_h, totals[i] + shared, totals[i]),)
+            totals = added
 
+    if L.rows == 1:  # spelled apart, so that Triton sees that cells are adjacent
+        corner = item * L.columns
+    else:
+        corner = ((image * D.size + d) * H.size + h) * W.size + w
+    corner = corner * P.channels + channel if P.channels > 1 else corner + column
     for i in tl.static_range(tl.constexpr(L.rows)):
-        if L.rows == 1:  # spelled apart, so that Triton sees that cells are adjacent
-            offsets, exists = item, live
-        else:
-            h = band * L.rows + i
-            offsets, exists = ((image * D.size + d) * H.size + h) * W.size + w, live & (h < H.size)
-        if P.channels > 1:
-            offsets = offsets * P.channels + channel
-        store(dx + offsets, scaled(totals[i], P), exists)
+        exists = live if H.size % L.rows == 0 else live & (h + i < H.size)
+        store(dx + corner + i * W.size * P.channels, scaled(totals[i], P), exists)
         if inner_places is not None:
-            store(inner_places + offsets, inners[i], exists)
+            store(inner_places + corner + i * W.size * P.channels, inners[i], exists)

@@ -9,8 +9,9 @@ vectors along the width, which are taken apart in registers. `S` is a `strip_pla
 import triton
 import triton.language as tl
 
-from ..common import maximum, program, store, widen
-from .windows import divisor, first_place, inside, lanes, scaled, share, store_result, unravel
+from ..common import store, widen
+from .sliding import slide
+from .windows import bounded_program, divisor, first_place, inside, lanes, scaled, share, store_result, unravel
 
 
 @triton.jit
@@ -41,108 +42,100 @@ def _tile(
 
 
 @triton.jit
-def _address(
-    row: tl.tuple, column: tl.tensor, WIDTH: tl.constexpr, VECTOR: tl.constexpr, P: tl.constexpr
+def _corner(lane: tl.tuple, SIZES: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """The offsets of a lane's (image, layer, row, column, channels) in an array of these sizes."""
+    image, d, h, w, channel = lane
+    position = ((image * SIZES[0] + d) * SIZES[1] + h) * SIZES[2] + w
+    return position if P.channels == 1 else position * P.channels + channel
+
+
+@triton.jit
+def _near(
+    lane: tl.tuple,
+    SHIFT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SIZES: tl.constexpr,
+    P: tl.constexpr,
 ) -> tl.tuple:
-    """Offsets and mask of VECTOR columns. `row` is (row number, whether it exists, channels)."""
-    number, exists, channel = row
+    """How far from a lane's corner VECTOR columns at this shift lie, and whether they exist.
+
+    The distance is constant, so added to the corner's pointers it is part of the instruction.
+    """
+    image, d, h, w, _ = lane
+    distance = ((SHIFT[0] * SIZES[1] + SHIFT[1]) * SIZES[2] + SHIFT[2]) * P.channels
+    column = w + SHIFT[2]
     if VECTOR > 1:
-        column = column + tl.arange(0, VECTOR)[None, :]
-    mask = exists & (column >= 0) & (column < WIDTH)
-    if P.channels == 1:
-        return number * WIDTH + column, mask
-    else:
-        return (number * WIDTH + column) * P.channels + channel, mask
+        distance += tl.arange(0, VECTOR)[None, :]
+        column += tl.arange(0, VECTOR)[None, :]
+    exists = (image < P.batch) & inside(d + SHIFT[0], SIZES[0]) & inside(h + SHIFT[1], SIZES[1])
+    return distance, exists & (column >= 0) & (column < SIZES[2])
 
 
 @triton.jit
 def _load_strip(
     array: tl.tensor,
-    row: tl.tuple,
-    origin: tl.tensor,
-    FIRST: tl.constexpr,
-    LAST: tl.constexpr,
-    WIDTH: tl.constexpr,
-    VECTOR: tl.constexpr,
+    lane: tl.tuple,
+    SHIFT: tl.constexpr,
+    COUNT: tl.constexpr,
+    SIZES: tl.constexpr,
     FILL: tl.constexpr,
+    S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Columns `origin + FIRST` to `origin + LAST`. The compiler drops the loads of unused ones."""
+    """COUNT columns from this shift on. The compiler drops the loads of unused ones."""
+    VECTOR: tl.constexpr = S.load_vector
+    corner = array + _corner(lane, SIZES, P)
     strip = ()
-    for v in tl.static_range(FIRST // VECTOR, LAST // VECTOR + 1):
-        offsets, mask = _address(row, origin + v * VECTOR, WIDTH, VECTOR, P)
-        columns = _columns(tl.load(array + offsets, mask=mask, other=FILL), VECTOR)
+    for first in tl.static_range(SHIFT[2] // VECTOR * VECTOR, SHIFT[2] + COUNT, VECTOR):
+        distance, mask = _near(lane, (SHIFT[0], SHIFT[1], first), VECTOR, SIZES, P)
+        columns = _columns(tl.load(corner + distance, mask=mask, other=FILL), VECTOR)
         for i in tl.static_range(VECTOR):
-            if v * VECTOR + i >= FIRST:
+            if first + i >= SHIFT[2]:
                 strip = strip + (columns[i],)
     return strip
 
 
 @triton.jit
-def _maximum(cells: tl.tuple) -> tl.tensor:
-    """It is found before its place, so that half precision stays packed."""
-    best = cells[0]
-    for k in tl.static_range(1, len(cells)):
-        best = maximum(best, cells[k]).to(best.dtype)
-    return best
-
-
-@triton.jit
-def _place(best: tl.tensor, cells: tl.tuple, first: tl.tensor) -> tl.tensor:
-    """The first place of the maximum. `first` is that of the first cell with data."""
-    place = tl.full(best.shape, len(cells) - 1, tl.int32)
-    for k in tl.static_range(len(cells) - 2, -1, -1):
-        place = tl.where((cells[k] == best) | (cells[k] != cells[k]), k, place)
-    # Padding can only lead where it ties with every cell, and then the first with data wins.
-    return tl.maximum(place, first)
-
-
-@triton.jit
-def _whole_place(place: tl.tensor, inner_places: tl.tuple, P: tl.constexpr) -> tl.tensor:
-    inner = inner_places[0].to(tl.int32)
-    for k in tl.static_range(1, len(inner_places)):
-        inner = tl.where(place == k, inner_places[k].to(tl.int32), inner)
-    return place * P.inner_cells + inner
-
-
-@triton.jit
-def _windows(
-    array: tl.tensor,
+def _pool_row(
+    x: tl.tensor,
+    inner_places: tl.tensor,
     lane: tl.tuple,
-    ROW: tl.constexpr,
-    FILL: tl.constexpr,
+    SHIFT: tl.constexpr,
     S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """The cells of each window in one of a lane's rows."""
-    image, od, band, run, channel = lane
-    D: tl.constexpr = P.depth
-    H: tl.constexpr = P.height
+    """An item for each of a lane's windows, over the cells that it has in one row of the input."""
     W: tl.constexpr = P.width
-    strips = ()
-    for k in tl.static_range(tl.constexpr(D.window * H.window)):
-        d = od * D.stride + (k // H.window * D.dilation - D.before)
-        h = band * (S.rows * H.stride) + (ROW * H.stride + k % H.window * H.dilation - H.before)
-        exists = (image < P.batch) & inside(d, D.size) & inside(h, H.size)
-        strip = _load_strip(
-            array,
-            ((image * D.size + d) * H.size + h, exists, channel),
-            run * (S.run * W.stride),
-            -W.before,
-            (S.run - 1) * W.stride + W.span - 1 - W.before,
-            W.size,
-            S.load_vector,
-            FILL,
-            P,
-        )
-        strips = strips + (strip,)
-    windows = ()
-    for r in tl.static_range(tl.constexpr(S.run)):
-        cells = ()
-        for k in tl.static_range(tl.constexpr(P.cells)):
-            cells = cells + (strips[k // W.window][r * W.stride + k % W.window * W.dilation],)
-        windows = windows + (cells,)
-    return windows
+    COUNT: tl.constexpr = (S.run - 1) * W.stride + W.span
+    values = _load_strip(x, lane, SHIFT, COUNT, P.sizes, P.identity, S, P)
+    if inner_places is not None:
+        inner = _load_strip(inner_places, lane, SHIFT, COUNT, P.sizes, 0, S, P)
+    items = ()
+    for i in tl.static_range(COUNT):
+        if inner_places is not None:
+            item = (values[i], inner[i].to(tl.int32), lane[3] + i < W.before)
+        else:
+            value = values[i] if P.is_max else widen(values[i])
+            item = (value, tl.zeros(value.shape, tl.int32), tl.zeros((1, 1), tl.int1))
+        items = items + (item,)
+    return slide(items, S.run, P.inner_cells, W, P.is_max)
+
+
+@triton.jit
+def _slide_across(
+    groups: tl.tuple, COUNT: tl.constexpr, WEIGHT: tl.constexpr, A: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """Slides over the items that have the same number in each group. COUNT groups in one tuple."""
+    slid, results = (), ()
+    for j in tl.static_range(len(groups[0])):
+        items = ()
+        for i in tl.static_range(len(groups)):
+            items = items + (groups[i][j],)
+        slid = slid + (slide(items, COUNT, WEIGHT, A, P.is_max),)
+    for i in tl.static_range(COUNT):
+        for j in tl.static_range(len(slid)):
+            results = results + (slid[j][i],)
+    return results
 
 
 @triton.jit
@@ -155,39 +148,54 @@ def pool_strips_forward(
     P: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    item, channel = lanes(program(P.huge) * S.lanes, S.lanes, S.vector, P)
-    image, od, band, run = unravel(item, P.depth.out, S.bands, S.runs)
-    lane = (image, od, band, run, channel)
+    """Pools each row along the width, then those results down the height, then in depth."""
+    D: tl.constexpr = P.depth
+    H: tl.constexpr = P.height
+    W: tl.constexpr = P.width
+    item, channel = lanes(bounded_program(S.programs, P) * S.lanes, S.lanes, S.vector, P)
+    image, od, band, run = unravel(item, D.out, S.bands, S.runs)
+    oh, ow = band * S.rows, run * S.run
+    lane = (image, od * D.stride, oh * H.stride, ow * W.stride, channel)
 
-    # All loads come before the first store, so that the compiler can merge the repeated ones.
+    layers = ()
+    for d in tl.static_range(-D.before, D.span - D.before):
+        rows = ()
+        for h in tl.static_range(-H.before, (S.rows - 1) * H.stride + H.span - H.before):
+            rows = rows + (_pool_row(x, inner_places, lane, (d, h, -W.before), S, P),)
+        layers = layers + (_slide_across(rows, S.rows, W.window, H, P),)
+    pooled = _slide_across(layers, 1, H.window * W.window, D, P)
+
     results, winners = (), ()
-    for i in tl.static_range(tl.constexpr(S.rows)):
-        windows = _windows(x, lane, i, P.identity, S, P)
-        if inner_places is not None:
-            inner = _windows(inner_places, lane, i, 0, S, P)
-        for r in tl.static_range(tl.constexpr(S.run)):
-            oh, ow = band * S.rows + i, run * S.run + r
-            if P.is_max:
-                result = _maximum(windows[r])
-                winner = _place(result, windows[r], first_place(od, oh, ow, P))
-                if inner_places is not None:
-                    winner = _whole_place(winner, inner[r], P)
-                winners = winners + (winner,)
-            else:
-                result = widen(windows[r][0])
-                for k in tl.static_range(1, tl.constexpr(P.cells)):
-                    result += widen(windows[r][k])
-                result *= 1.0 / divisor(od, oh, ow, P)
-            results = results + (widen(result),)
+    for i in tl.static_range(len(pooled)):
+        result, winner, _ = pooled[i]
+        row, column = oh + i // S.run, ow + i % S.run
+        if not P.is_max:
+            result *= 1.0 / divisor(od, row, column, P)
+        elif inner_places is None:
+            # Padding leads only if it ties with every cell, and then the first with data wins.
+            winner = tl.maximum(winner, first_place(od, row, column, P))
+        results, winners = results + (widen(result),), winners + (winner,)
 
-    for i in tl.static_range(0, tl.constexpr(S.rows * S.run), tl.constexpr(S.store_vector)):
-        oh = band * S.rows + i // S.run
-        exists = (image < P.batch) & (oh < P.height.out)
-        row = ((image * P.depth.out + od) * P.height.out + oh, exists, channel)
-        offsets, mask = _address(row, run * S.run + i % S.run, P.width.out, S.store_vector, P)
-        store_result(y, blend, offsets, _tile(results, i, S.store_vector, 1), mask, P)
+    lane = (image, od, oh, ow, channel)
+    corner = _corner(lane, P.outs, P)
+    if blend is not None:
+        blend += corner
+    for i in tl.static_range(0, len(results), tl.constexpr(S.store_vector)):
+        distance, mask = _near(lane, (0, i // S.run, i % S.run), S.store_vector, P.outs, P)
+        store_result(y + corner, blend, distance, _tile(results, i, S.store_vector, 1), mask, P)
         if places is not None:
-            store(places + offsets, _tile(winners, i, S.store_vector, 1), mask)
+            store(places + corner + distance, _tile(winners, i, S.store_vector, 1), mask)
+
+
+@triton.jit
+def _cell_and_inner(place: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """Takes a place of 16 bits apart. LLVM would make each comparison of a quotient a range test."""
+    if P.inner_cells == 1:
+        return place, 0
+    else:
+        RECIPROCAL: tl.constexpr = (2**32 - 1) // P.inner_cells + 1
+        cell = tl.umulhi(place.to(tl.uint32), tl.full((), RECIPROCAL, tl.uint32)).to(tl.int32)
+        return cell, place - cell * P.inner_cells
 
 
 @triton.jit
@@ -210,61 +218,47 @@ def _add_row(
     strip: tl.tuple,
     dy: tl.tensor,
     places: tl.tensor,
-    position: tl.tuple,
+    lane: tl.tuple,
+    BEYOND: tl.constexpr,
     K: tl.constexpr,
     S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Adds what a strip of inputs gets from the row of windows in whose row K they lie."""
-    image, od, oh, run, channel = position
-    W: tl.constexpr = P.width
-    FIRST: tl.constexpr = -((W.span - 1 - W.before) // W.stride)
-    LAST: tl.constexpr = (S.run * W.stride - 1 + W.before) // W.stride
-    exists = (image < P.batch) & inside(od, P.depth.out) & inside(oh, P.height.out)
-    row = ((image * P.depth.out + od) * P.height.out + oh, exists, channel)
-    cotangents = _load_strip(dy, row, run * S.run, FIRST, LAST, W.out, S.load_vector, 0, P)
-    if P.is_max:
-        winners = _load_strip(places, row, run * S.run, FIRST, LAST, W.out, S.load_vector, 0, P)
-    windows = ()
-    for o in tl.static_range(LAST + 1 - FIRST):
-        cotangent = widen(cotangents[o])
+    """Adds what a strip of inputs gets from the windows in whose row K they lie, if there are any.
+
+    Those would start BEYOND the lane's first window by so many layers and rows of the input.
+    """
+    if BEYOND[0] % P.depth.stride == 0 and BEYOND[1] % P.height.stride == 0:
+        W: tl.constexpr = P.width
+        FIRST: tl.constexpr = -((W.span - 1 - W.before) // W.stride)
+        COUNT: tl.constexpr = (S.run * W.stride - 1 + W.before) // W.stride + 1 - FIRST
+        DEEP: tl.constexpr = BEYOND[0] // P.depth.stride
+        DOWN: tl.constexpr = BEYOND[1] // P.height.stride
+        cotangents = _load_strip(dy, lane, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
         if P.is_max:
-            winner = winners[o].to(tl.int32)
-            windows = windows + ((cotangent, winner // P.inner_cells, winner % P.inner_cells),)
-        else:
-            windows = windows + ((cotangent * share(od, oh, run * S.run + FIRST + o, P), 0, 0),)
-    added = ()
-    for i in tl.static_range(len(strip)):
-        found = strip[i]
-        for kw in tl.static_range(tl.constexpr(W.window)):
-            found = _add_cell(
-                found,
-                windows,
-                i + W.before - kw * W.dilation - FIRST * W.stride,
-                K * W.window + kw,
-                P,
-            )
-        added = added + (found,)
-    return added
-
-
-@triton.jit
-def _add_phase(
-    strip: tl.tuple,
-    dy: tl.tensor,
-    places: tl.tensor,
-    box: tl.tuple,
-    SHIFT_D: tl.constexpr,
-    SHIFT_H: tl.constexpr,
-    K: tl.constexpr,
-    S: tl.constexpr,
-    P: tl.constexpr,
-) -> tl.tuple:
-    """Calls `_add_row` if a window starts at this shift from the box's corner."""
-    if SHIFT_D % P.depth.stride == 0 and SHIFT_H % P.height.stride == 0:
-        image, layer, band, run, channel = box
-        od, oh = layer + SHIFT_D // P.depth.stride, band * S.rows + SHIFT_H // P.height.stride
-        strip = _add_row(strip, dy, places, (image, od, oh, run, channel), K, S, P)
+            winners = _load_strip(places, lane, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
+        windows = ()
+        for o in tl.static_range(COUNT):
+            cotangent = widen(cotangents[o])
+            if P.is_max:
+                cell, inner = _cell_and_inner(winners[o].to(tl.int32), P)
+                windows = windows + ((cotangent, cell, inner),)
+            else:
+                cotangent *= share(lane[1] + DEEP, lane[2] + DOWN, lane[3] + FIRST + o, P)
+                windows = windows + ((cotangent, 0, 0),)
+        added = ()
+        for i in tl.static_range(len(strip)):
+            found = strip[i]
+            for kw in tl.static_range(tl.constexpr(W.window)):
+                found = _add_cell(
+                    found,
+                    windows,
+                    i + W.before - kw * W.dilation - FIRST * W.stride,
+                    K * W.window + kw,
+                    P,
+                )
+            added = added + (found,)
+        strip = added
     return strip
 
 
@@ -282,7 +276,7 @@ def pool_strips_backward(
     H: tl.constexpr = P.height
     TALL: tl.constexpr = S.rows * H.stride
     WIDE: tl.constexpr = S.run * P.width.stride
-    item, channel = lanes(program(P.huge) * S.lanes, S.lanes, S.vector, P)
+    item, channel = lanes(bounded_program(S.programs, P) * S.lanes, S.lanes, S.vector, P)
     image, layer, band, run = unravel(item, D.strides_in_size, S.bands, S.runs)
     zeros = tl.zeros((S.lanes, S.vector), tl.int32)
 
@@ -293,13 +287,15 @@ def pool_strips_backward(
         for _ in tl.static_range(WIDE):
             strip = strip + ((widen(zeros.to(dy.dtype.element_ty)), zeros),)
         for k in tl.static_range(tl.constexpr(D.window * H.window)):
-            strip = _add_phase(
+            strip = _add_row(
                 strip,
                 dy,
                 places,
-                (image, layer, band, run, channel),
-                phase // TALL + D.before - k // H.window * D.dilation,
-                phase % TALL + H.before - k % H.window * H.dilation,
+                (image, layer, band * S.rows, run * S.run, channel),
+                (
+                    phase // TALL + D.before - k // H.window * D.dilation,
+                    phase % TALL + H.before - k % H.window * H.dilation,
+                ),
                 k,
                 S,
                 P,
@@ -307,11 +303,12 @@ def pool_strips_backward(
         for i in tl.static_range(WIDE):
             sums, inners = sums + (strip[i][0],), inners + (strip[i][1],)
 
+    lane = (image, layer * D.stride, band * TALL, run * WIDE, channel)
+    corner = _corner(lane, P.sizes, P)
     for i in tl.static_range(0, len(sums), tl.constexpr(S.store_vector)):
-        d, h = layer * D.stride + i // WIDE // TALL, band * TALL + i // WIDE % TALL
-        exists = (image < P.batch) & (d < D.size) & (h < H.size)
-        row = ((image * D.size + d) * H.size + h, exists, channel)
-        offsets, mask = _address(row, run * WIDE + i % WIDE, P.width.size, S.store_vector, P)
-        store(dx + offsets, scaled(_tile(sums, i, S.store_vector, 1), P), mask)
+        distance, mask = _near(
+            lane, (i // WIDE // TALL, i // WIDE % TALL, i % WIDE), S.store_vector, P.sizes, P
+        )
+        store(dx + corner + distance, scaled(_tile(sums, i, S.store_vector, 1), P), mask)
         if inner_places is not None:
-            store(inner_places + offsets, _tile(inners, i, S.store_vector, 1), mask)
+            store(inner_places + corner + distance, _tile(inners, i, S.store_vector, 1), mask)

@@ -11,7 +11,15 @@ whole window is then `cell * P.inner_cells + inner place`.
 import triton
 import triton.language as tl
 
-from ..common import store, widen
+from ..common import program, store, widen
+
+
+@triton.jit
+def bounded_program(PROGRAMS: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """This program's number. Given its bound, LLVM sees that no index is negative, nor overflows."""
+    number = program(P.huge)
+    tl.assume(number < PROGRAMS)
+    return number
 
 
 @triton.jit

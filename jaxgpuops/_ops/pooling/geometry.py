@@ -46,6 +46,10 @@ class Axis:
         return (self.out - 1) * self.stride + self.span - self.before - self.size
 
     @property
+    def is_padded(self) -> bool:
+        return not self.adaptive and max(self.before, self.after) > 0
+
+    @property
     def is_global(self) -> bool:
         return (self.out, self.window, self.span, self.before) == (1, self.size, self.size, 0)
 

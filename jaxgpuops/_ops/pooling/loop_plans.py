@@ -19,7 +19,7 @@ _MOST_CHANNELS = 128
 _MOST_ADJACENT_CELLS = 256
 _LEAST_STRIDE_APART = 4  # windows that lie closer are read side by side, and not along each
 _WAVES = 4  # the programs for each multiprocessor that keep a GPU busy
-_SPLIT_WAVES = 16  # and those that leave little of it idle while the last ones finish
+_EVEN_WAVES = 16  # and those that leave little of it idle while the last ones finish
 _LEAST_STEPS = 16  # of a part of a window: fewer do not repay a second launch
 _COALESCED_BYTES = 64
 _UNROLL = 4
@@ -29,6 +29,7 @@ _UNROLL = 4
 class Forward:
     """A program steps through one part of a few windows, a patch of cells at a time."""
 
+    programs: int
     lanes: int  # windows
     channels: int
     blocks: int  # of channels
@@ -46,15 +47,27 @@ class Forward:
 class Backward:
     """A lane owns a column of inputs, and looks at each window near it in turn."""
 
+    programs: int
     lanes: int
     vector: int  # of channels
+    columns: int  # in one store, if there is one channel; they lie in the same windows
     rows: int
     bands: int  # the lanes down a plane
     turns_deep: int
     turns_down: int
     turns_across: int
     is_long: bool  # whether it adds in float64
-    unroll: int
+    unroll_down: int
+    unroll_across: int
+
+
+def _columns(pool: Pool) -> int:
+    """How many cells of a row are adjacent, aligned, and in the same windows."""
+    width = pool.width
+    if pool.channels > 1 or width.adaptive or width.dilation > 1:
+        return 1
+    stride = width.stride if width.out > 1 else 0
+    return tiling.vector(pool.dtype, width.size, width.window, width.before, stride)
 
 
 def _patch(pool: Pool, *, tile: int, channels: int) -> tuple[int, int]:
@@ -62,19 +75,27 @@ def _patch(pool: Pool, *, tile: int, channels: int) -> tuple[int, int]:
     width = pool.width
     lie_apart = width.size >= _LEAST_STRIDE_APART * width.out
     is_adjacent = pool.channels < _CHANNELS_IN_A_VECTOR and lie_apart
-    adjacent = tiling.block(width.window, _MOST_ADJACENT_CELLS) if is_adjacent else 1
-    busy = _WAVES * tiling.MULTIPROCESSORS * tile
-    filling = ceil_pow2(cdiv(busy, pool.windows * pool.channels))
-    cells = min(max(adjacent, filling), tile // channels)
+    most_adjacent = setting("pool_loops.columns", _MOST_ADJACENT_CELLS)
+    adjacent = tiling.block(width.window, most_adjacent) if is_adjacent else 1
+    for_a_wave = tiling.MULTIPROCESSORS * tile / (pool.windows * pool.channels)
+    filling = ceil_pow2(math.ceil(_WAVES * for_a_wave))
+    evening = min(int(setting("pool_loops.waves", _EVEN_WAVES) * for_a_wave), pool.cells // _LEAST_STEPS)
+    cells = min(max(adjacent, filling, floor_pow2(evening)), tile // channels)
     columns = tiling.block(width.window, cells) if pool.height.window > 1 else cells
     columns = min(columns, ceil_pow2(width.window))
     rows = min(cells // columns, ceil_pow2(pool.height.window)) if columns >= width.window else 1
     return rows, columns
 
 
+def _tile(pool: Pool) -> int:
+    is_narrow = pool.vector * _columns(pool) < 4
+    if is_narrow and not pool.width.is_global:
+        return 512  # each element of a tile keeps its own window's bounds in registers
+    return 4096 if pool.channels < _CHANNELS_IN_A_VECTOR and not pool.is_max else 2048
+
+
 def _forward_plan(pool: Pool, *, may_split: bool) -> Forward:
-    few_channels = pool.channels < _CHANNELS_IN_A_VECTOR
-    tile = setting("pool_loops.tile", 4096 if few_channels and not pool.is_max else 2048)
+    tile = setting("pool_loops.tile", _tile(pool))
     channels = tiling.block(pool.channels, min(tile, _MOST_CHANNELS))
     rows, columns = _patch(pool, tile=tile, channels=channels)
     lanes = min(tile // (channels * rows * columns), ceil_pow2(pool.windows))
@@ -82,10 +103,13 @@ def _forward_plan(pool: Pool, *, may_split: bool) -> Forward:
     down, across = cdiv(pool.height.window, rows), cdiv(pool.width.window, columns)
     steps = pool.depth.window * down * across
     programs = cdiv(pool.windows, lanes) * blocks
-    wanted = setting("pool_loops.waves", _SPLIT_WAVES) * tiling.MULTIPROCESSORS // programs
-    parts = min(wanted, steps // setting("pool_loops.steps", _LEAST_STEPS)) if may_split else 1
-    steps_each = cdiv(steps, max(parts, 1))
+    wanted = setting("pool_loops.waves", _EVEN_WAVES) * tiling.MULTIPROCESSORS // programs
+    most_parts = min(wanted, steps // setting("pool_loops.steps", _LEAST_STEPS))
+    is_idle = programs < _EVEN_WAVES // 2 * tiling.MULTIPROCESSORS
+    steps_each = cdiv(steps, most_parts) if may_split and is_idle and most_parts else steps
+    parts = cdiv(steps, steps_each)
     return Forward(
+        programs=programs * parts,
         lanes=lanes,
         channels=channels,
         blocks=blocks,
@@ -93,17 +117,16 @@ def _forward_plan(pool: Pool, *, may_split: bool) -> Forward:
         columns=columns,
         steps_down=down,
         steps_across=across,
-        parts=cdiv(steps, steps_each),
+        parts=parts,
         steps=steps_each,
         is_long=not pool.is_max and steps_each > MOST_SERIAL_TERMS,
-        unroll=setting("pool_loops.unroll", _UNROLL),
+        unroll=setting("pool_loops.unroll", _UNROLL if tile > 512 else 2 * _UNROLL),
     )
 
 
 def _launch_forward(pool: Pool, plan: Forward, **arrays: Any) -> dict[str, jax.Array]:
-    grid = cdiv(pool.windows, plan.lanes) * plan.parts * plan.blocks
     warps = setting("pool_loops.warps", 8)
-    return launch(kernels.pool_loops_forward, grid, warps=warps, **arrays, P=pool, L=plan)
+    return launch(kernels.pool_loops_forward, plan.programs, warps=warps, **arrays, P=pool, L=plan)
 
 
 def forward(
@@ -140,27 +163,46 @@ def _turns(axis: Axis, positions: int = 1) -> int:
     return axis.window if axis.is_sparse else axis.windows_over(positions)
 
 
+def _with_rows(pool: Pool) -> Pool:
+    """A pool along one axis as one with a height, if each row then has bytes enough."""
+    if not pool.depth == pool.height == Axis():
+        return pool
+    width, cell_bytes = pool.width, pool.channels * pool.dtype.itemsize
+    if cell_bytes >= _COALESCED_BYTES:
+        return dataclasses.replace(pool, height=width, width=Axis())
+    row = math.gcd(width.size, _MOST_ADJACENT_CELLS)
+    if width.is_global and width.counts_all and row * cell_bytes >= _COALESCED_BYTES:
+        rows = dataclasses.replace(global_axis(width.size // row), divides_as=width.dividing)
+        each = dataclasses.replace(global_axis(row), divides_as=Axis())
+        return dataclasses.replace(pool, height=rows, width=each)
+    return pool
+
+
 def backward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
-    is_flat = pool.depth == pool.height == Axis()
-    if is_flat and pool.channels * pool.dtype.itemsize >= _COALESCED_BYTES:
-        pool = dataclasses.replace(pool, height=pool.width, width=Axis())  # lanes take columns
-    rows = setting("pool_loops_backward.rows", 4 if pool.vector > 2 else 8)
-    rows = 1 if pool.height.is_sparse else min(rows, pool.height.size)
+    pool = _with_rows(pool)
+    columns = _columns(pool)
+    access = pool.vector * columns
+    most_rows = setting("pool_loops_backward.rows", 4 if access > 2 else 16)
+    bands = pool.height.size if pool.height.is_sparse else cdiv(pool.height.size, most_rows)
+    rows = cdiv(pool.height.size, bands)
     warps = 4
-    per_thread = max(pool.vector, 16 // ceil_pow2(rows))
-    tile = setting("pool_loops_backward.tile", WARP * warps * per_thread)
-    turns = _turns(pool.depth), _turns(pool.height, rows), _turns(pool.width)
+    per_thread = max(access, 16 // ceil_pow2(rows))
+    lanes = floor_pow2(setting("pool_loops_backward.tile", WARP * warps * per_thread) // access)
+    deep, down, across = _turns(pool.depth), _turns(pool.height, rows), _turns(pool.width)
+    row_accesses = pool.width.size * pool.channels // access
+    unroll = setting("pool_loops_backward.unroll", _UNROLL)
     plan = Backward(
-        lanes=floor_pow2(tile // pool.vector),
+        programs=cdiv(pool.batch * pool.depth.size * bands * row_accesses, lanes),
+        lanes=lanes,
         vector=pool.vector,
+        columns=columns,
         rows=rows,
-        bands=cdiv(pool.height.size, rows),
-        turns_deep=turns[0],
-        turns_down=turns[1],
-        turns_across=turns[2],
-        is_long=math.prod(turns) > MOST_SERIAL_TERMS,
-        unroll=setting("pool_loops_backward.unroll", _UNROLL),
+        bands=bands,
+        turns_deep=deep,
+        turns_down=down,
+        turns_across=across,
+        is_long=deep * down * across > MOST_SERIAL_TERMS,
+        unroll_down=deep * down if deep * down * across <= 2 * unroll else cdiv(unroll, across),
+        unroll_across=min(across, unroll),
     )
-    lanes = pool.batch * pool.depth.size * plan.bands * pool.width.size * pool.vectors
-    grid = cdiv(lanes, plan.lanes)
-    return launch(kernels.pool_loops_backward, grid, warps=warps, **arrays, P=pool, L=plan)
+    return launch(kernels.pool_loops_backward, plan.programs, warps=warps, **arrays, P=pool, L=plan)

@@ -16,9 +16,9 @@ _plans = LazyModule("jaxgpuops._ops.pooling.plans")
 _unpool_plans = LazyModule("jaxgpuops._ops.pooling.unpool_plans")
 
 declare_settings("pool_stages", "launch")
-declare_settings("pool_forward", "rows", "run", "stored", "tile", "warps")
-declare_settings("pool_backward", "rows", "run", "stored", "tile", "warps")
-declare_settings("pool_loops", "steps", "tile", "unroll", "warps", "waves")
+declare_settings("pool_forward", "rows", "run", "stored", "tile", "vector", "warps")
+declare_settings("pool_backward", "rows", "run", "stored", "tile", "vector", "warps")
+declare_settings("pool_loops", "columns", "steps", "tile", "unroll", "warps", "waves")
 declare_settings("pool_loops_backward", "rows", "tile", "unroll")
 declare_settings("unpool", "small", "tile")
 

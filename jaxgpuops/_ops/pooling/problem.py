@@ -51,20 +51,26 @@ class Pool:
         return self.depth, self.height, self.width
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def outs(self) -> tuple[int, ...]:
+        return tuple(axis.out for axis in self.axes)
+
+    @property
     def cells(self) -> int:
         return math.prod(axis.window for axis in self.axes)
 
     @property
     def windows(self) -> int:
-        return self.batch * math.prod(axis.out for axis in self.axes)
-
-    @property
-    def positions(self) -> int:
-        return self.batch * math.prod(axis.size for axis in self.axes)
+        return self.batch * math.prod(self.outs)
 
     @property
     def huge(self) -> bool:
-        return tiling.is_huge(self.positions * self.channels, self.windows * self.channels)
+        """Whether offsets need 64 bits, that of a window's corner beyond the data included."""
+        reach = math.prod(max(axis.size, axis.out * axis.stride) for axis in self.axes)
+        return tiling.is_huge(self.batch * reach * self.channels, self.cells)
 
     @property
     def identity(self) -> Any:
@@ -83,8 +89,3 @@ class Pool:
     def vector(self) -> int:
         """The channels in one access."""
         return tiling.vector(self.dtype, self.channels)
-
-    @property
-    def vectors(self) -> int:
-        """The accesses that cover the channels."""
-        return self.channels // self.vector

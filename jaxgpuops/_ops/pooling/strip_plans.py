@@ -17,6 +17,7 @@ _MOST_CELLS = 27
 _MOST_CELLS_PER_STRIDE = 16
 _MOST_SPAN = 16
 _MOST_CELLS_PER_LANE = 80
+_MOST_PLACES = 2**16
 _SHARED_WINDOWS = 4  # the windows that a lane takes where that saves loads or index arithmetic
 
 
@@ -24,6 +25,7 @@ _SHARED_WINDOWS = 4  # the windows that a lane takes where that saves loads or i
 class Strips:
     """How a strip kernel shares out its work. A thread holds one vector for each column."""
 
+    programs: int
     lanes: int
     vector: int  # of channels
     rows: int  # of windows, for each lane
@@ -37,10 +39,10 @@ class Strips:
 def fits(pool: Pool) -> bool:
     return (
         not any(axis.adaptive for axis in pool.axes)
-        and not pool.has_wide_places
+        and pool.cells * pool.inner_cells <= _MOST_PLACES
         and pool.cells <= _MOST_CELLS
         and math.prod(axis.stride for axis in pool.axes) <= _MOST_CELLS_PER_STRIDE
-        and pool.width.span <= _MOST_SPAN
+        and max(axis.span for axis in pool.axes) <= _MOST_SPAN
     )
 
 
@@ -73,25 +75,27 @@ def _launch(pool: Pool, *, is_forward: bool, **arrays: Any) -> dict[str, jax.Arr
     rows = min(setting(f"{name}.rows", rows), height)
     run = min(setting(f"{name}.run", run), ceil_pow2(width))
     warps = setting(f"{name}.warps", 4)
+    vector = min(pool.vector, setting(f"{name}.vector", pool.vector))
     # A thread takes several lanes if one has too few bytes to hide the memory's latency.
-    lane_bytes = rows * run * pool.vector * pool.dtype.itemsize
+    lane_bytes = rows * run * vector * pool.dtype.itemsize
     repeats = min(floor_pow2(tiling.VECTOR_BYTES // 2 // lane_bytes), floor_pow2(36 // pool.cells))
-    tile = setting(f"{name}.tile", WARP * warps * pool.vector * repeats)
+    tile = setting(f"{name}.tile", WARP * warps * vector * repeats)
     inputs = run * pool.width.stride
     loaded, stored = (inputs, run) if is_forward else (run, inputs)
+    lanes, bands, runs = max(tile // vector, 1), cdiv(height, rows), cdiv(width, run)
     strips = Strips(
-        lanes=max(tile // pool.vector, 1),
-        vector=pool.vector,
+        programs=cdiv(pool.batch * layers * bands * runs * pool.channels // vector, lanes),
+        lanes=lanes,
+        vector=vector,
         rows=rows,
         run=run,
-        bands=cdiv(height, rows),
-        runs=cdiv(width, run),
+        bands=bands,
+        runs=runs,
         load_vector=_columns(pool, pool.width.size if is_forward else pool.width.out, loaded),
         store_vector=min(_columns(pool, stored), setting(f"{name}.stored", 16)),
     )
-    lanes = pool.batch * layers * strips.bands * strips.runs * pool.vectors
     kernel = kernels.pool_strips_forward if is_forward else kernels.pool_strips_backward
-    return launch(kernel, cdiv(lanes, strips.lanes), warps=warps, **arrays, P=pool, S=strips)
+    return launch(kernel, strips.programs, warps=warps, **arrays, P=pool, S=strips)
 
 
 def forward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
