@@ -67,15 +67,16 @@ def launched(function, x, tuning=None):
 @pytest.mark.parametrize(
     "sizes, window, strides, padding, dilation, first, tuning, launches",
     [
-        ((9, 11), (7, 6), (1, 1), ((3, 3), (4, 1)), (1, 1), False, IN_STAGES, 2),
-        ((10, 8), (5, 9), (1, 1), ((2, 2), (4, 4)), (2, 1), True, IN_STAGES, 2),
+        ((9, 11), (7, 6), (1, 1), ((3, 3), (4, 1)), (1, 1), False, IN_STAGES, 1),
+        ((9, 14), (13, 12), (1, 1), ((3, 7), (9, 1)), (1, 1), False, IN_STAGES, 2),
+        ((10, 8), (7, 9), (1, 1), ((4, 4), (4, 4)), (2, 1), True, IN_STAGES, 2),
         ((5, 6, 7), (4, 4, 5), (1, 1, 1), ((2, 1), (1, 2), (2, 2)), (1, 1, 1), False, IN_STAGES, 3),
         ((150,), (60,), (1,), ((45, 20),), (2,), False, IN_STAGES, 2),
         ((24, 5), (19, 5), (1, 1), ((17, 3), (2, 2)), (1, 1), False, IN_STAGES | IN_PARTS, 3),
         ((14, 30), (12, 25), (9, 20), ((7, 0), (18, 0)), (1, 1), False, IN_PARTS, 2),
         ((20, 19), (20, 19), (1, 1), ((0, 0), (0, 0)), (1, 1), True, IN_PARTS, 2),
     ],
-    ids=["by axis", "planes", "3d", "factors", "stage in parts", "parts", "global"],
+    ids=["shared", "by axis", "planes", "3d", "factors", "stage in parts", "parts", "global"],
 )
 def test_large_windows(
     implementation, kind, sizes, window, strides, padding, dilation, first, tuning, launches

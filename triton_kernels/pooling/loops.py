@@ -195,12 +195,11 @@ def pool_loops_backward(
             cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
             if P.is_max:
                 winner = tl.load(places + offsets, mask=mask, other=0).to(PLACE)
-                cell = winner // P.inner_cells - (kd * H.window * W.window + kw + column)
-                cell = tl.where(mask, cell, -1) if inner_places is not None else cell
                 added, found = (), ()
                 for i in tl.static_range(tl.constexpr(L.rows)):
                     kh, in_h = _cell_at(h + i, oh, H)
-                    won = in_h & (cell == kh * W.window)
+                    cell = (kd * H.window + kh) * W.window + kw + column
+                    won = winner // P.inner_cells == tl.where(mask & in_h, cell, -1)
                     added = added + (tl.where(won, totals[i] + cotangent, totals[i]),)
                     found = found + (tl.where(won, winner % P.inner_cells, inners[i]),)
                 totals, inners = added, found

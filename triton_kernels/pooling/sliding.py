@@ -26,7 +26,11 @@ def _moved(item: tl.tuple, places: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def slide(
-    items: tl.tuple, COUNT: tl.constexpr, WEIGHT: tl.constexpr, A: tl.constexpr, IS_MAX: tl.constexpr
+    items: tl.tuple,
+    COUNT: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    A: tl.constexpr,
+    IS_MAX: tl.constexpr,
 ) -> tl.tuple:
     """One item for each of COUNT windows. A cell advances the place by WEIGHT.
 

@@ -11,7 +11,17 @@ import triton.language as tl
 
 from ..common import store, widen
 from .sliding import slide
-from .windows import bounded_program, divisor, first_place, inside, lanes, scaled, share, store_result, unravel
+from .windows import (
+    bounded_program,
+    divisor,
+    first_place,
+    inside,
+    lanes,
+    scaled,
+    share,
+    store_result,
+    unravel,
+)
 
 
 @triton.jit
@@ -116,6 +126,8 @@ def _pool_row(
             item = (values[i], inner[i].to(tl.int32), lane[3] + i < W.before)
         else:
             value = values[i] if P.is_max else widen(values[i])
+            if P.divides_inputs:
+                value *= share(lane[1] + SHIFT[0], lane[2] + SHIFT[1], lane[3] + SHIFT[2] + i, P)
             item = (value, tl.zeros(value.shape, tl.int32), tl.zeros((1, 1), tl.int1))
         items = items + (item,)
     return slide(items, S.run, P.inner_cells, W, P.is_max)
@@ -169,9 +181,9 @@ def pool_strips_forward(
     for i in tl.static_range(len(pooled)):
         result, winner, _ = pooled[i]
         row, column = oh + i // S.run, ow + i % S.run
-        if not P.is_max:
+        if not P.is_max and not P.divides_inputs:
             result *= 1.0 / divisor(od, row, column, P)
-        elif inner_places is None:
+        if P.is_max and inner_places is None:
             # Padding leads only if it ties with every cell, and then the first with data wins.
             winner = tl.maximum(winner, first_place(od, row, column, P))
         results, winners = results + (widen(result),), winners + (winner,)

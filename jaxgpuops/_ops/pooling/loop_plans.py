@@ -79,7 +79,9 @@ def _patch(pool: Pool, *, tile: int, channels: int) -> tuple[int, int]:
     adjacent = tiling.block(width.window, most_adjacent) if is_adjacent else 1
     for_a_wave = tiling.MULTIPROCESSORS * tile / (pool.windows * pool.channels)
     filling = ceil_pow2(math.ceil(_WAVES * for_a_wave))
-    evening = min(int(setting("pool_loops.waves", _EVEN_WAVES) * for_a_wave), pool.cells // _LEAST_STEPS)
+    evening = min(
+        int(setting("pool_loops.waves", _EVEN_WAVES) * for_a_wave), pool.cells // _LEAST_STEPS
+    )
     cells = min(max(adjacent, filling, floor_pow2(evening)), tile // channels)
     columns = tiling.block(width.window, cells) if pool.height.window > 1 else cells
     columns = min(columns, ceil_pow2(width.window))

@@ -25,26 +25,12 @@ class _Stage:
     inner_place_dtype: np.dtype
     place_dtype: np.dtype
 
-    @property
-    def plans(self) -> Any:
-        return strip_plans if strip_plans.fits(self.pool) else loop_plans
 
-
-def _cheapest(geometry: Geometry, plane_count: int) -> list[Geometry]:
-    launching = setting("pool_stages.launch", _COST_OF_A_LAUNCH)
-    return min(
-        [geometry],
-        stages.separated(geometry),
-        key=lambda parts: plane_count * stages.cost(parts) + launching * len(parts),
-    )
-
-
-def _stages(
-    x: jax.Array, geometry: Geometry, *, between: np.dtype, is_max: bool, **scales: float
+def _as_stages(
+    x: jax.Array, parts: list[Geometry], *, between: np.dtype, is_max: bool, **scales: float
 ) -> list[_Stage]:
     """`between` is the dtype of the arrays between stages. The last stage has the scales."""
-    flat = planes(x.shape, geometry.dims)
-    parts = _cheapest(geometry, flat.batch * flat.channels)
+    flat = planes(x.shape, parts[0].dims)
     found = []
     for i, part in enumerate(parts):
         inner_cells = math.prod(earlier.cells for earlier in parts[:i])
@@ -69,15 +55,27 @@ def _stages(
     return found
 
 
+def _stages(x: jax.Array, geometry: Geometry, *, is_forward: bool, **options: Any) -> list[_Stage]:
+    """The two passes may differ in their stages, since a place is the same however it was found."""
+    [whole] = _as_stages(x, [geometry], **options)
+    if strip_plans.fits(whole.pool, is_forward=is_forward):
+        return [whole]
+    flat, parts = planes(x.shape, geometry.dims), stages.separated(geometry)
+    saved = flat.batch * flat.channels * (stages.cost([geometry]) - stages.cost(parts))
+    launching = setting("pool_stages.launch", _COST_OF_A_LAUNCH) * (len(parts) - 1)
+    return _as_stages(x, parts, **options) if saved > launching else [whole]
+
+
 def _forward(
     x: jax.Array, blend: jax.Array | None, *, is_max: bool, with_place: bool, **options: Any
 ) -> tuple[jax.Array, jax.Array | None]:
     between = x.dtype if is_max else wide(x.dtype)
-    every = _stages(x, between=between, is_max=is_max, **options)
+    every = _stages(x, is_forward=True, between=between, is_max=is_max, **options)
     pooled, places = x, None
     for stage in every:
         is_last, shape = stage is every[-1], stage.result_shape
-        found = stage.plans.forward(
+        plans = strip_plans if strip_plans.fits(stage.pool, is_forward=True) else loop_plans
+        found = plans.forward(
             stage.pool,
             x=pooled,
             inner_places=places,
@@ -90,11 +88,14 @@ def _forward(
 
 
 def _backward(dy: jax.Array, places: jax.Array | None, x: jax.Array, **options: Any) -> jax.Array:
-    every = _stages(x, between=wide(x.dtype), is_max=places is not None, **options)
+    every = _stages(
+        x, is_forward=False, between=wide(x.dtype), is_max=places is not None, **options
+    )
     for stage in reversed(every):
         is_first, shape = stage is every[0], stage.input_shape
         inner_places = jax.ShapeDtypeStruct(shape, stage.inner_place_dtype)
-        found = stage.plans.backward(
+        plans = strip_plans if strip_plans.fits(stage.pool, is_forward=False) else loop_plans
+        found = plans.backward(
             stage.pool,
             dy=dy,
             places=places,

@@ -30,6 +30,7 @@ class Pool:
     beta: float = 0.0
     inner_cells: int = 1  # by how much one cell advances a place
     has_wide_places: bool = False
+    divides_inputs: bool = False  # by the counts of the windows that they were, before the sum
 
     @classmethod
     def of(cls, *, batch: int, axes: Sequence[Axis], channels: int, **others: Any) -> "Pool":

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxgpuops._kernels.pooling import strips as kernels
+from jaxgpuops._ops.pooling.geometry import Axis
 from jaxgpuops._ops.pooling.problem import WARP, Pool
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
@@ -16,7 +17,8 @@ from jaxgpuops.extend import launch, setting
 _MOST_CELLS = 27
 _MOST_CELLS_PER_STRIDE = 16
 _MOST_SPAN = 16
-_MOST_CELLS_PER_LANE = 80
+_MOST_PER_LANE = 100  # cells loaded in forward, and cells of windows visited in backward
+_MOST_BYTES_PER_LANE = 800  # for those cells
 _MOST_PLACES = 2**16
 _SHARED_WINDOWS = 4  # the windows that a lane takes where that saves loads or index arithmetic
 
@@ -36,16 +38,6 @@ class Strips:
     store_vector: int
 
 
-def fits(pool: Pool) -> bool:
-    return (
-        not any(axis.adaptive for axis in pool.axes)
-        and pool.cells * pool.inner_cells <= _MOST_PLACES
-        and pool.cells <= _MOST_CELLS
-        and math.prod(axis.stride for axis in pool.axes) <= _MOST_CELLS_PER_STRIDE
-        and max(axis.span for axis in pool.axes) <= _MOST_SPAN
-    )
-
-
 def _columns(pool: Pool, *sizes: int) -> int:
     """The columns in one access. They are adjacent only if there is one channel."""
     return tiling.vector(pool.dtype, *sizes) if pool.channels == 1 else 1
@@ -55,27 +47,77 @@ def _access_bytes(pool: Pool) -> int:
     return pool.vector * _columns(pool, pool.width.size) * pool.dtype.itemsize
 
 
-def _windows_per_lane(pool: Pool) -> tuple[int, int]:
-    """The rows of windows that a lane takes, and the windows in each."""
-    width = pool.width
-    most = floor_pow2(_MOST_CELLS_PER_LANE // max(pool.cells, pool.height.stride * width.stride))
-    shared = min(_SHARED_WINDOWS, most)
+def _work(pool: Pool, rows: int, run: int, *, is_forward: bool) -> int:
+    """What a lane unrolls."""
+    if not is_forward:
+        return rows * run * max(pool.cells, math.prod(axis.stride for axis in pool.axes))
+    return math.prod(
+        min((count - 1) * axis.stride + axis.span, count * axis.window)
+        for axis, count in zip(pool.axes, (1, rows, run))
+    )
+
+
+def _wanted_windows(pool: Pool) -> tuple[int, int]:
+    """The rows of windows that a lane would best take, and the windows in each."""
+    rows, run = (_SHARED_WINDOWS if a.overlap > 2 else 1 for a in (pool.height, pool.width))
     if _access_bytes(pool) < tiling.VECTOR_BYTES // 2 and pool.height.out > 1:
-        return shared, 1  # narrow accesses coalesce only if neighbouring lanes are neighbours
+        # Narrow accesses coalesce only if neighbouring lanes lie close.
+        return _SHARED_WINDOWS, run if pool.cells > _MOST_CELLS else 1
     if pool.channels == 1:  # enough windows for their inputs to fill a vector
-        return 1, min(_columns(pool) // _columns(pool, width.stride), most)
-    return 1, shared if width.window > 2 * width.stride else 1
+        return rows, _columns(pool) // _columns(pool, pool.width.stride)
+    return rows, run
+
+
+def _windows_per_lane(pool: Pool, *, is_forward: bool) -> tuple[int, int]:
+    rows, run = _wanted_windows(pool)
+    while _work(pool, rows, run, is_forward=is_forward) > _MOST_PER_LANE:
+        rows, run = (rows // 2, run) if rows >= run else (rows, run // 2)
+    return rows, run
+
+
+def _is_a_pool_in_backward(pool: Pool) -> bool:
+    """The gradient of a mean at stride 1 is a sum over the same windows, mirrored."""
+    return not pool.is_max and all(axis.stride == 1 for axis in pool.axes)
+
+
+def _mirrored(pool: Pool) -> Pool:
+    def mirror(axis: Axis) -> Axis:
+        before = axis.span - 1 - axis.before
+        return dataclasses.replace(
+            axis, size=axis.out, out=axis.size, before=before, divides_as=axis.dividing
+        )
+
+    depth, height, width = map(mirror, pool.axes)
+    counts_vary = not all(axis.dividing.counts_all for axis in pool.axes)
+    return dataclasses.replace(
+        pool, depth=depth, height=height, width=width, divides_inputs=counts_vary
+    )
+
+
+def fits(pool: Pool, *, is_forward: bool) -> bool:
+    """Forward takes larger windows than backward if they overlap, since they share their work."""
+    shares = (is_forward or _is_a_pool_in_backward(pool)) and pool.width.overlap > 2
+    shared_work = _work(pool, _SHARED_WINDOWS, _SHARED_WINDOWS, is_forward=True)
+    return (
+        not any(axis.adaptive for axis in pool.axes)
+        and (pool.cells <= _MOST_CELLS or (shares and shared_work <= _MOST_PER_LANE))
+        and pool.cells * pool.inner_cells <= _MOST_PLACES
+        and math.prod(axis.stride for axis in pool.axes) <= _MOST_CELLS_PER_STRIDE
+        and max(axis.span for axis in pool.axes) <= _MOST_SPAN
+    )
 
 
 def _launch(pool: Pool, *, is_forward: bool, **arrays: Any) -> dict[str, jax.Array]:
     """Lanes tile the windows in forward, and the input's strides in backward."""
     name = "pool_forward" if is_forward else "pool_backward"
     layers, height, width = (a.out if is_forward else a.strides_in_size for a in pool.axes)
-    rows, run = _windows_per_lane(pool)
+    rows, run = _windows_per_lane(pool, is_forward=is_forward)
     rows = min(setting(f"{name}.rows", rows), height)
     run = min(setting(f"{name}.run", run), ceil_pow2(width))
     warps = setting(f"{name}.warps", 4)
-    vector = min(pool.vector, setting(f"{name}.vector", pool.vector))
+    work_bytes = _work(pool, rows, run, is_forward=is_forward) * pool.dtype.itemsize
+    most_channels = setting(f"{name}.vector", floor_pow2(_MOST_BYTES_PER_LANE // work_bytes))
+    vector = min(pool.vector, most_channels)
     # A thread takes several lanes if one has too few bytes to hide the memory's latency.
     lane_bytes = rows * run * vector * pool.dtype.itemsize
     repeats = min(floor_pow2(tiling.VECTOR_BYTES // 2 // lane_bytes), floor_pow2(36 // pool.cells))
@@ -103,4 +145,7 @@ def forward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
 
 
 def backward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
-    return _launch(pool, is_forward=False, **arrays)
+    if not _is_a_pool_in_backward(pool):
+        return _launch(pool, is_forward=False, **arrays)
+    unused = dict.fromkeys(["inner_places", "blend", "places"])
+    return {"dx": forward(_mirrored(pool), x=arrays["dy"], y=arrays["dx"], **unused)["y"]}
