@@ -48,6 +48,8 @@ def pooling(
         stock |= also_checkpointed(reshaped) if kind == "max" else reshaped
     if where.cells <= _MOST_UNROLLED_CELLS:
         stock["custom_vjp"] = partial(windows.by_gathering, kind, where)
+        if kind == "avg":
+            stock["custom_vjp, slices"] = partial(windows.by_gathering, kind, where, slicing=True)
     if s == 1 and k <= _MOST_UNROLLED_CELLS:
         stock["custom_vjp by axis"] = partial(windows.axis_by_axis, kind, where)
     layout = "channels_first" if first else "channels_last"

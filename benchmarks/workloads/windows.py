@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.workloads.spec import Shape, Spellings, with_backward
+from benchmarks.workloads.spec import Shape, Spellings, also_checkpointed, with_backward
 
 _MOST_IN_A_PRODUCT = 512  # the side of a plane whose matrix is still a small constant
 
@@ -80,10 +80,10 @@ def by_reshape(kind: str, windows: Windows, x: jax.Array) -> jax.Array:
     return split.max(within) if kind == "max" else split.mean(within)
 
 
-def _maximum_and_place(windows: Windows, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A running maximum over strided slices, and the winner's place in its window, in a byte."""
+def _cells(kind: str, windows: Windows, x: jax.Array) -> list[jax.Array]:
+    """Each cell of every window, as a strided slice."""
     padding = windows.per_axis(x.ndim, (windows.low, windows.high, 0), (0, 0, 0))
-    padded = lax.pad(x, _identity("max", x), padding)
+    padded = lax.pad(x, _identity(kind, x), padding)
     strides = windows.per_axis(x.ndim, windows.stride, 1)
 
     def cell(corner: tuple[int, ...]) -> jax.Array:
@@ -93,7 +93,12 @@ def _maximum_and_place(windows: Windows, x: jax.Array) -> tuple[jax.Array, jax.A
             limits[axis] = start + (windows.count(x.shape[axis]) - 1) * windows.stride + 1
         return lax.slice(padded, starts, limits, strides)
 
-    best, *others = map(cell, windows.corners(windows.size))
+    return list(map(cell, windows.corners(windows.size)))
+
+
+def _maximum_and_place(windows: Windows, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A running maximum, and the winner's place in its window, in a byte."""
+    best, *others = _cells("max", windows, x)
     place = jnp.zeros(best.shape, jnp.int8)
     for number, other in enumerate(others, 1):
         place, best = jnp.where(other > best, number, place), jnp.maximum(best, other)
@@ -130,13 +135,15 @@ def _gather_gradient(
     return _reframe(merged, np.zeros((), merged.dtype), axes, lows, lengths)
 
 
-def by_gathering(kind: str, windows: Windows, x: jax.Array) -> jax.Array:
+def by_gathering(kind: str, windows: Windows, x: jax.Array, slicing: bool = False) -> jax.Array:
     """A `custom_vjp` that needs neither `select_and_scatter` nor a dilated `reduce_window`."""
     shape = x.shape
 
     def forward(x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         if kind == "max":
             return _maximum_and_place(windows, x)
+        if slicing:
+            return functools.reduce(jnp.add, _cells(kind, windows, x)) / windows.cells, None
         return by_reduce_window(kind, windows, x), None
 
     def backward(place: jax.Array | None, cotangent: jax.Array) -> tuple[jax.Array]:
@@ -193,7 +200,7 @@ def _first_maximum(axis: int, out: int, x: jax.Array) -> tuple[jax.Array, jax.Ar
 
 
 def adaptive_maxima(shape: Shape, axes: Shape, out: int) -> Spellings:
-    """The first maximum takes the gradient, where `jnp.max` would share it among ties."""
+    """The first maximum takes the gradient, except that `jnp.max` shares it among ties."""
 
     def taking(axis: int, x: jax.Array) -> jax.Array:
         return jnp.take_along_axis(x, _first_maximum(axis, out, x)[1], axis)
@@ -214,7 +221,10 @@ def adaptive_maxima(shape: Shape, axes: Shape, out: int) -> Spellings:
             x = along(axis, x)
         return x
 
-    return {
+    spellings: Spellings = {
         "argmax": functools.partial(pooled, taking),
         "custom_vjp": functools.partial(pooled, comparing),
     }
+    if out == 1:
+        spellings |= also_checkpointed({"jnp": lambda x: x.max(axes, keepdims=True)})
+    return spellings

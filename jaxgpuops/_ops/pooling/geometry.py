@@ -50,6 +50,12 @@ class Axis:
         return not self.adaptive and max(self.before, self.after) > 0
 
     @property
+    def tiles(self) -> bool:
+        """Whether the windows follow each other with neither gap nor overlap."""
+        follows = self.stride == self.window or self.out == 1
+        return follows and self.span == self.window and not self.adaptive
+
+    @property
     def is_global(self) -> bool:
         return (self.out, self.window, self.span, self.before) == (1, self.size, self.size, 0)
 
@@ -89,20 +95,32 @@ class Axis:
             return min(cdiv(positions * self.out, self.size) + 1, self.out)
         return min(cdiv(self.span + positions - 1, self.stride), self.out)
 
-    def starts(self) -> np.ndarray:
-        o = np.arange(self.out)
+    def mirrored(self) -> "Axis":
+        """The windows that sum an input's share of these, once they are set a stride apart."""
+        return dataclasses.replace(
+            self,
+            size=(self.out - 1) * self.stride + 1,
+            out=self.size,
+            stride=1,
+            before=self.span - 1 - self.before,
+            divides_as=self.dividing,
+        )
+
+    # These take an array of windows' numbers, of NumPy or of JAX.
+
+    def starts(self, o: Any) -> Any:
         return o * self.size // self.out if self.adaptive else o * self.stride - self.before
 
-    def lengths(self) -> np.ndarray:
-        if self.adaptive:
-            return -(-np.arange(1, self.out + 1) * self.size // self.out) - self.starts()
-        return np.full(self.out, self.window)
+    def lengths(self, o: Any) -> Any:
+        return (
+            cdiv((o + 1) * self.size, self.out) - self.starts(o) if self.adaptive else self.window
+        )
 
-    def cells_before(self, position: int) -> np.ndarray:
-        return np.clip(-((self.starts() - position) // self.dilation), 0, self.lengths())
+    def cells_before(self, o: Any, position: int) -> Any:
+        return (-((self.starts(o) - position) // self.dilation)).clip(0, self.lengths(o))
 
-    def counts(self) -> np.ndarray:
-        return self.cells_before(self.counted_end) - self.cells_before(self.counted_start)
+    def counts(self, o: Any) -> Any:
+        return self.cells_before(o, self.counted_end) - self.cells_before(o, self.counted_start)
 
 
 def global_axis(size: int) -> Axis:
@@ -122,6 +140,10 @@ class Geometry:
     def dims(self) -> range:
         """The spatial axes of an array, counted from its end."""
         return spatial_dims(len(self.axes), self.channels_last)
+
+    @property
+    def by_dim(self) -> dict[int, Axis]:
+        return dict(zip(self.dims, self.axes))
 
     @property
     def cells(self) -> int:
@@ -279,7 +301,7 @@ def _adaptive_axis(size: int, out: int) -> Axis:
     if size % out == 0:  # the windows are regular
         return Axis(size=size, out=out, window=size // out, stride=size // out, counted_end=size)
     axis = Axis(size=size, out=out, counted_end=size, adaptive=True)
-    return dataclasses.replace(axis, window=int(axis.lengths().max()))
+    return dataclasses.replace(axis, window=int(axis.lengths(np.arange(out)).max()))
 
 
 def adaptive(op: str, shape: Sequence[int], output_shape: Any, layout: str) -> Geometry:

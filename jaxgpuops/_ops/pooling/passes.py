@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from jaxgpuops._core import axes
-from jaxgpuops._ops.pooling import reference
+from jaxgpuops._ops.pooling import reference, unpool_reference
 from jaxgpuops._ops.pooling.geometry import Geometry
-from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op, define_op_over
+from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
 
 type Arrays = Mapping[str, Any]
 
@@ -52,7 +52,12 @@ def _max_pool_backward(
     return gradients
 
 
+def _avg_pool(backend: Any, **named: Any) -> Arrays:
+    return {"y": backend.avg_pool(**named)}
+
+
 def _avg_pool_backward(
+    backend: Any,
     dy: jax.Array,
     _outputs: Arrays,
     *,
@@ -65,7 +70,7 @@ def _avg_pool_backward(
 ) -> Arrays:
     gradients = {"blend": reference.blend_gradient(dy, blend, beta)}
     if "x" in wanted:
-        gradients["x"] = _plans.avg_pool_backward(dy, x, geometry=geometry, alpha=alpha)
+        gradients["x"] = backend.avg_pool_backward(dy, x, geometry=geometry, alpha=alpha)
     return gradients
 
 
@@ -95,12 +100,13 @@ max_pool = define_op_over(
     axes=lambda geometry, **_: _signature(geometry.dims, ["x", "blend"], ["y", "place"]),
     saves=Saved(outputs=["place"]),
 )
-avg_pool = define_op(
+avg_pool = define_op_over(
     "avg_pool",
-    reference.avg_pool,
+    _avg_pool,
+    _avg_pool_backward,
+    reference,
+    _plans,
     axes=lambda geometry, **_: _signature(geometry.dims, ["x", "blend"], ["y"]),
-    forward=_plans.avg_pool,
-    backward=_avg_pool_backward,
     saves=Saved(),
     linear_in=["x, blend"],
 )
@@ -108,7 +114,7 @@ max_unpool = define_op_over(
     "max_unpool",
     _max_unpool,
     _max_unpool_backward,
-    reference,
+    unpool_reference,
     _unpool_plans,
     axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "fates"]),
     saves=Saved(args=["indices"], outputs=["fates"]),

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxgpuops._kernels.pooling import strips as kernels
-from jaxgpuops._ops.pooling.geometry import Axis
 from jaxgpuops._ops.pooling.problem import WARP, Pool
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
@@ -81,13 +80,7 @@ def _is_a_pool_in_backward(pool: Pool) -> bool:
 
 
 def _mirrored(pool: Pool) -> Pool:
-    def mirror(axis: Axis) -> Axis:
-        before = axis.span - 1 - axis.before
-        return dataclasses.replace(
-            axis, size=axis.out, out=axis.size, before=before, divides_as=axis.dividing
-        )
-
-    depth, height, width = map(mirror, pool.axes)
+    depth, height, width = (axis.mirrored() for axis in pool.axes)
     counts_vary = not all(axis.dividing.counts_all for axis in pool.axes)
     return dataclasses.replace(
         pool, depth=depth, height=height, width=width, divides_inputs=counts_vary

@@ -1,0 +1,155 @@
+"""The maxima of a pool's windows, and their places, in jnp.
+
+XLA's own maximum over an axis drops NaN on a CPU once the array is large, so none is used here.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpuops._core.arguments import lowest
+from jaxgpuops._ops.pooling import views
+from jaxgpuops._ops.pooling.geometry import Axis, Geometry
+from jaxgpuops._ops.pooling.views import Axes
+from jaxgpuops._triton.tiling import cdiv
+
+_MOST_AT_ONCE = 27  # cells of a window
+_MOST_UNROLLED = 16  # cells along one axis
+_MOST_WINDOWS = 16  # that are sliced out one by one
+_MOST_COPIES = 2  # of the input, in gathered windows
+_BLOCK = 8  # the cells of which a long window takes a first maximum
+_GROWTH = 4  # of the pieces that overlapping windows are put together from
+
+
+class Winners(NamedTuple):
+    """Maxima over the axes pooled so far, and their places there if there is a choice."""
+
+    values: jax.Array
+    places: jax.Array | None
+
+
+def _first_with_data(axis: Axis, dim: int, rank: int) -> Any:
+    """Of each window's cells. It wins if all tie with the padding."""
+    first = axis.cells_before(views.numbers(axis), 0).clip(max=axis.window - 1)
+    return views.along(first, dim, rank)
+
+
+def _best(
+    candidates: Sequence[Winners], offsets: Sequence[int], leads: Sequence[Any], dtype: np.dtype
+) -> Winners:
+    """The first maximum, whose offset is added to its place. A candidate also wins where it leads."""
+    values, places = candidates[0].values, None
+    for candidate, offset, is_first in zip(candidates, offsets, leads):
+        inner = 0 if candidate.places is None else candidate.places.astype(dtype)
+        place = jnp.broadcast_to(inner + np.array(offset, dtype), values.shape)
+        if places is None:
+            places = place
+        else:
+            wins = ~(candidate.values <= values) & (values == values) | is_first
+            values, places = (
+                jnp.where(wins, candidate.values, values),
+                jnp.where(wins, place, places),
+            )
+    return Winners(values, places)
+
+
+def _unrolled(found: Winners, axes: Axes, step: int, dtype: np.dtype) -> Winners:
+    """Pools several axes at once. A cell advances the place by `step`."""
+    values = views.cells(found.values, axes, lowest(found.values.dtype))
+    places = [None] * len(values) if found.places is None else views.cells(found.places, axes, 0)
+
+    def leads(numbers: Sequence[int]) -> Any:
+        is_first: Any = True
+        for (dim, axis), k in zip(axes.items(), numbers):
+            if k > cdiv(axis.before, axis.dilation):
+                return False
+            if axis.before:
+                is_first = is_first & (_first_with_data(axis, dim, found.values.ndim) == k)
+        return is_first
+
+    numbers = itertools.product(*[range(axis.window) for axis in axes.values()])
+    offsets = range(0, step * len(values), step)
+    return _best(list(map(Winners, values, places)), offsets, list(map(leads, numbers)), dtype)
+
+
+def _argmax(x: jax.Array, dim: int) -> jax.Array:
+    """With `dim` kept. XLA's own is not vectorised, so it only picks a block, and a cell of that."""
+    size = x.shape[dim]
+    if size <= _MOST_UNROLLED:
+        return jnp.argmax(x, dim, keepdims=True)
+    blocks = {dim: Axis(size=size, out=cdiv(size, _BLOCK), window=_BLOCK, stride=_BLOCK)}
+    peaks = functools.reduce(jnp.maximum, views.cells(x, blocks, lowest(x.dtype), may_copy=False))
+    start = _argmax(peaks, dim) * _BLOCK
+    block = jnp.take_along_axis(
+        x, start + views.along(jnp.arange(_BLOCK), dim, x.ndim), dim, mode="clip"
+    )
+    return start + jnp.argmax(block, dim, keepdims=True)
+
+
+def _searched(windows: Winners, dim: int, first: Any, step: int, dtype: np.dtype) -> Winners:
+    """Pools the whole of `dim`, and keeps it."""
+    cell = jnp.maximum(_argmax(jax.lax.stop_gradient(windows.values), dim), first)
+    values, inner = jax.tree.map(lambda a: jnp.take_along_axis(a, cell, dim, mode="clip"), windows)
+    places = cell.astype(dtype) * np.array(step, dtype)
+    return Winners(values, places if inner is None else places + inner.astype(dtype))
+
+
+def _in_pieces(found: Winners, axis: Axis, dim: int, step: int, dtype: np.dtype) -> Winners:
+    """Pools ever longer pieces at every position. The last two may overlap, as maxima can."""
+    length, size, before = 1, axis.size, axis.before
+    while True:
+        count = min(axis.window // length, _GROWTH)
+        count, apart = (count, length) if count > 1 else (2, axis.window - length)
+        level = dataclasses.replace(
+            axis, size=size, window=count, dilation=axis.dilation * apart, before=before
+        )
+        length += (count - 1) * apart
+        if length == axis.window:
+            return _unrolled(found, {dim: level}, step * apart, dtype)
+        # Pieces that hold only padding are left out, to be the padding of the next level.
+        reach = min(before, level.span - 1)
+        size, before = size + reach, before - reach
+        level = dataclasses.replace(level, out=size, stride=1, before=reach)
+        found = _unrolled(found, {dim: level}, step * apart, dtype)
+
+
+def _along(found: Winners, axis: Axis, dim: int, step: int) -> Winners:
+    dtype = np.min_scalar_type(step * axis.window - 1)
+    rank, fill = found.values.ndim, lowest(found.values.dtype)
+    if axis.window <= _MOST_UNROLLED and not axis.adaptive:
+        return _unrolled(found, {dim: axis}, step, dtype)
+    if axis.out <= _MOST_WINDOWS and not axis.is_padded and axis.overlap <= _MOST_UNROLLED:
+        values = views.each_window(found.values, axis, dim)
+        places = (
+            [None] * axis.out
+            if found.places is None
+            else views.each_window(found.places, axis, dim)
+        )
+        pooled = [_searched(window, dim, 0, step, dtype) for window in map(Winners, values, places)]
+        return jax.tree.map(lambda *each: jnp.concatenate(each, dim), *pooled)
+    if not axis.adaptive and axis.out * axis.window > _MOST_COPIES * axis.size:
+        return _in_pieces(found, axis, dim, step, dtype)
+    inner = None if found.places is None else views.windows(found.places, axis, dim, 0)
+    windows = Winners(views.windows(found.values, axis, dim, fill), inner)
+    first = _first_with_data(axis, dim - 1, rank + 1) if axis.before else 0
+    return jax.tree.map(lambda a: a.squeeze(dim), _searched(windows, dim, first, step, dtype))
+
+
+def winners(x: jax.Array, geometry: Geometry) -> tuple[jax.Array, jax.Array]:
+    found, axes = Winners(x, None), geometry.by_dim
+    if geometry.cells <= _MOST_AT_ONCE and not any(axis.adaptive for axis in axes.values()):
+        found = _unrolled(found, axes, 1, geometry.place_dtype)
+    else:
+        # The last axis goes first, so that of equal maxima the first in row-major order wins.
+        for dim in reversed(axes):
+            step = math.prod(axis.window for later, axis in axes.items() if later > dim)
+            found = _along(found, axes[dim], dim, step)
+    assert found.places is not None
+    return found.values, found.places

@@ -1,0 +1,125 @@
+"""The sums of a pool's windows, and their transpose, in jnp."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core.arguments import widen
+from jaxgpuops._ops.pooling import views
+from jaxgpuops._ops.pooling.geometry import MOST_SERIAL_TERMS, Axis
+from jaxgpuops._ops.pooling.views import Axes
+
+_MOST_UNROLLED = 16  # terms
+_MOST_PADDED = 9  # terms that are padded one by one
+_MOST_WINDOWS = 16  # that are sliced out one by one
+_BLOCK = 8  # the cells that a long window is summed by
+
+
+def _total(terms: list[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, map(widen, terms))
+
+
+def _is_unrolled(axes: Axes) -> bool:
+    most = _MOST_PADDED if any(axis.is_padded for axis in axes.values()) else _MOST_UNROLLED
+    is_regular = not any(axis.adaptive for axis in axes.values())
+    return is_regular and math.prod(axis.window for axis in axes.values()) <= most
+
+
+def _serially(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    """Sums regular windows, one cell after another."""
+    along = [axis if other == dim else Axis() for other in range(-x.ndim, 0)]
+    sums = lax.reduce_window(
+        widen(x),
+        0.0,
+        lax.add,
+        window_dimensions=[axis.window for axis in along],
+        window_strides=[axis.stride for axis in along],
+        padding=[(axis.before, max(axis.after, 0)) for axis in along],
+        window_dilation=[axis.dilation for axis in along],
+    )
+    return views.sliced(sums, dim, 0, axis.out)
+
+
+def _in_blocks(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    """Sums regular windows of any length, in short sums of short sums."""
+    visits = axis.out * axis.window
+    if axis.window <= MOST_SERIAL_TERMS and visits <= _MOST_UNROLLED * max(axis.size, axis.out):
+        return _serially(x, axis, dim)
+    blocks, rest = divmod(axis.window, _BLOCK)
+    block_span = _BLOCK * axis.dilation
+    reach = (axis.out - 1) * axis.stride + (blocks - 1) * block_span + 1  # from the first start
+    block_sums = _serially(x, dataclasses.replace(axis, window=_BLOCK, stride=1, out=reach), dim)
+    over_blocks = dataclasses.replace(
+        axis, size=reach, window=blocks, dilation=block_span, before=0
+    )
+    sums = _in_blocks(block_sums, over_blocks, dim)
+    if rest:
+        tail = dataclasses.replace(axis, window=rest, before=axis.before - blocks * block_span)
+        sums += _serially(x, tail, dim)
+    return sums
+
+
+def _whole(x: jax.Array, dim: int) -> jax.Array:
+    """The sum of one axis, which is kept."""
+    if x.shape[dim] > _MOST_UNROLLED:
+        return widen(x).sum(dim, keepdims=True)
+    return _total([views.sliced(x, dim, k, 1) for k in range(x.shape[dim])])
+
+
+def _along(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    if _is_unrolled({dim: axis}) and not axis.is_padded:
+        return _total(views.cells(x, {dim: axis}, 0))
+    if axis.out <= _MOST_WINDOWS and not axis.is_padded and not axis.tiles and axis.overlap <= 3:
+        return jnp.concatenate([_whole(one, dim) for one in views.each_window(x, axis, dim)], dim)
+    if axis.adaptive or axis.tiles and axis.window > _MOST_UNROLLED:
+        return views.windows(widen(x), axis, dim, 0).sum(dim)
+    return _in_blocks(x, axis, dim)
+
+
+def sums(x: jax.Array, axes: Axes) -> jax.Array:
+    """In float32 or wider."""
+    whole = [dim for dim, axis in axes.items() if axis.is_global]
+    x = widen(x).sum(whole, keepdims=True) if whole else x
+    axes = {dim: axis for dim, axis in axes.items() if dim not in whole}
+    if _is_unrolled(axes):
+        return _total(views.cells(x, axes, 0, may_copy=False))
+    for dim, axis in axes.items():
+        x = _along(x, axis, dim)
+    return x
+
+
+def _spread_adaptive(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    if axis.size > views.MOST_IN_A_TABLE or axis.overlap > _MOST_UNROLLED:
+        shape = [axis.size if d == dim else values.shape[d] for d in range(-values.ndim, 0)]
+        pool = functools.partial(_along, axis=axis, dim=dim)
+        return jax.vjp(pool, jnp.zeros(shape, values.dtype))[1](values)[0]
+    position, terms = np.arange(axis.size), []
+    for back in range(axis.overlap):
+        o = ((position + 1) * axis.out - 1) // axis.size - back
+        holds = (o >= 0) & (position < axis.starts(o) + axis.lengths(o))
+        taken = jnp.take(values, o.clip(0), dim, mode="clip")
+        terms.append(jnp.where(views.along(holds, dim, values.ndim), taken, 0))
+    return _total(terms)
+
+
+def _spread_along(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    if axis.adaptive:
+        return _spread_adaptive(values, axis, dim)
+    if axis.stride > 1 and views.meetings({dim: axis}) <= _MOST_PADDED:
+        return views.gathered(values, None, {dim: axis})
+    apart = [(0, 0, (axis.stride - 1) * (d == dim)) for d in range(-values.ndim, 0)]
+    return _in_blocks(lax.pad(values, np.zeros((), values.dtype), apart), axis.mirrored(), dim)
+
+
+def spread(values: jax.Array, axes: Axes) -> jax.Array:
+    """For each input, the sum of the values of the windows that hold it."""
+    if views.meetings(axes) <= _MOST_PADDED:
+        return views.gathered(values, None, axes)
+    for dim in reversed(list(axes)):
+        values = _spread_along(values, axes[dim], dim)
+    return values
