@@ -12,7 +12,7 @@ from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, with_gradients
 from jaxgpuops._triton import tiling
 from tests import oracles
-from tests.support import HAS_GPU, assert_right, needs_triton, on_both_backends, run
+from tests.support import assert_right, needs_gpu, needs_triton, on_both_backends, run
 
 # Settings under which small inputs take the paths of large ones.
 IN_STAGES = {"pool_stages.launch": 0}
@@ -121,3 +121,56 @@ def test_unpooling(implementation, tuning, sizes, window, stride, channels, firs
     # A bad index spoils its own plane, also in the tiles that hold no stray.
     indices[2, -1, -1, 1], out[2, ..., 1], dy[2, ..., 1] = size, np.nan, 0
     assert_close(jax.tree.leaves(run(unpool, y, indices, **options)), [out, dy])
+
+
+@needs_triton
+@over_kinds
+@pytest.mark.parametrize(
+    "shape, out, layout",
+    [
+        ((8, 512, 512, 32), (1, 1), "channels_last"),
+        ((4, 2**20, 128), (1,), "channels_last"),
+        ((1, 2048, 2048, 3), (1, 1), "channels_last"),
+        ((1, 3, 4001, 4001), (2, 2), "channels_first"),
+        ((1, 1, 2**16, 40_000), (1, 1), "channels_first"),
+        ((1, 2**31 + 8, 1), (1,), "channels_last"),
+    ],
+)
+def test_huge_windows_fill_the_gpu(kind, shape, out, layout):
+    pool = partial(getattr(jgo, f"adaptive_{kind}_pool"), output_shape=out, layout=layout)
+    parts, joining, backward = launched(
+        with_gradients(pool), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    )
+    assert min(parts.grid[0], backward.grid[0]) > 1.5 * tiling.MULTIPROCESSORS
+    if np.prod(shape) > 2**31:
+        for record in (parts, joining, backward):
+            assert not compiling.compile_kernel(record, 90).spilled_bytes
+
+
+@needs_triton
+def test_small_pools_take_one_launch_a_pass():
+    x = np.ones((2, 20, 20, 8), np.float32)
+    for function in [
+        partial(jgo.max_pool, window_shape=(9, 9), padding="SAME"),
+        partial(jgo.adaptive_avg_pool, output_shape=(1, 1)),
+        partial(jgo.max_unpool, indices=x.astype(np.int32), output_shape=(40, 40)),
+    ]:
+        assert len(launched(with_gradients(function), x)) == 2
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "function, shape",
+    [
+        (partial(jgo.adaptive_max_pool, output_shape=(1,), return_indices=True), (2, 300_001, 24)),
+        (partial(jgo.adaptive_avg_pool, output_shape=(2, 3)), (1, 1001, 1001, 3)),
+        (partial(jgo.max_pool, window_shape=(13, 9), padding="SAME"), (16, 40, 40, 64)),
+        (partial(jgo.max_pool, window_shape=(5, 5), padding="SAME"), (16, 40, 40, 64)),
+        (partial(jgo.max_pool, window_shape=(600,), padding="SAME"), (4, 50_000, 4)),
+    ],
+)
+def test_large_pools_on_a_full_gpu(function, shape):
+    x = tied("max" if "max" in function.func.__name__ else "avg", *shape, dtype=jnp.bfloat16)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(run(function, x))
+    assert_close(run(function, x, implementation="triton"), expected)

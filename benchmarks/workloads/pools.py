@@ -160,6 +160,7 @@ def _other_shapes(scale: Scale) -> list[Workload]:
         adaptive("avg", (2, *[scale.side(scale.batch(2**12))] * 2, 3), 1, group=group),
         adaptive("max", images(8, 16, 1024, 1024), 1, first=True, group=group),
         adaptive("avg", images(64, 512, 65, 65), 6, first=True, group=group),
+        pooling(group, "max", images(256, 28, 28, 256), 3, 1, half),
         pooling(group, "max", images(64, 80, 80, 256), 5, 1, half),
         pooling(group, "max", images(64, 40, 40, 512), 13, 1, half, first=True),
         pooling(group, "avg", images(64, 128, 128, 64), 7, 1, half),

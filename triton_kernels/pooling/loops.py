@@ -9,6 +9,7 @@ import triton.language as tl
 from ..common import beats, store, widen
 from .windows import (
     bounded_program,
+    cell_and_inner,
     divisor,
     first_place,
     inside,
@@ -194,14 +195,15 @@ def pool_loops_backward(
             mask = live & has_d & has_h & has_w & in_d & in_w
             cotangent = widen(tl.load(dy + offsets, mask=mask, other=0))
             if P.is_max:
-                winner = tl.load(places + offsets, mask=mask, other=0).to(PLACE)
+                place = tl.load(places + offsets, mask=mask, other=0).to(PLACE)
+                winner, inner = cell_and_inner(place, P)
                 added, found = (), ()
                 for i in tl.static_range(tl.constexpr(L.rows)):
                     kh, in_h = _cell_at(h + i, oh, H)
                     cell = (kd * H.window + kh) * W.window + kw + column
-                    won = winner // P.inner_cells == tl.where(mask & in_h, cell, -1)
+                    won = winner == tl.where(mask & in_h, cell, -1)
                     added = added + (tl.where(won, totals[i] + cotangent, totals[i]),)
-                    found = found + (tl.where(won, winner % P.inner_cells, inners[i]),)
+                    found = found + (tl.where(won, inner, inners[i]),)
                 totals, inners = added, found
             else:
                 shared += cotangent * share(od, oh, ow, P)

@@ -13,6 +13,7 @@ from ..common import store, widen
 from .sliding import slide
 from .windows import (
     bounded_program,
+    cell_and_inner,
     divisor,
     first_place,
     inside,
@@ -200,17 +201,6 @@ def pool_strips_forward(
 
 
 @triton.jit
-def _cell_and_inner(place: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """Takes a place of 16 bits apart. LLVM would make each comparison of a quotient a range test."""
-    if P.inner_cells == 1:
-        return place, 0
-    else:
-        RECIPROCAL: tl.constexpr = (2**32 - 1) // P.inner_cells + 1
-        cell = tl.umulhi(place.to(tl.uint32), tl.full((), RECIPROCAL, tl.uint32)).to(tl.int32)
-        return cell, place - cell * P.inner_cells
-
-
-@triton.jit
 def _add_cell(
     found: tl.tuple, windows: tl.tuple, SHIFT: tl.constexpr, PLACE: tl.constexpr, P: tl.constexpr
 ) -> tl.tuple:
@@ -253,7 +243,7 @@ def _add_row(
         for o in tl.static_range(COUNT):
             cotangent = widen(cotangents[o])
             if P.is_max:
-                cell, inner = _cell_and_inner(winners[o].to(tl.int32), P)
+                cell, inner = cell_and_inner(winners[o].to(tl.int32), P)
                 windows = windows + ((cotangent, cell, inner),)
             else:
                 cotangent *= share(lane[1] + DEEP, lane[2] + DOWN, lane[3] + FIRST + o, P)

@@ -60,8 +60,23 @@ def first_cell(o: tl.tensor, A: tl.constexpr) -> tl.tensor:
 @triton.jit
 def first_place(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """The first cell of a window, in row-major order, that is not padding."""
-    row = first_cell(od, P.depth) * P.height.window + first_cell(oh, P.height)
+    zero = tl.zeros((), tl.int64 if P.has_wide_places else tl.int32)
+    row = (zero + first_cell(od, P.depth)) * P.height.window + first_cell(oh, P.height)
     return row * P.width.window + first_cell(ow, P.width)
+
+
+@triton.jit
+def cell_and_inner(place: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """Takes a place apart."""
+    if P.inner_cells == 1:
+        cell = place
+    elif P.cells * P.inner_cells <= 2**16:
+        # Given a division, LLVM would turn each comparison of the quotient into a range test.
+        RECIPROCAL: tl.constexpr = (2**32 - 1) // P.inner_cells + 1
+        cell = tl.umulhi(place.to(tl.uint32), tl.full((), RECIPROCAL, tl.uint32)).to(place.dtype)
+    else:
+        cell = place // P.inner_cells
+    return cell, place - cell * P.inner_cells
 
 
 @triton.jit

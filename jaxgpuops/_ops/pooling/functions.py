@@ -52,6 +52,11 @@ def _pool(
         arguments.same_shape(name, "blend", blend, geometry.pooled_shape(x.shape), "the result's")
         x = x.astype(arguments.promoted(name, x, blend))
         blend = blend.astype(x.dtype)
+    if op is passes.max_pool and geometry.cells > 2**32 and not jax.enable_x64.value:
+        raise ValueError(
+            f"{name}: a window of {geometry.cells} cells is too large to number with 32 bits. "
+            "Pool one axis at a time, or enable x64."
+        )
     if alpha != 1:
         x = arguments.as_real(name, x)
     named: dict[str, Any] = dict(

@@ -162,7 +162,19 @@ def forward(
 
 
 def _turns(axis: Axis, positions: int = 1) -> int:
+    if axis.tiles and math.gcd(axis.stride, axis.before) % positions == 0:
+        return 1
     return axis.window if axis.is_sparse else axis.windows_over(positions)
+
+
+def _rows(height: Axis, most: int) -> int:
+    """The inputs in a lane's column. It is best if they all lie in one window."""
+    if height.is_sparse:
+        return 1
+    in_one_window = [rows for rows in range(cdiv(most, 4), most + 1) if _turns(height, rows) == 1]
+    if in_one_window and height.out > 1:
+        return in_one_window[-1]
+    return cdiv(height.size, cdiv(height.size, most))
 
 
 def _with_rows(pool: Pool) -> Pool:
@@ -184,9 +196,8 @@ def backward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
     pool = _with_rows(pool)
     columns = _columns(pool)
     access = pool.vector * columns
-    most_rows = setting("pool_loops_backward.rows", 4 if access > 2 else 16)
-    bands = pool.height.size if pool.height.is_sparse else cdiv(pool.height.size, most_rows)
-    rows = cdiv(pool.height.size, bands)
+    rows = _rows(pool.height, setting("pool_loops_backward.rows", 4 if access > 2 else 16))
+    bands = cdiv(pool.height.size, rows)
     warps = 4
     per_thread = max(access, 16 // ceil_pow2(rows))
     lanes = floor_pow2(setting("pool_loops_backward.tile", WARP * warps * per_thread) // access)

@@ -25,6 +25,7 @@ _MOST_UNROLLED = 16  # cells along one axis
 _MOST_WINDOWS = 16  # that are sliced out one by one
 _MOST_COPIES = 2  # of the input, in gathered windows
 _BLOCK = 8  # the cells of which a long window takes a first maximum
+_MOST_INDEXED = 2**30  # cells, with int32
 _GROWTH = 4  # of the pieces that overlapping windows are put together from
 
 
@@ -95,6 +96,22 @@ def _argmax(x: jax.Array, dim: int) -> jax.Array:
 
 def _searched(windows: Winners, dim: int, first: Any, step: int, dtype: np.dtype) -> Winners:
     """Pools the whole of `dim`, and keeps it."""
+    size = windows.values.shape[dim]
+    if size > _MOST_INDEXED:
+        starts = range(0, size, _MOST_INDEXED)
+        parts = [
+            jax.tree.map(
+                functools.partial(
+                    views.sliced, dim=dim, start=i, count=min(size - i, _MOST_INDEXED)
+                ),
+                windows,
+            )
+            for i in starts
+        ]
+        found = [
+            _searched(part, dim, first * (i == 0), step, dtype) for i, part in enumerate(parts)
+        ]
+        return _best(found, [step * i for i in starts], [False] * len(found), dtype)
     cell = jnp.maximum(_argmax(jax.lax.stop_gradient(windows.values), dim), first)
     values, inner = jax.tree.map(lambda a: jnp.take_along_axis(a, cell, dim, mode="clip"), windows)
     places = cell.astype(dtype) * np.array(step, dtype)

@@ -14,11 +14,11 @@ from jaxgpuops.extend import launch, setting
 
 # What the kernels can unroll, hold in registers, and compile in a second or two.
 _MOST_CELLS = 27
-_MOST_CELLS_PER_STRIDE = 16
 _MOST_SPAN = 16
 _MOST_PER_LANE = 100  # cells loaded in forward, and cells of windows visited in backward
 _MOST_BYTES_PER_LANE = 800  # for those cells
-_MOST_PLACES = 2**16
+_MOST_RESULTS = 64  # of a thread
+_SECTOR_BYTES = 32  # what a store should fill
 _SHARED_WINDOWS = 4  # the windows that a lane takes where that saves loads or index arithmetic
 
 
@@ -64,7 +64,8 @@ def _wanted_windows(pool: Pool) -> tuple[int, int]:
         return _SHARED_WINDOWS, run if pool.cells > _MOST_CELLS else 1
     if pool.channels == 1:  # enough windows for their inputs to fill a vector
         return rows, _columns(pool) // _columns(pool, pool.width.stride)
-    return rows, run
+    is_thin = pool.channels * pool.dtype.itemsize < _SECTOR_BYTES
+    return rows, 1 if is_thin and pool.width.overlap <= _SHARED_WINDOWS else run
 
 
 def _windows_per_lane(pool: Pool, *, is_forward: bool) -> tuple[int, int]:
@@ -94,8 +95,8 @@ def fits(pool: Pool, *, is_forward: bool) -> bool:
     return (
         not any(axis.adaptive for axis in pool.axes)
         and (pool.cells <= _MOST_CELLS or (shares and shared_work <= _MOST_PER_LANE))
-        and pool.cells * pool.inner_cells <= _MOST_PLACES
-        and math.prod(axis.stride for axis in pool.axes) <= _MOST_CELLS_PER_STRIDE
+        and not pool.has_wide_places
+        and math.prod(axis.stride for axis in pool.axes) <= _MOST_CELLS
         and max(axis.span for axis in pool.axes) <= _MOST_SPAN
     )
 
@@ -109,8 +110,8 @@ def _launch(pool: Pool, *, is_forward: bool, **arrays: Any) -> dict[str, jax.Arr
     run = min(setting(f"{name}.run", run), ceil_pow2(width))
     warps = setting(f"{name}.warps", 4)
     work_bytes = _work(pool, rows, run, is_forward=is_forward) * pool.dtype.itemsize
-    most_channels = setting(f"{name}.vector", floor_pow2(_MOST_BYTES_PER_LANE // work_bytes))
-    vector = min(pool.vector, most_channels)
+    most_channels = min(_MOST_BYTES_PER_LANE // work_bytes, _MOST_RESULTS // (rows * run))
+    vector = min(pool.vector, setting(f"{name}.vector", floor_pow2(most_channels)))
     # A thread takes several lanes if one has too few bytes to hide the memory's latency.
     lane_bytes = rows * run * vector * pool.dtype.itemsize
     repeats = min(floor_pow2(tiling.VECTOR_BYTES // 2 // lane_bytes), floor_pow2(36 // pool.cells))

@@ -16,7 +16,7 @@ from jaxgpuops.extend import InPlace, launch, setting
 
 type Sizes = tuple[int, ...]  # depth, height and width
 
-_MOST_CELLS = 64  # of a box, which the kernels unroll
+_MOST_CELLS = 32  # of a box, which the kernels unroll
 _MOST_IN_ONE_TILE = 8192  # values of an image
 _MOST_IN_ONE_LAUNCH = 2**20  # values of all images: with more, launches are not what takes time
 _IDLE_PROGRAMS = 16 * tiling.MULTIPROCESSORS  # about as many as start and leave at once
