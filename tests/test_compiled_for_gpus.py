@@ -51,6 +51,8 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
     for record in main[:3]:
         kernel = compiling.compile_kernel(record, architecture)
         assert not kernel.spilled_bytes
+        if kernel.name == "unpool_settle":  # it scatters the indices that lie outside their boxes
+            continue
         largest = max(reversed(record.arrays), key=lambda name: record.arrays[name].size)
         if not re.search(r"7, 7\] NCHW|, 3\] into", workload.name):  # 49 or 3 elements: unaligned
             assert kernel.widest("st" if re.match("out|dx", largest) else "ld") == 16
@@ -124,8 +126,8 @@ def test_max_pool_saves_one_byte_per_output():
 @needs_triton
 def test_code_does_not_grow_with_a_window_or_a_row():
     def size(function, *shape):
-        [record] = compiling.launches(function, bf16(*shape))
-        return len(compiling.compile_kernel(record, 90).ptx)
+        records = compiling.launches(function, bf16(*shape))
+        return max(len(compiling.compile_kernel(record, 90).ptx) for record in records)
 
     small, large = (
         size(partial(jgo.max_pool, window_shape=(k, k)), 4, 512, 512, 8) for k in (8, 400)

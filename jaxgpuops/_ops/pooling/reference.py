@@ -95,7 +95,7 @@ def avg_pool(
 ) -> jax.Array:
     if x.size == 0:
         return jnp.zeros(geometry.pooled_shape(x.shape), x.dtype)
-    mean = sums.sums(x, geometry.by_dim) / _counts(x, geometry)
+    mean = sums.sums(widen(x), geometry.by_dim) / _counts(x, geometry)
     return _blended(mean, blend, alpha, beta).astype(x.dtype)
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core.arguments import widen
 from jaxgpuops._ops.pooling import views
 from jaxgpuops._ops.pooling.geometry import MOST_SERIAL_TERMS, Axis
 from jaxgpuops._ops.pooling.views import Axes
@@ -21,7 +20,7 @@ _BLOCK = 8  # the cells that a long window is summed by
 
 
 def _total(terms: list[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.add, map(widen, terms))
+    return functools.reduce(jnp.add, terms)
 
 
 def _is_unrolled(axes: Axes) -> bool:
@@ -34,7 +33,7 @@ def _serially(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
     """Sums regular windows, one cell after another."""
     along = [axis if other == dim else Axis() for other in range(-x.ndim, 0)]
     sums = lax.reduce_window(
-        widen(x),
+        x,
         0.0,
         lax.add,
         window_dimensions=[axis.window for axis in along],
@@ -67,7 +66,7 @@ def _in_blocks(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
 def _whole(x: jax.Array, dim: int) -> jax.Array:
     """The sum of one axis, which is kept."""
     if x.shape[dim] > _MOST_UNROLLED:
-        return widen(x).sum(dim, keepdims=True)
+        return x.sum(dim, keepdims=True)
     return _total([views.sliced(x, dim, k, 1) for k in range(x.shape[dim])])
 
 
@@ -77,14 +76,13 @@ def _along(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
     if axis.out <= _MOST_WINDOWS and not axis.is_padded and not axis.tiles and axis.overlap <= 3:
         return jnp.concatenate([_whole(one, dim) for one in views.each_window(x, axis, dim)], dim)
     if axis.adaptive or axis.tiles and axis.window > _MOST_UNROLLED:
-        return views.windows(widen(x), axis, dim, 0).sum(dim)
+        return views.windows(x, axis, dim, 0).sum(dim)
     return _in_blocks(x, axis, dim)
 
 
 def sums(x: jax.Array, axes: Axes) -> jax.Array:
-    """In float32 or wider."""
     whole = [dim for dim, axis in axes.items() if axis.is_global]
-    x = widen(x).sum(whole, keepdims=True) if whole else x
+    x = x.sum(whole, keepdims=True) if whole else x
     axes = {dim: axis for dim, axis in axes.items() if dim not in whole}
     if _is_unrolled(axes):
         return _total(views.cells(x, axes, 0, may_copy=False))
