@@ -16,7 +16,7 @@ from ..common import program, store, widen
 
 @triton.jit
 def bounded_program(PROGRAMS: tl.constexpr, P: tl.constexpr) -> tl.tensor:
-    """This program's number. Given its bound, LLVM sees that no index is negative, nor overflows."""
+    """This program's number. Given its bound, LLVM sees that no index is negative."""
     number = program(P.huge)
     tl.assume(number < PROGRAMS)
     return number

@@ -106,7 +106,7 @@ class Axis:
             divides_as=self.dividing,
         )
 
-    # These take an array of windows' numbers, of NumPy or of JAX.
+    # These take windows' numbers, in an array of NumPy or of JAX.
 
     def starts(self, o: Any) -> Any:
         return o * self.size // self.out if self.adaptive else o * self.stride - self.before
@@ -180,6 +180,11 @@ def with_spatial(shape: Sequence[int], dims: range, sizes: Sequence[int]) -> tup
     for dim, size in zip(dims, sizes, strict=True):
         result[dim] = size
     return tuple(result)
+
+
+def likely_strides(small: Sequence[int], large: Sequence[int]) -> tuple[int, ...]:
+    """Those of a pool that made the small spatial shape of the large one."""
+    return tuple(max(round(size / count), 1) for count, size in zip(small, large))
 
 
 class Planes(NamedTuple):

@@ -5,7 +5,6 @@ XLA's own maximum over an axis drops NaN on a CPU once the array is large, so no
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core.arguments import lowest
-from jaxgpuops._ops.pooling import views
+from jaxgpuops._ops.pooling import stages, views
 from jaxgpuops._ops.pooling.geometry import Axis, Geometry
 from jaxgpuops._ops.pooling.views import Axes
 from jaxgpuops._triton.tiling import cdiv
@@ -43,22 +42,25 @@ def _first_with_data(axis: Axis, dim: int, rank: int) -> Any:
 
 
 def _best(
-    candidates: Sequence[Winners], offsets: Sequence[int], leads: Sequence[Any], dtype: np.dtype
+    candidates: Sequence[Winners], offsets: Sequence[int], counts: Sequence[Any], dtype: np.dtype
 ) -> Winners:
-    """The first maximum, whose offset is added to its place. A candidate also wins where it leads."""
-    values, places = candidates[0].values, None
-    for candidate, offset, is_first in zip(candidates, offsets, leads):
-        inner = 0 if candidate.places is None else candidate.places.astype(dtype)
-        place = jnp.broadcast_to(inner + np.array(offset, dtype), values.shape)
-        if places is None:
-            places = place
-        else:
-            wins = ~(candidate.values <= values) & (values == values) | is_first
-            values, places = (
-                jnp.where(wins, candidate.values, values),
-                jnp.where(wins, place, places),
-            )
-    return Winners(values, places)
+    """The first maximum among the candidates that count. Its offset is added to its place."""
+    *earlier, last = (
+        (
+            values,
+            (0 if inner is None else inner.astype(dtype)) + np.array(offset, dtype),
+            does_count,
+        )
+        for (values, inner), offset, does_count in zip(candidates, offsets, counts)
+    )
+    # It selects, so that JAX's own gradient goes to the winner alone.
+    best = last[0]
+    for values, _, does_count in reversed(earlier):
+        best = jnp.where(((values >= best) | (values != values)) & does_count, values, best)
+    winner = jnp.broadcast_to(last[1], best.shape)
+    for values, place, does_count in reversed(earlier):
+        winner = jnp.where(((values == best) | (values != values)) & does_count, place, winner)
+    return Winners(best, winner.astype(dtype))
 
 
 def _unrolled(found: Winners, axes: Axes, step: int, dtype: np.dtype) -> Winners:
@@ -66,22 +68,20 @@ def _unrolled(found: Winners, axes: Axes, step: int, dtype: np.dtype) -> Winners
     values = views.cells(found.values, axes, lowest(found.values.dtype))
     places = [None] * len(values) if found.places is None else views.cells(found.places, axes, 0)
 
-    def leads(numbers: Sequence[int]) -> Any:
-        is_first: Any = True
-        for (dim, axis), k in zip(axes.items(), numbers):
-            if k > cdiv(axis.before, axis.dilation):
-                return False
-            if axis.before:
-                is_first = is_first & (_first_with_data(axis, dim, found.values.ndim) == k)
-        return is_first
+    def counts(cell: Sequence[int]) -> Any:
+        """Padding before the data must not win a tie with it."""
+        has_begun: Any = True
+        for (dim, axis), k in zip(axes.items(), cell):
+            if k * axis.dilation < axis.before:
+                has_begun = has_begun & (_first_with_data(axis, dim, found.values.ndim) <= k)
+        return has_begun
 
-    numbers = itertools.product(*[range(axis.window) for axis in axes.values()])
-    offsets = range(0, step * len(values), step)
-    return _best(list(map(Winners, values, places)), offsets, list(map(leads, numbers)), dtype)
+    offsets, cells = range(0, step * len(values), step), views.cell_numbers(axes)
+    return _best(list(map(Winners, values, places)), offsets, list(map(counts, cells)), dtype)
 
 
 def _argmax(x: jax.Array, dim: int) -> jax.Array:
-    """With `dim` kept. XLA's own is not vectorised, so it only picks a block, and a cell of that."""
+    """With `dim` kept. XLA's own is slow, so it only picks a block, and then a cell of that."""
     size = x.shape[dim]
     if size <= _MOST_UNROLLED:
         return jnp.argmax(x, dim, keepdims=True)
@@ -111,7 +111,7 @@ def _searched(windows: Winners, dim: int, first: Any, step: int, dtype: np.dtype
         found = [
             _searched(part, dim, first * (i == 0), step, dtype) for i, part in enumerate(parts)
         ]
-        return _best(found, [step * i for i in starts], [False] * len(found), dtype)
+        return _best(found, [step * i for i in starts], [True] * len(found), dtype)
     cell = jnp.maximum(_argmax(jax.lax.stop_gradient(windows.values), dim), first)
     values, inner = jax.tree.map(lambda a: jnp.take_along_axis(a, cell, dim, mode="clip"), windows)
     places = cell.astype(dtype) * np.array(step, dtype)
@@ -151,6 +151,8 @@ def _along(found: Winners, axis: Axis, dim: int, step: int) -> Winners:
         )
         pooled = [_searched(window, dim, 0, step, dtype) for window in map(Winners, values, places)]
         return jax.tree.map(lambda *each: jnp.concatenate(each, dim), *pooled)
+    if pair := stages.tiled(axis):
+        return _along(_along(found, pair[0], dim, step), pair[1], dim, step * pair[0].window)
     if not axis.adaptive and axis.out * axis.window > _MOST_COPIES * axis.size:
         return _in_pieces(found, axis, dim, step, dtype)
     inner = None if found.places is None else views.windows(found.places, axis, dim, 0)

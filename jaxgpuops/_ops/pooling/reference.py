@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core.arguments import wide, widen
-from jaxgpuops._ops.pooling import maxima, sums, views
+from jaxgpuops._ops.pooling import gathering, maxima, sums, views
 from jaxgpuops._ops.pooling.geometry import MOST_SERIAL_TERMS, Geometry, planes
 from jaxgpuops._triton.tiling import cdiv
 
-_MOST_MEETINGS = 9  # with more windows for an input to look at, a scatter is faster
+_LEAST_CHANNELS = 16  # that make a gather of whole rows faster than a scatter
 
 
 def _scaled(x: jax.Array, alpha: float) -> jax.Array:
@@ -75,8 +75,12 @@ def max_pool_backward(
     if x.size == 0:
         return jnp.zeros_like(x)
     values = widen(_scaled(dy, alpha))
-    if views.meetings(geometry.by_dim) <= _MOST_MEETINGS:
-        return views.gathered(values, place, geometry.by_dim).astype(x.dtype)
+    is_regular = not any(axis.adaptive for axis in geometry.axes)
+    has_rows = (
+        planes(x.shape, geometry.dims).channels >= _LEAST_CHANNELS if not is_regular else True
+    )
+    if has_rows and gathering.fits(geometry.by_dim):
+        return gathering.gathered(values, place, geometry.by_dim).astype(x.dtype)
     index = flat_indices(place, geometry)
     return _scatter_windows(values, index, x.shape, geometry).astype(x.dtype)
 
@@ -95,7 +99,7 @@ def avg_pool(
 ) -> jax.Array:
     if x.size == 0:
         return jnp.zeros(geometry.pooled_shape(x.shape), x.dtype)
-    mean = sums.sums(widen(x), geometry.by_dim) / _counts(x, geometry)
+    mean = sums.sums(x, geometry.by_dim) / _counts(x, geometry)
     return _blended(mean, blend, alpha, beta).astype(x.dtype)
 
 
@@ -106,4 +110,6 @@ def avg_pool_backward(
     if x.size == 0:
         return jnp.zeros_like(x)
     shares = widen(dy) * (alpha / jnp.maximum(_counts(x, geometry), 1))
+    if all(axis.is_global for axis in geometry.axes):  # rounds once for each window
+        shares = jax.lax.optimization_barrier(shares.astype(x.dtype))
     return sums.spread(shares, geometry.by_dim).astype(x.dtype)

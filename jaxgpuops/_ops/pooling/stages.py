@@ -8,13 +8,33 @@ import dataclasses
 import math
 
 from jaxgpuops._ops.pooling.geometry import Axis, Geometry, identity_axis
+from jaxgpuops._triton.tiling import cdiv
 
 _MOST_CELLS = 16  # that a factor of a long window should have
 _COST_OF_A_STAGE = 7  # moving its arrays, in visits to a cell
 
 
+def tiled(axis: Axis) -> tuple[Axis, Axis] | None:
+    """Windows that are made of whole tiles, as a pool of the tiles and one over those."""
+    side = math.gcd(axis.window, axis.stride, axis.before)
+    if axis.adaptive or axis.dilation > 1 or side in (1, axis.window):
+        return None
+    count = cdiv(axis.size, side)
+    tiles = Axis(size=axis.size, out=count, window=side, stride=side, divides_as=Axis())
+    return tiles, dataclasses.replace(
+        axis,
+        size=count,
+        window=axis.window // side,
+        stride=axis.stride // side,
+        before=axis.before // side,
+        divides_as=axis.dividing,
+    )
+
+
 def _factors(axis: Axis) -> list[Axis]:
     """A window of `a * b` cells, as b pieces of a cells. There is a piece at every position."""
+    if axis.window > _MOST_CELLS and (pair := tiled(axis)):
+        return min([axis], [pair[0], *_factors(pair[1])], key=_cost_along)
     if axis.adaptive or axis.window <= max(_MOST_CELLS, 2 * _COST_OF_A_STAGE * axis.stride):
         return [axis]
     divisors = [a for a in range(2, math.isqrt(axis.window) + 1) if axis.window % a == 0]

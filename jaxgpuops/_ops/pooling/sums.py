@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import jax
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._ops.pooling import views
-from jaxgpuops._ops.pooling.geometry import MOST_SERIAL_TERMS, Axis
+from jaxgpuops._core.arguments import widen
+from jaxgpuops._ops.pooling import gathering, stages, views
+from jaxgpuops._ops.pooling.geometry import MOST_SERIAL_TERMS, Axis, with_spatial
 from jaxgpuops._ops.pooling.views import Axes
 
 _MOST_UNROLLED = 16  # terms
@@ -70,54 +72,76 @@ def _whole(x: jax.Array, dim: int) -> jax.Array:
     return _total([views.sliced(x, dim, k, 1) for k in range(x.shape[dim])])
 
 
+def _is_few(axis: Axis) -> bool:
+    """Whether the windows are few enough to take one by one, and each is a slice."""
+    is_slice = not axis.is_padded and axis.dilation == 1
+    return is_slice and axis.out <= _MOST_WINDOWS and axis.overlap <= 3 and not axis.tiles
+
+
+def _segments(axis: Axis) -> list[tuple[range, list[int]]]:
+    """The axis cut wherever a window starts or ends: each piece, and the windows that hold it."""
+    windows = views.ranges(axis)
+    cuts = sorted({0, axis.size, *[w.start for w in windows], *[w.stop for w in windows]})
+    return [
+        (range(start, stop), [o for o, window in enumerate(windows) if start in window])
+        for start, stop in itertools.pairwise(cuts)
+    ]
+
+
+def _by_segments(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    terms: list[list[jax.Array]] = [[] for _ in range(axis.out)]
+    for piece, windows in _segments(axis):
+        total = _whole(widen(views.sliced(x, dim, piece.start, len(piece))), dim)
+        for o in windows:
+            terms[o].append(total)
+    return jnp.concatenate(list(map(_total, terms)), dim)
+
+
 def _along(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    if _is_few(axis):
+        return _by_segments(x, axis, dim)
+    x = widen(x)
     if _is_unrolled({dim: axis}) and not axis.is_padded:
         return _total(views.cells(x, {dim: axis}, 0))
-    if axis.out <= _MOST_WINDOWS and not axis.is_padded and not axis.tiles and axis.overlap <= 3:
-        return jnp.concatenate([_whole(one, dim) for one in views.each_window(x, axis, dim)], dim)
-    if axis.adaptive or axis.tiles and axis.window > _MOST_UNROLLED:
+    if axis.window > _MOST_UNROLLED and (pair := stages.tiled(axis)):
+        return _along(_along(x, pair[0], dim), pair[1], dim)
+    if axis.adaptive or (axis.tiles and axis.window > _MOST_UNROLLED):
         return views.windows(x, axis, dim, 0).sum(dim)
     return _in_blocks(x, axis, dim)
 
 
 def sums(x: jax.Array, axes: Axes) -> jax.Array:
+    """In float32 or wider. A cell is widened before two windows share it, for JAX's gradient."""
     whole = [dim for dim, axis in axes.items() if axis.is_global]
-    x = x.sum(whole, keepdims=True) if whole else x
+    x = widen(x).sum(whole, keepdims=True) if whole else x
     axes = {dim: axis for dim, axis in axes.items() if dim not in whole}
     if _is_unrolled(axes):
-        return _total(views.cells(x, axes, 0, may_copy=False))
+        is_dense = math.prod(axis.overlap for axis in axes.values()) > 4
+        return _total(views.cells(widen(x), axes, 0, may_copy=is_dense))
     for dim, axis in axes.items():
         x = _along(x, axis, dim)
     return x
 
 
-def _spread_adaptive(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
-    if axis.size > views.MOST_IN_A_TABLE or axis.overlap > _MOST_UNROLLED:
-        shape = [axis.size if d == dim else values.shape[d] for d in range(-values.ndim, 0)]
-        pool = functools.partial(_along, axis=axis, dim=dim)
-        return jax.vjp(pool, jnp.zeros(shape, values.dtype))[1](values)[0]
-    position, terms = np.arange(axis.size), []
-    for back in range(axis.overlap):
-        o = ((position + 1) * axis.out - 1) // axis.size - back
-        holds = (o >= 0) & (position < axis.starts(o) + axis.lengths(o))
-        taken = jnp.take(values, o.clip(0), dim, mode="clip")
-        terms.append(jnp.where(views.along(holds, dim, values.ndim), taken, 0))
-    return _total(terms)
-
-
 def _spread_along(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    if (axis.adaptive or axis.stride > 1) and gathering.fits({dim: axis}):
+        return gathering.gathered(values, None, {dim: axis})
+    if pair := stages.tiled(axis):
+        return _spread_along(_spread_along(values, pair[1], dim), pair[0], dim)
     if axis.adaptive:
-        return _spread_adaptive(values, axis, dim)
-    if axis.stride > 1 and views.meetings({dim: axis}) <= _MOST_PADDED:
-        return views.gathered(values, None, {dim: axis})
+        zeros = jnp.zeros(
+            with_spatial(values.shape, range(dim, dim + 1), [axis.size]), values.dtype
+        )
+        return jax.vjp(functools.partial(_along, axis=axis, dim=dim), zeros)[1](values)[0]
     apart = [(0, 0, (axis.stride - 1) * (d == dim)) for d in range(-values.ndim, 0)]
     return _in_blocks(lax.pad(values, np.zeros((), values.dtype), apart), axis.mirrored(), dim)
 
 
 def spread(values: jax.Array, axes: Axes) -> jax.Array:
     """For each input, the sum of the values of the windows that hold it."""
-    if views.meetings(axes) <= _MOST_PADDED:
-        return views.gathered(values, None, axes)
+    if gathering.fits(axes) and not any(axis.adaptive for axis in axes.values()):
+        return gathering.gathered(values, None, axes)
     for dim in reversed(list(axes)):
-        values = _spread_along(values, axes[dim], dim)
+        # Fused, the last axis's gather would be repeated for every row.
+        values = _spread_along(lax.optimization_barrier(values), axes[dim], dim)
     return values

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxgpuops._core.arguments import spoiled_value
 from jaxgpuops._kernels.pooling import unpool as kernels
-from jaxgpuops._ops.pooling.geometry import planes, with_spatial
+from jaxgpuops._ops.pooling.geometry import likely_strides, planes, with_spatial
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2, like
 from jaxgpuops.extend import InPlace, launch, setting
@@ -51,7 +51,7 @@ class Unpool:
             _spatial(values, dims),
             _spatial(unpooled, dims),
         )
-        box = tuple(max(round(size / count), 1) for count, size in zip(small, large))
+        box = likely_strides(small, large)
         box = box if math.prod(box) <= _MOST_CELLS else (1, 1, 1)
         boxes = tuple(max(n, cdiv(size, side)) for n, size, side in zip(small, large, box))
         vector = min(tiling.vector(values.dtype, flat.channels), 8)
@@ -99,9 +99,9 @@ class Unpool:
         """For a program of the kernels that see to the strays."""
         return floor_pow2(2 * self.tiles // _IDLE_PROGRAMS)
 
-    def launch(self, kernel: Any, *, tiles_each: int = 1, **arrays: Any) -> dict[str, jax.Array]:
+    def launch(self, kernel: Any, programs: int, /, **arrays: Any) -> dict[str, jax.Array]:
         warps = max(tiling.warps_for(self.lanes * self.vector, 8), 4)
-        return launch(kernel, cdiv(self.tiles, tiles_each), warps=warps, U=self, **arrays)
+        return launch(kernel, programs, warps=warps, U=self, **arrays)
 
 
 def max_unpool(
@@ -116,6 +116,7 @@ def max_unpool(
 
     spread = plan.launch(
         kernels.unpool_spread,
+        plan.tiles,
         y=y,
         indices=indices,
         out=out,
@@ -127,11 +128,12 @@ def max_unpool(
     )
     if plan.has_whole_images:
         return spread["out"], spread["fates"]
-    strays = dict(indices=indices, has_strays=spread["has_strays"], tiles_each=plan.tiles_each)
+    programs = cdiv(plan.tiles, plan.tiles_each)
+    strays = dict(indices=indices, has_strays=spread["has_strays"])
     unclaimed = {name: InPlace(spread[name]) for name in ("owners", "spoiled", "any_spoiled")}
-    claims = plan.launch(kernels.unpool_claim, **strays, **unclaimed)
+    claims = plan.launch(kernels.unpool_claim, programs, **strays, **unclaimed)
     results = {name: InPlace(spread[name]) for name in ("out", "fates")}
-    settled = plan.launch(kernels.unpool_settle, y=y, **strays, **claims, **results)
+    settled = plan.launch(kernels.unpool_settle, programs, y=y, **strays, **claims, **results)
     return settled["out"], settled["fates"]
 
 
@@ -141,4 +143,4 @@ def max_unpool_backward(
     dy = like(indices, cotangent.dtype)
     plan = Unpool.of(values=dy, unpooled=cotangent, dims=dims)
     arrays = dict(cotangent=cotangent, indices=indices, fates=fates, dy=dy)
-    return plan.launch(kernels.unpool_backward, **arrays)["dy"]
+    return plan.launch(kernels.unpool_backward, plan.tiles, **arrays)["dy"]

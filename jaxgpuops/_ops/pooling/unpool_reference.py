@@ -1,12 +1,19 @@
 """Unpooling in jnp."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxgpuops._core.arguments import is_float, spoiled_value
-from jaxgpuops._ops.pooling.geometry import planes, with_spatial
+from jaxgpuops._ops.pooling import views
+from jaxgpuops._ops.pooling.geometry import likely_strides, planes, with_spatial
+from jaxgpuops._triton import tiling
+
+_MOST_CELLS = 32  # of a box
 
 
 def _taken(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -21,14 +28,11 @@ def _spoil(x: jax.Array, spoiled: jax.Array) -> jax.Array:
     return jnp.where(spoiled, 0 / (~spoiled).astype(x.dtype), x)
 
 
-def max_unpool(
+def _anywhere(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """The result, and each value's fate, which is 0 if it is not in the result."""
     shape = with_spatial(y.shape, dims, sizes)
     small, large = planes(y.shape, dims), planes(shape, dims)
-    if not small.positions:
-        return jnp.zeros(shape, y.dtype), jnp.zeros(y.shape, jnp.uint8)
     index = indices.reshape(small)
     spoiled = jnp.any((index < -1) | (index >= large.positions), axis=1, keepdims=True)
     # Positions count from 1, in the narrowest type, since there is an owner for each output.
@@ -39,6 +43,43 @@ def max_unpool(
     out = jnp.where(owners > 0, _taken(y.reshape(small), owners.astype(jnp.int32) - 1), 0)
     survived = (_taken(owners, index) == position) & (index >= 0) & ~spoiled
     return _spoil(out, spoiled).reshape(shape), survived.astype(jnp.uint8).reshape(y.shape)
+
+
+def _in_own_boxes(
+    y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    within = [dim - (len(dims) - 1 - i) for i, dim in enumerate(dims)]
+    split = [n for dim, size in zip(dims, sizes) for n in (y.shape[dim], size // y.shape[dim])]
+    positions = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(split)
+    is_here = jnp.expand_dims(indices, within) == views.along(
+        positions, dims[-1], y.ndim + len(dims)
+    )
+    out = jnp.where(is_here, jnp.expand_dims(y, within), 0)
+    return out.reshape(with_spatial(y.shape, dims, sizes)), (indices >= 0).astype(jnp.uint8)
+
+
+def max_unpool(
+    y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The result, and each value's fate, which is 0 if it is not in the result.
+
+    If a pool's windows tiled the output, each index lies in its own box, and nothing is scattered.
+    """
+    small = [y.shape[dim] for dim in dims]
+    if 0 in small:
+        return jnp.zeros(with_spatial(y.shape, dims, sizes), y.dtype), jnp.zeros_like(y, jnp.uint8)
+    box, steps = likely_strides(small, sizes), tiling.strides(sizes, len(sizes))
+    anywhere = functools.partial(_anywhere, dims=dims, sizes=sizes)
+    if tuple(np.multiply(small, box)) != sizes or math.prod(box) > _MOST_CELLS:
+        return anywhere(y, indices)
+    distance = indices  # from the corner of the box
+    for dim, count, side, step in zip(dims, small, box, steps):
+        distance -= views.along(jnp.arange(count, dtype=jnp.int32) * (side * step), dim, y.ndim)
+    in_box = [distance == int(np.dot(cell, steps)) for cell in np.ndindex(box)]
+    in_own_boxes = functools.partial(_in_own_boxes, dims=dims, sizes=sizes)
+    return lax.cond(
+        functools.reduce(jnp.logical_or, in_box).all(), in_own_boxes, anywhere, y, indices
+    )
 
 
 def max_unpool_backward(
