@@ -141,7 +141,7 @@ over_in_place = pytest.mark.parametrize(
     [
         (jgo.softmax, (2, 40_960)),
         (lambda x: jgo.segment_max(x, np.arange(64) % 8, 8), (64, 64)),
-        (lambda x: jgo.max_unpool(x, np.arange(4096).reshape(64, 64) % 61, (64,)), (64, 64)),
+        (lambda x: jgo.max_unpool(x, np.arange(2**14).reshape(-1, 64) % 61, (64,)), (256, 64)),
         (_sparse_step, (64, 64)),
     ],
     ids=["softmax", "segment_max", "max_unpool", "sgd"],

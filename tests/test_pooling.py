@@ -1,6 +1,7 @@
 """Pools that are split over programs or into stages, and unpooling of every kind of index."""
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,15 @@ from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, with_gradients
 from jaxgpuops._triton import tiling
 from tests import oracles
-from tests.support import assert_right, needs_gpu, needs_triton, on_both_backends, run
+from tests.support import assert_right, needs_gpu, needs_triton, on_both_backends, run, some
 
 # Settings under which small inputs take the paths of large ones.
 IN_STAGES = {"pool_stages.launch": 0}
 IN_PARTS = {"pool_loops.tile": 64, "pool_loops.steps": 2}
 IN_THREE_LAUNCHES = {"unpool.small": 0, "unpool.tile": 64}
 
-over_kinds = pytest.mark.parametrize("kind", ["max", "avg"])
+KINDS = ["max", "avg"]
+over_kinds = pytest.mark.parametrize("kind", KINDS)
 
 
 def tied(kind, *shape, dtype=np.float32):
@@ -32,29 +34,63 @@ def tied(kind, *shape, dtype=np.float32):
     return x
 
 
-def pool_and_oracle(kind, sizes, window, strides, padding, dilation, first):
-    options = {"return_indices": True} if kind == "max" else {"count_include_pad": False}
-    options |= dict(dilation=dilation, layout="channels_first" if first else "channels_last")
-    spans = [oracles.windows(*axis) for axis in zip(sizes, window, strides, padding, dilation)]
+class Windows(NamedTuple):
+    sizes: tuple[int, ...]
+    window: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    tuning: dict[str, int]
+    launches: int  # in forward
+    stride: int = 1
+    dilation: int = 1
+    first: bool = False
+
+
+LARGE = {
+    "shared": Windows((9, 11), (7, 6), ((3, 3), (4, 1)), IN_STAGES, 1),
+    "by axis": Windows((9, 14), (13, 12), ((3, 7), (9, 1)), IN_STAGES, 2),
+    "planes": Windows((10, 8), (9, 9), ((4, 4), (4, 4)), IN_STAGES, 2, first=True),
+    "3d": Windows((5, 6, 7), (4, 4, 5), ((2, 1), (1, 2), (2, 2)), IN_STAGES, 3),
+    "factors": Windows((150,), (60,), ((45, 20),), IN_STAGES, 2, dilation=2),
+    "tiles": Windows((403,), (96,), ((24, 30),), IN_STAGES, 2, stride=8),
+    "parts": Windows((14, 30), (12, 25), ((7, 0), (18, 0)), IN_PARTS, 2, stride=9),
+    "stage in parts": Windows((24, 5), (19, 5), ((17, 3), (2, 2)), IN_STAGES | IN_PARTS, 3),
+    "global": Windows((20, 19), (20, 19), ((0, 0), (0, 0)), IN_PARTS, 2, first=True),
+}
+
+
+def oracle_of(kind, case):
+    """For channels last."""
+    axes = zip(case.sizes, case.window, case.padding)
+    spans = [oracles.windows(n, k, case.stride, pad, case.dilation) for n, k, pad in axes]
 
     def oracle(x):
-        # Padding ties with -inf there, so the oracle gets a finite value below all the others.
-        is_lowest = x == -np.inf
-        found = oracles.pool(kind, jnp.where(is_lowest, 0, x) - 99 * is_lowest, spans, first, False)
         if kind == "avg":
-            return found
-        y, indices = found
-        flat = x if first else jnp.moveaxis(x, -1, 1)
-        where = indices if first else jnp.moveaxis(indices, -1, 1)
-        y = jnp.take_along_axis(
-            flat.reshape(*flat.shape[:2], -1), where.reshape(*flat.shape[:2], -1), 2
-        )
-        return y.reshape(where.shape) if first else jnp.moveaxis(
-            y.reshape(where.shape), 1, -1
-        ), indices
+            return oracles.pool(kind, x, spans, count_padding=False)
+        # The oracle would let padding win a tie with -inf.
+        _, indices = oracles.pool(kind, jnp.where(x == -np.inf, -99, x), spans)
+        flat, where = (a.reshape(len(x), -1, x.shape[-1]) for a in (x, indices))
+        return jnp.take_along_axis(flat, where, 1).reshape(indices.shape), indices
 
-    pool = getattr(jgo, f"{kind}_pool")
-    return lambda x: pool(x, window, strides, padding, **options), oracle
+    return oracle
+
+
+def pool_of(kind, case):
+    """Takes and gives channels last, whichever layout it pools in."""
+    options = {"return_indices": True} if kind == "max" else {"count_include_pad": False}
+    pool = partial(
+        getattr(jgo, f"{kind}_pool"),
+        window_shape=case.window,
+        strides=case.stride,
+        padding=case.padding,
+        dilation=case.dilation,
+        **options,
+    )
+
+    def in_planes(x):
+        found = pool(jnp.moveaxis(x, -1, 1), layout="channels_first")
+        return jax.tree.map(lambda a: jnp.moveaxis(a, 1, -1), found)
+
+    return in_planes if case.first else pool
 
 
 def launched(function, x, tuning=None):
@@ -63,30 +99,38 @@ def launched(function, x, tuning=None):
 
 
 @on_both_backends
-@over_kinds
 @pytest.mark.parametrize(
-    "sizes, window, strides, padding, dilation, first, tuning, launches",
-    [
-        ((9, 11), (7, 6), (1, 1), ((3, 3), (4, 1)), (1, 1), False, IN_STAGES, 1),
-        ((9, 14), (13, 12), (1, 1), ((3, 7), (9, 1)), (1, 1), False, IN_STAGES, 2),
-        ((10, 8), (7, 9), (1, 1), ((4, 4), (4, 4)), (2, 1), True, IN_STAGES, 2),
-        ((5, 6, 7), (4, 4, 5), (1, 1, 1), ((2, 1), (1, 2), (2, 2)), (1, 1, 1), False, IN_STAGES, 3),
-        ((150,), (60,), (1,), ((45, 20),), (2,), False, IN_STAGES, 2),
-        ((24, 5), (19, 5), (1, 1), ((17, 3), (2, 2)), (1, 1), False, IN_STAGES | IN_PARTS, 3),
-        ((14, 30), (12, 25), (9, 20), ((7, 0), (18, 0)), (1, 1), False, IN_PARTS, 2),
-        ((20, 19), (20, 19), (1, 1), ((0, 0), (0, 0)), (1, 1), True, IN_PARTS, 2),
-    ],
-    ids=["shared", "by axis", "planes", "3d", "factors", "stage in parts", "parts", "global"],
+    "name, kind", [(name, kind) for i, name in enumerate(LARGE) for kind in some(KINDS, 2, i)]
 )
-def test_large_windows(
-    implementation, kind, sizes, window, strides, padding, dilation, first, tuning, launches
-):
-    x = tied(kind, 1, *sizes, 4 if first else 3)
-    x = np.moveaxis(x, -1, 1) if first else x
-    pool, oracle = pool_and_oracle(kind, sizes, window, strides, padding, dilation, first)
+def test_large_windows(implementation, name, kind):
+    case = LARGE[name]
+    x, pool = tied(kind, 1, *case.sizes, 3), pool_of(kind, case)
     if implementation:
-        assert len(launched(pool, x, tuning)) == launches
-    assert_right(pool, oracle, x, implementation=implementation, tuning=tuning)
+        assert len(launched(pool, x, case.tuning)) == case.launches
+    assert_right(pool, oracle_of(kind, case), x, implementation=implementation, tuning=case.tuning)
+
+
+def test_a_nan_wins_a_long_window_on_a_cpu():
+    x = np.zeros((2, 30_000, 8), np.float32)
+    x[1, 20_077, 3] = np.nan
+    y, indices = jgo.adaptive_max_pool(x, (1,), return_indices=True, implementation="xla")
+    np.testing.assert_array_equal(y, x.max(1, keepdims=True))
+    np.testing.assert_array_equal(indices, x.argmax(1, keepdims=True))
+
+
+@over_kinds
+def test_long_windows_are_not_written_out_on_a_cpu(kind):
+    pool = partial(getattr(jgo, f"{kind}_pool"), window_shape=(1000,))
+    x = jax.ShapeDtypeStruct((2**20, 4), np.float32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = jax.jit(with_gradients(pool)).lower(x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 12 * x.size * 4
+
+
+def test_a_window_too_large_to_number():
+    x = jax.ShapeDtypeStruct((1, 2**17, 2**16, 1), jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"adaptive_max_pool: .* enable x64"):
+        jax.eval_shape(partial(jgo.adaptive_max_pool, output_shape=(1, 1)), x)
 
 
 @on_both_backends
@@ -118,6 +162,11 @@ def test_unpooling(implementation, tuning, sizes, window, stride, channels, firs
 
     options = dict(implementation=implementation, tuning=tuning)
     out, dy = map(np.array, jax.tree.leaves(assert_right(unpool, oracle, y, indices, **options)))
+    # With every index in its own box, a CPU takes another way.
+    if stride == window:
+        assert_right(
+            unpool, oracle, y[::2].repeat((2, 1), 0), indices[::2].repeat((2, 1), 0), **options
+        )
     # A bad index spoils its own plane, also in the tiles that hold no stray.
     indices[2, -1, -1, 1], out[2, ..., 1], dy[2, ..., 1] = size, np.nan, 0
     assert_close(jax.tree.leaves(run(unpool, y, indices, **options)), [out, dy])
