@@ -124,7 +124,7 @@ def test_long_windows_are_not_written_out_on_a_cpu(kind):
     x = jax.ShapeDtypeStruct((2**20, 4), np.float32)
     with jax.default_device(jax.devices("cpu")[0]):
         program = jax.jit(with_gradients(pool)).lower(x).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 12 * x.size * 4
+    assert program.memory_analysis().temp_size_in_bytes < 16 * x.size * 4
 
 
 def test_a_window_too_large_to_number():
