@@ -90,8 +90,9 @@ class Stock:
 
     def attend(self, of_receivers: jax.Array, of_senders: jax.Array, x: jax.Array) -> jax.Array:
         scores = self.gather(of_receivers, "receivers") + self.gather(of_senders)
-        weights = self.scatters.softmax(jax.nn.leaky_relu(scores, 0.2), self.ends["receivers"])
-        return self.sum(x, weights)
+        # JAX's own gradient of the softmax compiles to a scatter that is 200 times as slow.
+        softmax = segments._softmax_by_hand(self.scatters)
+        return self.sum(x, softmax(jax.nn.leaky_relu(scores, 0.2), self.ends["receivers"]))
 
 
 class FlatStock(Stock):

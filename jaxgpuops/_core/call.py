@@ -140,6 +140,18 @@ class Call:
         with _traced_for(Target(), self.tuning):
             return self.under_its_vmaps(functools.partial(self._in_jnp, Share()))(*arrays)
 
+    def in_ops(self, *arrays: jax.Array) -> list[jax.Array]:
+        """Traces this backward pass as the op's `backward_in_ops`, on whole arrays."""
+        assert self.op.backward_in_ops is not None
+        function = functools.partial(self.op.backward_in_ops, implementation=self.implementation)
+
+        def one_example(*operands: jax.Array) -> list[jax.Array]:
+            found = self._invoke(function, Share(), operands)
+            return [found[key] for key in self.wanted]
+
+        with _traced_for(Target(), self.tuning):
+            return self.under_its_vmaps(one_example)(*arrays)
+
     def run(self, target: Target, share: Share, *arrays: jax.Array) -> list[jax.Array]:
         """Traces this pass on one device's share of the arrays."""
         one = functools.partial(self.but(mapped=())._on_backend, target.backend, share)

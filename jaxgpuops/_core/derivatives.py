@@ -4,12 +4,13 @@ The op's `custom_vjp` says what its derivative is, and forward mode is the trans
 transposed backward pass is the primitive `_tangent`. Reverse mode transposes it back, and so ends
 at the backward kernel. Forward mode spells it out: by the forward pass if the op is linear, and
 else by the reference. The derivatives of a backward pass likewise stay on the kernels where the op
-is linear, and are otherwise the reference's, sealed.
+is linear, and are otherwise the reference's, sealed. An op's `backward_in_ops` takes the place of
+the reference in both.
 """
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -139,6 +140,19 @@ def _with_cotangents(call: Call, operands: Operands, cotangents: Operands) -> Ar
     return primitive.bind(call.but(operands=tuple(operands)), *operands.values())
 
 
+def _by_other_ops(call: Call, operands: Operands, tangents: Operands) -> Arrays:
+    """The tangents of the gradients."""
+    if not call.wanted or not tangents:
+        return {}
+    primals, moving = list(operands.values()), [slot in tangents for slot in operands]
+    along = [
+        meshes.placed_like(tangents[s], jax.typeof(operands[s])) for s in keep(operands, moving)
+    ]
+    found = jax.jvp(of_masked(call.in_ops, primals, moving), keep(primals, moving), along)[1]
+    types = primitive.output_types(*map(jax.typeof, primals), call=call)
+    return dict(zip(call.wanted, map(meshes.placed_like, found, types)))
+
+
 def _backward_jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Arrays, Arrays]:
     along = {slot: tangent for slot, tangent in tangents.items() if slot.role == "cotangent"}
     rest = {slot: tangent for slot, tangent in tangents.items() if slot not in along}
@@ -148,6 +162,8 @@ def _backward_jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[A
             others = tuple(key for key in call.wanted if argument_of(key) not in group)
             changed = _with_group(call, operands, group, rest)
             parts.append(primitive.bind(call.but(wanted=others), *changed.values()))
+    elif call.op.backward_in_ops:
+        parts.append(_by_other_ops(call, operands, rest))
     else:
         parts.append(_by_the_reference(call, operands, rest))
     return primitive.bind(call, *operands.values()), _total(parts)
@@ -238,18 +254,26 @@ class _Transposed:
             found = _linear_results(call, operands, dict(zip(call.wanted, tangents)))
             return [meshes.placed_like(found[slot.key], type_) for slot, type_ in types.items()]
 
-        def pushed(*arrays: jax.Array) -> list[jax.Array]:
+        def pushed(backward: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
             known = dict(zip(operands, arrays))
 
             def gradients(*cotangents: jax.Array) -> list[jax.Array]:
                 every = known | dict(zip(types, cotangents))
-                return call.reference(*[every[slot] for slot in call.operands])
+                return backward(*[every[slot] for slot in call.operands])
 
+            if call.op.backward_in_ops:  # not sealed, so the arrays keep their shardings
+                zeros = map(ad.zeros_like_aval, types.values())
+            else:
+                zeros = (jnp.zeros(type_.shape, type_.dtype) for type_ in types.values())
             # Not at 0, where a backward pass may cancel a slope that is not finite.
-            ones = [jnp.ones(type_.shape, type_.dtype) for type_ in types.values()]
-            return list(jax.vjp(gradients, *ones)[1](list(arrays[len(operands) :])))
+            found, pullback = jax.vjp(gradients, *[zero + 1 for zero in zeros])
+            along = map(meshes.placed_like, arrays[len(operands) :], map(jax.typeof, found))
+            return list(pullback(list(along)))
 
-        code = sealed.Code(repr(self), pushed, tuple(types.values()), call.implementation)
+        if call.op.backward_in_ops:
+            return pushed(call.in_ops, *operands.values(), *tangents)
+        in_jnp = functools.partial(pushed, call.reference)
+        code = sealed.Code(repr(self), in_jnp, tuple(types.values()), call.implementation)
         return sealed.bind(code, *operands.values(), *tangents)
 
 

@@ -38,6 +38,7 @@ class Op:
     saves: Saved | Callable[..., Saved] | None
     linear_in: tuple[tuple[str, ...], ...]
     vmap: Callable[..., Any] | None
+    backward_in_ops: Callable[..., Any] | None
 
     @property
     def name(self) -> str:
@@ -73,6 +74,7 @@ def define_op(
     results: Sequence[str] = (),
     linear_in: Sequence[str] = (),
     vmap: Callable[..., Any] | None = None,
+    backward_in_ops: Callable[..., Any] | None = None,
 ) -> Op:
     """Makes an op that works under every JAX transform and sharding, and lists it in the table.
 
@@ -108,14 +110,17 @@ def define_op(
       vmap: `vmap(mapped, **arrays, **options, implementation)` spells the op for many examples at
         once, or returns None. `mapped` names the arguments that have the examples as a first
         axis. It is for mapped axes that cannot join the `...` axes.
+      backward_in_ops: Like `backward`, on whole arrays and in jnp and other ops, to which it
+        passes on the `implementation` that it gets. Forward mode and higher derivatives then come
+        from it, and so run on those ops' kernels, where otherwise they are the reference's.
     """
     entries = {table.REFERENCE: table.Entry(reference, reference_backward)}
     if forward is not None:
         entries[table.TRITON] = table.Entry(forward, backward)
     groups = tuple(tuple(part.strip() for part in str(group).split(",")) for group in linear_in)
-    op = Op(table.Backends(name, entries), axes, tuple(results), saves, groups, vmap)
-    table.enter(op.backends)
-    return op
+    backends = table.Backends(name, entries)
+    table.enter(backends)
+    return Op(backends, axes, tuple(results), saves, groups, vmap, backward_in_ops)
 
 
 def define_op_over(

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..common import program
+from ..segments import tiles
 from ..segments.readers import Inputs, Picked, Place, pick, started, weighted
 from ..segments.reductions import State
 
@@ -55,9 +55,7 @@ def _load_nibbles(
     inputs: Inputs, picked: Picked, place: Place, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     row = inputs.data + picked.row.to(tl.int64) * (S.width // 2 + 4)
-    pair = (
-        program(False) % S.column_blocks * (S.columns // 2) + tl.arange(0, S.columns // 2)[None, :]
-    )
+    pair = tiles.block(S) * (S.columns // 2) + tl.arange(0, S.columns // 2)[None, :]
     pairs = tl.load(row + pair, mask=picked.is_there & (pair < S.width // 2), other=0)
     codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (S.lanes, S.columns))
     both = _word(row + S.width // 2, picked.is_there, S.width % 8 == 0)

@@ -31,6 +31,12 @@ def by_deviation(
 
 
 @triton.jit
+def by_the_weight(cotangent: tl.tensor, weight: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The gradient of `weight * x` by the weight. What a zero has cancelled counts as 0."""
+    return tl.where((cotangent == 0) | ((weight == 0) & ~is_finite(x)), 0, cotangent * x)
+
+
+@triton.jit
 def load_or_zero(array: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if array is None:
         return 0.0
@@ -77,7 +83,7 @@ def segment_dots(
         else:
             peak, shift = load_or_zero(peaks, shared, mask), load_or_zero(shifts, shared, mask)
             value = SLOPE(value, times(weight, own), peak, shift)
-            terms += tl.where((value == 0) | ((weight == 0) & ~is_finite(own)), 0, value * own)
+            terms += by_the_weight(value, weight, own)
     total = tl.sum(terms, 2, keep_dims=True)
     if S.spoils:
         total = tl.where(row < -1, float("nan"), total)

@@ -1,6 +1,7 @@
 """The ways in which the walk reads a row: `(inputs, place, empty, START, S) -> State`.
 
-A row with a dropped id may hold anything, since it reaches no output. `S` is a `plans.WalkPlan`.
+A row with a dropped id may hold anything, since it reaches no output. `S` is a
+`walk_plans.WalkPlan`.
 """
 
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import program, times, widen
-from . import dots
+from ..common import store, times, widen
+from . import dots, tiles
 from .reductions import State
 from .spreads import product
 
@@ -24,10 +25,12 @@ class Inputs(NamedTuple):
     per_value: tl.tensor  # an array with a row for each of `data`, or None
     shifts: tl.tensor  # another such array
     entries: tl.tensor  # for each position, its row of weights that have heads; or None
+    factor: tl.tensor  # one number, or None
+    notes: tl.tensor  # an output with a row for each entry, or None
 
 
 class Place(NamedTuple):
-    position: tl.tensor  # [lanes, 1], in the sorted order
+    position: tl.tensor  # [lanes, 1], or a scalar for one lane; in the sorted order
     segment: tl.tensor  # [lanes, 1]
     column: tl.tensor  # [1, columns]
 
@@ -50,7 +53,17 @@ def pick(picks: tl.tensor, place: Place, S: tl.constexpr) -> Picked:
     if picks is not None:
         row = tl.load(picks + place.position, mask=is_there, other=-1).to(place.position.dtype)
         is_there = row >= 0
-    return Picked(row, is_there, is_there & (place.column < S.width), row * S.width + place.column)
+    mask = tiles.holding(is_there, place.column, S)
+    return Picked(row, is_there, mask, row * S.width + place.column)
+
+
+@triton.jit
+def entry_at(inputs: Inputs, position: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A position's row in the arrays that have not been sorted."""
+    entry = position
+    if inputs.entries is not None:
+        entry = tl.load(inputs.entries + position, mask=position < S.rows, other=0).to(entry.dtype)
+    return entry
 
 
 @triton.jit
@@ -62,17 +75,17 @@ def _load(
 
 @triton.jit
 def _weight(inputs: Inputs, picked: Picked, place: Place, S: tl.constexpr) -> tl.tensor:
-    """[lanes, 1]; or with a weight for each head, [lanes, columns]."""
+    """[lanes, 1]; or if the block has columns of several heads, [lanes, columns]."""
     if S.heads == 1:
         return tl.load(inputs.weights + place.position, mask=place.position < S.rows, other=0)
+    elif S.heads == S.groups:
+        own = inputs.weights + entry_at(inputs, place.position, S) * S.heads + tiles.group(S)
+        return tl.load(own, mask=tiles.in_groups(place.position < S.rows, S), other=0)
     else:
-        entry = place.position
-        if inputs.entries is not None:
-            entry = tl.load(inputs.entries + entry, mask=entry < S.rows, other=0).to(entry.dtype)
+        entry = entry_at(inputs, place.position, S)
         # One load serves a run of columns that a thread holds.
-        corner = program(False) % S.column_blocks * S.columns
-        column = corner + tl.arange(0, S.columns // S.run)[None, :] * S.run
-        mask = (place.position < S.rows) & (column < S.width)
+        column = tiles.corner(S) + tl.arange(0, S.columns // S.run)[None, :] * S.run
+        mask = tiles.holding(place.position < S.rows, column, S)
         head = column // (S.width // S.heads)
         weight = tl.load(inputs.weights + entry * S.heads + head, mask=mask, other=0)
         runs = tl.broadcast_to(weight[:, :, None], (S.lanes, S.columns // S.run, S.run))
@@ -162,6 +175,27 @@ def deviating_rows(
 
 
 @triton.jit
+def rows_and_dots(
+    inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
+) -> State:
+    """Weighted cotangents. The companion is the terms of their weights' gradient, as in `dots`."""
+    picked = pick(inputs.picks, place, S)
+    own, mask = _of_segment(inputs, picked, place, S)
+    source = _load(inputs, picked, place, mask, S).to(empty.value.dtype)
+    weight = _weight(inputs, picked, place, S).to(empty.value.dtype)
+    terms = dots.by_the_weight(source, weight, widen(own))
+    return State(product(source, weight), terms, empty.count)
+
+
+@triton.jit
+def note_dots(inputs: Inputs, state: State, position: tl.tensor, S: tl.constexpr) -> None:
+    """Stores the sum of a row's companions in this block of columns."""
+    of_group = tiles.tall(entry_at(inputs, position, S), S) * S.groups + tiles.group(S)
+    sums, mask = tl.sum(state.companion, 1, keep_dims=True), tiles.in_groups(position < S.rows, S)
+    store(inputs.notes + of_group * S.parts + tiles.part(S), sums, mask)
+
+
+@triton.jit
 def deviations(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
@@ -189,8 +223,13 @@ def pieces(earlier: State, place: Place, empty: State, S: tl.constexpr) -> State
     picked = pick(None, place, S)
     value = tl.load(earlier.value + picked.offsets, mask=picked.mask, other=S.identity)
     companion, count = empty.companion, empty.count
+    of_group = tiles.tall(place.position, S) * S.groups + tiles.group(S)
+    is_there = tiles.in_groups(picked.is_there, S)
     if earlier.companion is not None:
-        companion = tl.load(earlier.companion + picked.offsets, mask=picked.mask, other=0)
+        if S.weighs:
+            companion = tl.load(earlier.companion + of_group, mask=is_there, other=0)
+        else:
+            companion = tl.load(earlier.companion + picked.offsets, mask=picked.mask, other=0)
     if earlier.count is not None:
-        count = tl.load(earlier.count + place.position, mask=picked.is_there, other=0)
+        count = tl.load(earlier.count + of_group, mask=is_there, other=0)
     return State(value.to(empty.value.dtype), companion, count)

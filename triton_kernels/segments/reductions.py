@@ -1,4 +1,4 @@
-"""What a reduction of the walk is, and the built-in ones. `S` is a `plans.WalkPlan`."""
+"""What a reduction of the walk is, and the built-in ones."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class State(NamedTuple):
 
     value: tl.tensor  # [lanes, columns]: the sum, or the extreme
     companion: tl.tensor  # [lanes, columns]: what the reduction keeps beside it
-    count: tl.tensor  # [lanes, 1]: the number of rows
+    count: tl.tensor  # [lanes, 1]: the number of rows; if `S.weighs`, their total weight
 
 
 @triton.jit

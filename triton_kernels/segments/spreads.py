@@ -39,11 +39,16 @@ def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tile(ids: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Rows, columns, each row's id, and which cells exist."""
-    row = program(S.huge) // S.column_blocks * S.lanes + tl.arange(0, S.lanes)[:, None]
-    column = program(S.huge) % S.column_blocks * S.columns + tl.arange(0, S.columns)[None, :]
+    """The cells, and which exist. A tile is consecutive blocks of `S.columns`, which divide a row."""
+    block = program(S.huge) * S.lanes + tl.arange(0, S.lanes)[:, None]
+    row, within = block // (S.width // S.columns), tl.arange(0, S.columns)[None, :]
+    column = block % (S.width // S.columns) * S.columns + within
+    own = block * S.columns + within
     segment = tl.load(ids + row, mask=row < S.rows, other=-1).to(row.dtype)
-    return row, column, segment, (row < S.rows) & (column < S.width)
+    exists = own < S.rows * S.width
+    return Cells(
+        row, segment, own, segment * S.width + column, exists & (segment >= 0), column
+    ), exists
 
 
 @triton.jit
@@ -143,14 +148,12 @@ def segment_spread(
     FORMULA: tl.constexpr,
 ) -> None:
     """Hands each row its segment's values."""
-    row, column, segment, exists = _tile(ids, S)
-    own, shared = row * S.width + column, segment * S.width + column
-    mask = exists & (segment >= 0)
+    cells, exists = _tile(ids, S)
     operands = Operands(source, divisors, peaks, shifts, x, weights)
-    value = tl.where(mask, FORMULA(operands, Cells(row, segment, own, shared, mask, column), S), 0)
+    value = tl.where(cells.mask, FORMULA(operands, cells, S), 0)
     if S.spoiled is not None:
-        value = tl.where(segment < -1, tl.full((1, 1), S.spoiled, value.dtype), value)
-    store(out + own, value, exists)
+        value = tl.where(cells.segment < -1, tl.full((1, 1), S.spoiled, value.dtype), value)
+    store(out + cells.own, value, exists)
 
 
 @triton.jit
@@ -163,14 +166,12 @@ def add_rows(
     S: tl.constexpr,
 ) -> None:
     """`table[ids] += scales * values`, for ids within the table. Rows with one id race."""
-    row, column, target, exists = _tile(ids, S)
-    mask = exists & (target >= 0)
-    step = _get(values, row * S.width + column, mask) * _get(scales, row, target >= 0)
-    offsets = target * S.width + column
-    after = _get(table, offsets, mask) + step
+    cells, _ = _tile(ids, S)
+    step = _of_row(values, cells) * _get(scales, cells.row, cells.segment >= 0)
+    after = _of_segment(table, cells) + step
     if seed is not None:
-        after = rounded(after, load_seed(seed), target, column, table.dtype.element_ty)
-    store(table + offsets, after, mask)
+        after = rounded(after, load_seed(seed), cells.segment, cells.column, table.dtype.element_ty)
+    store(table + cells.shared, after, cells.mask)
 
 
 @triton.jit

@@ -1,29 +1,21 @@
 """Segment reductions over rows whose ids are sorted, without atomics.
 
 Every lane walks `S.walk` consecutive rows, whatever segments they belong to, so skew does not
-unbalance the work. A segment that lies within one lane is stored directly. One that crosses a
-lane's edge leaves a piece, at most one at each end. The pieces are again rows with sorted ids,
-far fewer of them, and the same kernel reduces those until a single lane is left.
+unbalance the work. A segment that lies within one lane is stored directly. The lanes of a program
+then join their parts of the others. A segment that crosses a program's edge leaves a piece, at
+most one at each end. The pieces are again rows with sorted ids, far fewer of them, and the same
+kernel reduces those until one program is left.
 
-`S` is a `jaxgpuops._engines.segments.plans.WalkPlan`.
+`S` is a `jaxgpuops._engines.segments.walk_plans.WalkPlan`.
 """
 
 import triton
 import triton.language as tl
 
-from ..common import program, store
-from . import readers
+from . import readers, states, tiles
 from .readers import Inputs, Place, is_segment
 from .reductions import State
-
-
-@triton.jit
-def _where(condition: tl.tensor, left: State, right: State) -> State:
-    return State(
-        tl.where(condition, left.value, right.value),
-        tl.where(condition, left.companion, right.companion),
-        tl.where(condition, left.count, right.count),
-    )
+from .states import store_state
 
 
 @triton.jit
@@ -32,36 +24,18 @@ def _id_at(ids: tl.tensor, position: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_rows(
-    rows: tl.tensor, value: tl.tensor, column: tl.tensor, mask: tl.tensor, S: tl.constexpr
-) -> None:
-    """Stores `[lanes, columns]` values, given a pointer to each lane's row and a mask of lanes."""
-    if S.holds_eight and rows.dtype.element_ty.primitive_bitwidth == 32:
-        # Eight such values fill two vectors. Stored whole, they would first be swapped between
-        # threads through shared memory.
-        quads = tl.reshape(value, (S.lanes, S.columns // 8, 2, 4))
-        halves = tl.split(tl.permute(quads, (0, 1, 3, 2)))
-        corner = program(False) % S.column_blocks * S.columns
-        starts = corner + tl.arange(0, S.columns // 8)[None, :, None] * 8
-        for half in tl.static_range(2):
-            quad = starts + 4 * half + tl.arange(0, 4)[None, None, :]
-            store(rows[:, :, None] + quad, halves[half], mask[:, :, None] & (quad < S.width))
-    else:
-        store(rows + column, value, mask & (column < S.width))
+def _continued(ids: tl.tensor, position: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The segment at a position if the position before has it too, and else -1."""
+    segment = _id_at(ids, position, S)
+    return tl.where((_id_at(ids, position - 1, S) == segment) & is_segment(segment, S), segment, -1)
 
 
 @triton.jit
-def store_state(
-    arrays: State, state: State, row: tl.tensor, column: tl.tensor, mask: tl.tensor, S: tl.constexpr
-) -> None:
-    if arrays.value is not None:
-        store_rows(arrays.value + row * S.width, state.value, column, mask, S)
-    if arrays.companion is not None:
-        store_rows(arrays.companion + row * S.width, state.companion, column, mask, S)
-    if arrays.count is not None:
-        tl.store(
-            arrays.count + row, state.count, mask=mask & (program(False) % S.column_blocks == 0)
-        )
+def _any(flags: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.lanes == 1:
+        return flags
+    else:
+        return tl.max(flags.to(tl.int32)) > 0
 
 
 @triton.jit
@@ -79,28 +53,21 @@ def walk(
     FINISH: tl.constexpr,
     STORE: tl.constexpr,
     FETCH: tl.constexpr = None,
+    NOTE: tl.constexpr = None,
 ) -> None:
     """One level. The first reads `inputs` with `READ`, and the others the `earlier` pieces.
 
     Over all the levels, `STORE` gets each segment that has rows once. It takes what `store_state`
     takes, with `outputs` first. A store that must load what it changes leaves that to
     `FETCH(outputs, row, column, mask, S)`, and then gets `(outputs, what was fetched)` first.
+    `NOTE(inputs, state, position, S)` gets each row as it was read, and may store something of it.
     """
-    column_block = program(S.huge) % S.column_blocks
-    lane = program(S.huge) // S.column_blocks * S.lanes + tl.arange(0, S.lanes)[:, None]
-    column = column_block * S.columns + tl.arange(0, S.columns)[None, :]
-    first = lane * S.walk
-
-    empty = State(
-        tl.full((S.lanes, S.columns), S.identity, S.dtype),
-        tl.full((S.lanes, S.columns), S.empty_companion, S.companion_dtype),
-        tl.full((S.lanes, 1), 0, tl.int32),
-    )
-    state = empty
+    band, lane = tiles.band(S), tiles.lanes(S)
+    column, first = tiles.columns(S), (band * S.lanes + lane) * S.walk
+    empty = states.of_no_rows(S)
+    head, piece = _continued(ids, first, S), tiles.tall(2 * band, S)
+    state, of_head = empty, empty
     segment = _id_at(ids, first, S)
-    # The segment that an earlier lane began, if any.
-    head = tl.where((_id_at(ids, first - 1, S) == segment) & is_segment(segment, S), segment, -1)
-    last = segment
 
     for step in range(S.walk // S.unroll):
         # Loads cannot pass stores, so a batch of them goes first.
@@ -114,29 +81,44 @@ def walk(
             else:
                 items = items + (readers.pieces(earlier, place, empty, S),)
             if FETCH is not None:
-                own = segments[i]
+                own, row = segments[i], tiles.tall(segments[i].to(first.dtype), S)
                 is_finished = (own != segments[i + 1]) & is_segment(own, S) & (own != head)
-                fetched = fetched + (FETCH(outputs, own.to(lane.dtype), column, is_finished, S),)
+                fetched = fetched + (FETCH(outputs, row, column, is_finished, S),)
         for i in tl.static_range(tl.constexpr(S.unroll)):
             last, segment = segments[i], segments[i + 1]
+            if NOTE is not None and earlier.value is None:
+                NOTE(inputs, items[i], first + step * S.unroll + i, S)
             state = COMBINE(state, items[i])
-            ends = (last != segment) & is_segment(last, S)
-            row = last.to(lane.dtype)
-            if FETCH is None:
-                STORE(outputs, FINISH(state), row, column, ends & (last != head), S)
-            else:
-                STORE((outputs, fetched[i]), FINISH(state), row, column, ends & (last != head), S)
-            store_state(pieces, state, 2 * lane, column, ends & (last == head), S)
-            state = _where(last != segment, empty, state)
+            changes = last != segment
+            if not S.branches or _any(changes, S):
+                ends, row = changes & is_segment(last, S), tiles.tall(last.to(first.dtype), S)
+                targets = outputs if FETCH is None else (outputs, fetched[i])
+                STORE(targets, FINISH(state), row, column, ends & (last != head), S)
+                if S.lanes == 1:  # a store costs less than the registers
+                    store_state(pieces, state, piece, column, ends & (last == head), S)
+                else:
+                    of_head = states.where(changes & (last == head), state, of_head)
+                state = states.where(changes, empty, state)
 
+    tail = _continued(ids, first + S.walk, S)
+    first_head = _continued(ids, band * S.lanes * S.walk, S)
+    if S.lanes > 1:
+        state = states.accumulated(state, tail, COMBINE, S.lanes)
+        before = states.of_lanes(state, tl.maximum(lane - 1, 0))
+        whole = states.where(lane > 0, COMBINE(before, of_head), of_head)
+        has_ended, row = (head >= 0) & (head != tail), head.to(first.dtype)
+        is_whole = has_ended & (head != first_head)
+        into = outputs if FETCH is None else (outputs, FETCH(outputs, row, column, is_whole, S))
+        STORE(into, FINISH(whole), row, column, is_whole, S)
+        store_state(pieces, whole, piece, column, has_ended & (head == first_head), S)
     if piece_ids is not None:
-        tail = tl.where((last == segment) & is_segment(last, S), last, -1)
-        store_state(pieces, state, 2 * lane + 1, column, tail >= 0, S)
-        # A lane inside one segment puts all in its tail. An empty head keeps the run whole.
-        store_state(pieces, empty, 2 * lane, column, (tail >= 0) & (tail == head), S)
-        records = (first < S.rows) & (column_block == 0)
-        tl.store(piece_ids + 2 * lane, head, mask=records)
-        tl.store(piece_ids + 2 * lane + 1, tail, mask=records)
+        goes_on = (lane == S.lanes - 1) & (tail >= 0)
+        store_state(pieces, state, piece + 1, column, goes_on, S)
+        # A program inside one segment puts all in its tail. An empty head keeps the run whole.
+        store_state(pieces, empty, piece, column, goes_on & (tail == first_head), S)
+        edge = band + tl.arange(0, 2)
+        continued = _continued(ids, edge * S.lanes * S.walk, S)
+        tl.store(piece_ids + band + edge, continued, mask=tiles.block(S) == 0)
 
 
 @triton.jit
@@ -152,9 +134,11 @@ def segment_reduce(
     per_value: tl.tensor,
     shifts: tl.tensor,
     entries: tl.tensor,
+    factor: tl.tensor,
     out_value: tl.tensor,
     out_companion: tl.tensor,
     out_count: tl.tensor,
+    notes: tl.tensor,
     piece_ids: tl.tensor,
     piece_value: tl.tensor,
     piece_companion: tl.tensor,
@@ -165,12 +149,13 @@ def segment_reduce(
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
     STORE: tl.constexpr,
+    NOTE: tl.constexpr,
 ) -> None:
     """A reader or a store that needs other arrays gets a kernel like this one of its own."""
     walk(
         ids,
         State(earlier_value, earlier_companion, earlier_count),
-        Inputs(values, picks, weights, per_segment, per_value, shifts, entries),
+        Inputs(values, picks, weights, per_segment, per_value, shifts, entries, factor, notes),
         State(out_value, out_companion, out_count),
         piece_ids,
         State(piece_value, piece_companion, piece_count),
@@ -180,4 +165,5 @@ def segment_reduce(
         COMBINE,
         FINISH,
         STORE,
+        NOTE=NOTE,
     )

@@ -1,6 +1,6 @@
 """The update of a table: a walk over its sorted uses, which applies the optimiser where a run ends.
 
-No row's gradient is ever written. `S` is a `jaxgpuops._engines.segments.plans.WalkPlan`.
+No row's gradient is ever written. `S` is a `jaxgpuops._engines.segments.walk_plans.WalkPlan`.
 """
 
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import program, store, widen
-from ..segments import rounding
+from ..common import store, widen
+from ..segments import rounding, tiles
 from ..segments.readers import Inputs
 from ..segments.reductions import State
 from ..segments.walk import walk
@@ -117,7 +117,7 @@ def update_rows(
     STORE: tl.constexpr,
 ) -> None:
     """`ids` are the used rows, `values` the bags' gradients, and `picks` each use's bag."""
-    lane = program(S.huge) // S.column_blocks * S.lanes
+    lane = tiles.band(S) * S.lanes
     has_work = True
     if earlier_value is None:
         # Every device walks all the uses, so that its sums do not depend on the mesh. Those of
@@ -128,7 +128,7 @@ def update_rows(
         walk(
             ids,
             State(earlier_value, None, None),
-            Inputs(values, picks, weights, None, None, None, None),
+            Inputs(values, picks, weights, None, None, None, None, None, None),
             Buffer(rows, means, squares, row_squares, _load_rates(rates), rounding.load_seed(seed)),
             piece_ids,
             State(piece_value, None, None),
@@ -141,5 +141,4 @@ def update_rows(
             fetch,
         )
     elif piece_ids is not None:
-        piece = 2 * lane + tl.arange(0, 2 * S.lanes)
-        tl.store(piece_ids + piece, -1, mask=piece // 2 * S.walk < S.rows)
+        tl.store(piece_ids + 2 * tiles.band(S) + tl.arange(0, 2), -1)

@@ -10,16 +10,30 @@ from jaxgpuops._engines.segments import reference
 from jaxgpuops._engines.segments.jobs import Backend
 from jaxgpuops.extend import LazyModule, declare_settings
 
-declare_settings("walk", "warps", "tile", "length", "unroll")
-declare_settings("pieces", "length", "unroll")
+declare_settings("walk", "warps", "tile", "length", "unroll", "depth", "slab", "branches")
+declare_settings("pieces", "warps", "length", "unroll")
+declare_settings("blanks", "tile", "search_from")
+declare_settings("sift", "work")
 declare_settings("spread", "warps", "tile")
 declare_settings("dots", "warps", "tile")
 declare_settings("segment_ids", "tile")
+declare_settings("order", "tile")
 
 PLANS = LazyModule("jaxgpuops._engines.segments.plans")
+_WALKS = LazyModule("jaxgpuops._engines.segments.walk_plans")
 JNP = Backend(
-    reference.reduce, reference.spread, reference.dots, reference.add_rows, for_several_uses=widen
+    reduce=reference.reduce,
+    spread=reference.spread,
+    dots=reference.dots,
+    reduce_and_dots=reference.reduce_and_dots,
+    add_rows=reference.add_rows,
+    for_several_uses=widen,
 )
 KERNELS = Backend(
-    PLANS.reduce, PLANS.spread, PLANS.dots, PLANS.add_rows, for_several_uses=lambda array: array
+    reduce=_WALKS.reduce,
+    spread=PLANS.spread,
+    dots=PLANS.dots,
+    reduce_and_dots=_WALKS.reduce_and_dots,
+    add_rows=PLANS.add_rows,
+    for_several_uses=lambda array: array,
 )

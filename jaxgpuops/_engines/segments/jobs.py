@@ -57,7 +57,7 @@ class State(NamedTuple):
 
     value: Any  # the sum, or the extreme
     companion: Any  # what the reduction keeps beside it
-    count: Any  # [segments, 1]: the number of rows
+    count: Any = None  # [segments, 1]: the number of rows
 
 
 class Rows(NamedTuple):
@@ -84,13 +84,16 @@ class Finish(NamedTuple):
 
 class Reduction(NamedTuple):
     identity: Callable[[Any], Any]  # from the values' dtype to the value of no rows
-    reference: Callable[[Rows, int], tuple[jax.Array, Any]]  # to the value and its companion
-    merge: Callable[["Reduce", State, Over], tuple[jax.Array, Any]]  # the same, of all devices
+    reference: Callable[[Rows, int], tuple[Any, ...]]  # to the value and its companion
+    merge: Callable[["Reduce", State, Over], tuple[Any, ...]]  # the same, of all devices
     device_code: Lazy
     gradient: Formula | None  # spreads a cotangent, given the state as peaks and divisors
     finish: Finish | None = None  # with one, a segment without rows is 0
     needs_companion: bool = False  # whether the result is made from it
     has_positions: bool = False  # whether the companion is an int32 row number, or -1
+    # Whether rows count by a weight for each of the job's groups. The companion, which is -inf for
+    # no rows, and the count are then floats [segments, groups]; `reference` and `merge` give both.
+    weighs: bool = False
 
 
 class Reader(NamedTuple):
@@ -128,6 +131,7 @@ class Reduce:
     # The width and dtype of a row as it is read, if they are not those of `values`.
     decoded: jax.ShapeDtypeStruct | None = None
     loads_like: Any = None  # the dtype whose vector a thread holds, if not that of such a row
+    groups: int = 1  # of columns, such as heads, that the reader treats apart
     is_covered: bool = False  # whether every segment is among `ids`
     is_short: bool = False  # whether it is a sum of picked rows, few enough to add one by one
     skips: bool = False  # whether a pick can be DROPPED or SPOILED
@@ -196,6 +200,8 @@ class Backend(NamedTuple):
     reduce: Callable[[Reduce], State]
     spread: Callable[[Spread], jax.Array]
     dots: Callable[[Dots], jax.Array]
+    # Both gradients of a weighted sum of picked rows, which need the same cotangents.
+    reduce_and_dots: Callable[[Reduce, Dots], tuple[jax.Array, jax.Array]]
     add_rows: Callable[..., jax.Array]
     # For an array that several jobs read. In jnp it is widened once, so that the terms of its
     # derivative are added up before they are rounded.

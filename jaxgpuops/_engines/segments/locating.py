@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.segments import PLANS
 from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Over, Sorting
+from jaxgpuops._engines.segments.orders import IN_ORDER, kept
 from jaxgpuops._engines.segments.sorting import SORT
 from jaxgpuops.extend import define_op
 
@@ -60,7 +61,7 @@ class Location:
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["ids", "bad", "sorted_ids", "permutation"],
-    meta_fields=["count", "order"],
+    meta_fields=["count", "is_sorted"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segments:
@@ -82,7 +83,7 @@ class Segments:
     ids: jax.Array  # the arrays may have leading axes of examples
     bad: jax.Array | None  # for each segment, whether its bounds are wrong
     count: int
-    order: Literal["sorted", "promised", "unsorted"]  # a caller's promise is yet to be checked
+    is_sorted: bool
     sorted_ids: Any = None
     permutation: Any = None  # for each of those, its row
 
@@ -104,23 +105,9 @@ class Segments:
         """From each segment's first row and the end of the last, for arrays of `rows` rows."""
         return _prepared("Segments.from_offsets", Location(None, None, False, None, offsets), rows)
 
-    def checked(self, over: Over) -> "Segments":
-        """For one device's rows. A promise of order that is not kept spoils its example.
-
-        Dropped ids may stand only at the ends.
-        """
-        if over and self.permutation is not None:  # it names other devices' rows
-            return Segments(self.ids, self.bad, self.count, self.order)
-        if self.order != "promised":
-            return self
-        before, after = self.ids[..., :-1], self.ids[..., 1:]
-        descents = (after >= 0) & (before > after)
-        entries = (after >= 0) & (before < 0)
-        count = functools.partial(jnp.sum, axis=-1, dtype=jnp.uint32, keepdims=True)
-        faults = count(2 * descents + entries) + count(self.ids[..., :1] >= 0)
-        is_broken = (lax.pmax(faults, over) if over else faults) > 1
-        bad = jnp.broadcast_to(is_broken, (*self.ids.shape[:-1], self.count))
-        return Segments(jnp.where(is_broken, SPOILED, self.ids), bad, self.count, "sorted")
+    def on_a_device(self, over: Over) -> "Segments":
+        """Without an order that names the rows of other devices."""
+        return Segments(self.ids, self.bad, self.count, self.is_sorted) if over else self
 
     def joined(self) -> "Segments":
         """Numbers the segments of all the examples through."""
@@ -138,7 +125,7 @@ class Segments:
             numbered(self.ids, self.count),
             None if self.bad is None else self.bad.ravel(),
             examples * self.count,
-            self.order,
+            self.is_sorted,
             numbered(self.sorted_ids, self.count),
             numbered(self.permutation, self.ids.shape[-1]),
         )
@@ -146,9 +133,8 @@ class Segments:
     def for_a_job(self) -> dict[str, Any]:
         """The fields of a `Reduce` that say where its segments are."""
         sorting = None if self.permutation is None else Sorting(self.sorted_ids, self.permutation)
-        is_sorted = self.order == "sorted"
         return dict(
-            ids=self.ids, count=self.count, bad=self.bad, is_sorted=is_sorted, sorting=sorting
+            ids=self.ids, count=self.count, bad=self.bad, is_sorted=self.is_sorted, sorting=sorting
         )
 
 
@@ -254,10 +240,10 @@ def _as_given(op: str, segments: Segments, rows: int, num_segments: Any) -> Segm
 def locate(op: str, location: Location, rows: int, implementation: str | None) -> Segments:
     num_segments = location.num_segments
     choices = {name: getattr(location, name) for name in ("segment_ids", "lengths", "offsets")}
-    given = [name for name, value in choices.items() if value is not None]
-    if len(given) != 1:
-        raise ValueError(f"{op}: got {given or 'none'} of {list(choices)}. Pass exactly one.")
-    [name] = given
+    named = [name for name, value in choices.items() if value is not None]
+    if len(named) != 1:
+        raise ValueError(f"{op}: got {named or 'none'} of {list(choices)}. Pass exactly one.")
+    [name] = named
     if isinstance(location.segment_ids, Segments):
         return _as_given(op, location.segment_ids, rows, num_segments)
     values = arguments.as_ids(op, name, choices[name])
@@ -266,9 +252,11 @@ def locate(op: str, location: Location, rows: int, implementation: str | None) -
     check_rows(op, "the input", rows)
     if name == "segment_ids":
         arguments.same_shape(op, name, values, (rows,), "one id for each row")
-        ids = jnp.where(arguments.within(values, num_segments), values.astype(jnp.int32), DROPPED)
-        order: Any = "promised" if location.indices_are_sorted else "unsorted"
-        return Segments(ids, None, num_segments, order)
+        if not location.indices_are_sorted:
+            return Segments(kept(values, num_segments), None, num_segments, is_sorted=False)
+        given = values if values.dtype == jnp.int32 else kept(values, num_segments)
+        checked = IN_ORDER(given=given, count=num_segments, implementation=implementation)
+        return Segments(checked["ids"], checked["bad"], num_segments, is_sorted=True)
 
     count = values.size - (name == "offsets")
     if values.ndim != 1 or count < 0:
@@ -286,7 +274,7 @@ def locate(op: str, location: Location, rows: int, implementation: str | None) -
     ids = SEGMENT_IDS(
         starts=starts, ends=ends, outside=outside, rows=rows, implementation=implementation
     )
-    return Segments(ids, bad, count, "sorted")
+    return Segments(ids, bad, count, is_sorted=True)
 
 
 @public("op", "rows")
@@ -294,7 +282,6 @@ def _prepared(op: str, location: Location, rows: int | None) -> Segments:
     if location.segment_ids is not None:
         rows = jnp.asarray(location.segment_ids).size
     segments = locate(op, location, as_count(op, "rows", rows), None)
-    if segments.order == "unsorted":
-        return dataclasses.replace(segments, **SORT(ids=segments.ids))
-    whole = dataclasses.replace(segments, ids=meshes.replicated(segments.ids)).checked(())
-    return dataclasses.replace(whole, ids=meshes.placed_like(whole.ids, jax.typeof(segments.ids)))
+    if segments.is_sorted:
+        return segments
+    return dataclasses.replace(segments, **SORT(ids=segments.ids))

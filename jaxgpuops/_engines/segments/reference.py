@@ -68,9 +68,11 @@ def reduce(job: Reduce) -> State:
         )
         return finished(job, State(value, None, None))
     rows = job.reader.reference(job)
-    value, companion = job.reduction.reference(rows, job.count)
-    count = total(jnp.ones((*rows.ids.shape, 1), jnp.int32), rows.ids, job.count)
-    return finished(job, State(value, companion, count))
+    state = State(*job.reduction.reference(rows, job.count))
+    if not job.reduction.weighs:
+        ones = jnp.ones((*rows.ids.shape, 1), jnp.int32)
+        state = state._replace(count=total(ones, rows.ids, job.count))
+    return finished(job, state)
 
 
 def spread(job: Spread) -> jax.Array:
@@ -99,6 +101,10 @@ def dots(job: Dots) -> jax.Array:
     if job.spoils and job.picks is not None:
         sums = _spoiled(job.picks == SPOILED, sums, job.dtype)
     return sums.astype(job.dtype)
+
+
+def reduce_and_dots(of_rows: Reduce, of_weights: Dots) -> tuple[jax.Array, jax.Array]:
+    return reduce(of_rows).value, dots(of_weights)
 
 
 def add_rows(

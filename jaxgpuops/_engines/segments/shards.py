@@ -33,5 +33,7 @@ def reduce(backend: Backend, job: Reduce, over: Over) -> State:
         wants_count=job.keeps_count,
     )
     own = backend.reduce(unfinished)
-    count = lax.psum(own.count, over) if job.keeps_count else None
-    return reference.finished(job, State(*job.reduction.merge(job, own, over), count))
+    state = State(*job.reduction.merge(job, own, over))
+    if job.keeps_count and not job.reduction.weighs:
+        state = state._replace(count=lax.psum(own.count, over))
+    return reference.finished(job, state)

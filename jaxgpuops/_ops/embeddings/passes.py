@@ -87,9 +87,9 @@ def _bags(indices: jax.Array, segments: Segments | None, over: Over) -> tuple[Se
     """All the examples' bags as one flat array's segments, and their shape."""
     batch = indices.shape[:-1]
     if segments is not None:
-        return segments.checked(over).joined(), (*batch, segments.count)
+        return segments.on_a_device(over).joined(), (*batch, segments.count)
     ids = lax.iota(jnp.int32, indices.size) // jax.core.max_dim(indices.shape[-1], 1)
-    return Segments(ids, None, math.prod(batch), "sorted"), batch
+    return Segments(ids, None, math.prod(batch), is_sorted=True), batch
 
 
 def _bag(

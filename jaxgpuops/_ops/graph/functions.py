@@ -1,17 +1,16 @@
 """Gathers, aggregations and attention over a graph's edges."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxgpuops._core import arguments, meshes
-from jaxgpuops._core.arguments import public, wide, widen
+from jaxgpuops._core import arguments
+from jaxgpuops._core.arguments import public, wide
 from jaxgpuops._engines.segments import variances
 from jaxgpuops._engines.segments.locating import checked_weights
+from jaxgpuops._ops.graph import attention as attentions
 from jaxgpuops._ops.graph import passes
 from jaxgpuops._ops.graph.structure import Graph, in_receiver_order
 from jaxgpuops._ops.segments.passes import SOFTMAX
@@ -175,20 +174,16 @@ def edge_softmax(
 
 def _attend(
     op: str,
-    score: Callable[..., jax.Array],
+    score: attentions.Score,
     graph: Graph,
     operands: tuple[jax.Array, jax.Array],
+    factor: jax.Array,
     heads: tuple[int, ...],
     values: ArrayLike,
     bias: ArrayLike | None,
     implementation: str | None,
 ) -> jax.Array:
-    """The mean of the senders' values under a softmax of `score(graph, *operands) + bias`.
-
-    The scores are in float32 or wider. The backward pass makes them again, except on a CPU, where
-    time is scarcer than memory. Every step is one of the ops above, so no derivative of any order
-    stores a message.
-    """
+    """The mean of the senders' values under a softmax of the scores, in float32 or wider."""
     values = _rows(op, "values", values, graph.num_senders, "sender", rank=2)
     shape = (graph.num_senders, *heads, values.shape[-1])
     arguments.same_shape(op, "values", values, shape, "a row for each sender and head")
@@ -199,18 +194,9 @@ def _attend(
         shape = (graph.num_edges, *heads)
         arguments.same_shape(op, "bias", bias, shape, "one number for each edge and head")
     dtype = arguments.promoted(op, *operands, values, *[] if bias is None else [bias])
-
-    def attend(graph: Graph, operands: Any, values: jax.Array, bias: Any) -> jax.Array:
-        scores = score(graph, *operands)
-        if bias is not None:
-            scores += meshes.placed_like(bias.astype(scores.dtype), jax.typeof(scores))
-        weights = edge_softmax(graph, scores, implementation=implementation)
-        return passes.AGGREGATES["sum"](
-            graph=graph, x=values, weights=weights, dtype=dtype, implementation=implementation
-        )
-
-    arrays = graph, _ready(dtype, *operands), *_ready(dtype, values), bias
-    return jax.lax.platform_dependent(*arrays, cpu=attend, default=jax.checkpoint(attend))
+    queries, keys, values = _ready(dtype, *operands, values)
+    arrays = dict(queries=queries, keys=keys, values=values, factor=factor.astype(wide(dtype)))
+    return attentions.attend(score, implementation, graph=graph, bias=bias, dtype=dtype, **arrays)
 
 
 def _scalar(op: str, name: str, value: ArrayLike) -> jax.Array:
@@ -233,8 +219,8 @@ def attention(
     """Dot-product attention of each node over the senders of its edges, as in graph transformers.
 
     The weights are `edge_softmax(scale * edge_dot(queries, keys) + bias)`. On a GPU neither
-    pass writes a row for each edge, and nothing is saved for the backward pass but the arguments.
-    A node without edges gets 0.
+    pass writes a row for each edge. The backward pass needs the arguments, and two numbers for
+    each node and head. A node without edges gets 0.
 
     Args:
       graph: A `Graph`.
@@ -242,7 +228,7 @@ def attention(
       keys: `[senders, heads, width]`.
       values: `[senders, heads, value width]`.
       scale: By default `1 / sqrt(width)`.
-      bias: `[edges, heads]`. A bias of -inf masks its edge.
+      bias: `[edges, heads]`. A bias of -inf masks its edge, as if it were not there.
 
     Returns:
       `[nodes, heads, value width]`.
@@ -256,16 +242,8 @@ def attention(
     op = "attention"
     queries, keys = _queries_and_keys(op, graph, queries, keys)
     factor = _scalar(op, "scale", max(queries.shape[-1], 1) ** -0.5 if scale is None else scale)
-
-    def score(graph: Graph, queries: jax.Array, keys: jax.Array) -> jax.Array:
-        dtype = wide(queries.dtype)
-        dots = passes.EDGE_DOT(
-            graph=graph, queries=queries, keys=keys, dtype=dtype, implementation=implementation
-        )
-        return factor.astype(dtype) * dots
-
-    heads = queries.shape[1:-1]
-    return _attend(op, score, graph, (queries, keys), heads, values, bias, implementation)
+    score, heads = attentions.PRODUCTS, queries.shape[1:-1]
+    return _attend(op, score, graph, (queries, keys), factor, heads, values, bias, implementation)
 
 
 @public()
@@ -304,12 +282,5 @@ def additive_attention(
     shape = (graph.num_senders, *heads)
     arguments.same_shape(op, "sender_scores", sender_scores, shape, "one for each sender and head")
     slope = _scalar(op, "negative_slope", negative_slope)
-
-    def score(graph: Graph, of_receivers: jax.Array, of_senders: jax.Array) -> jax.Array:
-        at = functools.partial(gather, graph, implementation=implementation)
-        received, sent = at(widen(of_receivers), "receivers"), at(widen(of_senders), "senders")
-        total = received + meshes.placed_like(sent, jax.typeof(received))
-        return jnp.where(total >= 0, total, slope.astype(total.dtype) * total)
-
-    operands = (receiver_scores, sender_scores)
-    return _attend(op, score, graph, operands, heads, values, bias, implementation)
+    score, operands = attentions.SUMS, (receiver_scores, sender_scores)
+    return _attend(op, score, graph, operands, slope, heads, values, bias, implementation)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.arguments import widen
+from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segments import (
     JNP,
@@ -44,18 +44,16 @@ from jaxgpuops.extend import Op, Saved, define_op_over
 
 type Arrays = Mapping[str, Any]
 
-_GRAPH = {"graph": ENTRIES, "graph.degrees": "_"}
+GRAPH = {"graph": ENTRIES, "graph.degrees": "_"}
 
 
-def _gather(
-    backend: Backend, *, x: jax.Array, segments: Segments, mesh_axes: MeshAxes
-) -> jax.Array:
+def gather(backend: Backend, *, x: jax.Array, segments: Segments, mesh_axes: MeshAxes) -> jax.Array:
     source = flat(x)
     job = Spread(spreads.COPY, segments.ids, source.shape[1], x.dtype, source=source, spoils=True)
     return backend.spread(job).reshape(*segments.ids.shape, *x.shape[1:])
 
 
-def _gather_backward(
+def gather_backward(
     backend: Backend,
     cotangent: jax.Array,
     _outputs: Any,
@@ -65,7 +63,7 @@ def _gather_backward(
     mesh_axes: MeshAxes,
 ) -> Arrays:
     over = mesh_axes.get(ENTRIES, ())
-    fields = segments.checked(over).for_a_job()
+    fields = segments.on_a_device(over).for_a_job()
     job = Reduce(reductions.SUM, readers.ROWS, flat(cotangent), dtype=x.dtype, **fields)
     return {"x": shards.reduce(backend, job, over).value.reshape(x.shape)}
 
@@ -77,8 +75,8 @@ def _gather_signature(x: jax.Array, **_: Any) -> str:
 
 GATHER = define_op_over(
     "graph_gather",
-    _gather,
-    _gather_backward,
+    gather,
+    gather_backward,
     JNP,
     KERNELS,
     axes=_gather_signature,
@@ -87,12 +85,12 @@ GATHER = define_op_over(
 )
 
 
-def _dots(backend: Backend, graph: Graph, mesh_axes: MeshAxes, **job: Any) -> jax.Array:
+def _dots(graph: Graph, mesh_axes: MeshAxes, **job: Any) -> Dots:
     edges = along(graph, mesh_axes.get(ENTRIES, ()))
-    return backend.dots(Dots(edges["ids"], picks=edges["picks"], sorting=edges["sorting"], **job))
+    return Dots(edges["ids"], picks=edges["picks"], sorting=edges["sorting"], **job)
 
 
-def _edge_dot(
+def edge_dot(
     backend: Backend,
     *,
     graph: Graph,
@@ -103,11 +101,11 @@ def _edge_dot(
 ) -> jax.Array:
     heads = queries.shape[1:-1]
     job = dict(source=flat(queries), x=flat(keys), heads=math.prod(heads), dtype=dtype)
-    dots = _dots(backend, graph, mesh_axes, slope=slopes.WHOLE, spoils=True, **job)
+    dots = backend.dots(_dots(graph, mesh_axes, slope=slopes.WHOLE, spoils=True, **job))
     return dots.reshape(graph.num_edges, *heads)
 
 
-def _edge_dot_backward(
+def edge_dot_backward(
     backend: Backend,
     cotangent: jax.Array,
     _outputs: Any,
@@ -133,13 +131,13 @@ def _edge_dot_backward(
 def _edge_dot_signature(queries: jax.Array, **_: Any) -> str:
     heads = axes.spell("f", queries.ndim - 2)
     nodes = dict.fromkeys(["queries", "keys"], f"_ {heads} d")
-    return axes.signature(_GRAPH | nodes, {"result": f"{ENTRIES} {heads}"})
+    return axes.signature(GRAPH | nodes, {"result": f"{ENTRIES} {heads}"})
 
 
 EDGE_DOT = define_op_over(
     "edge_dot",
-    _edge_dot,
-    _edge_dot_backward,
+    edge_dot,
+    edge_dot_backward,
     JNP,
     KERNELS,
     axes=_edge_dot_signature,
@@ -235,25 +233,29 @@ def _aggregate_backward(
     over, factors = mesh_axes.get(ENTRIES, ()), flat_weights(weights)
     saved = {name: flat(outputs[name]) for name in how.saves}
     shares = how.backward(flat(cotangent), saved, graph.degrees[:, None])
-    gradients = {}
-    if "x" in wanted:
-        operands = {"per_segment": flat(x), "per_value": shares["peaks"]} if saved else {}
-        job = Reduce(
-            reductions.SUM,
-            how.slope.reader,
-            shares["source"],
-            dtype=x.dtype,
-            weights=factors,
-            operands=operands | {name: shares[name] for name in shares.keys() & {"shifts"}},
-            of_cotangents=True,
-            **against(graph, over),
-        )
-        gradients["x"] = shards.reduce(backend, job, over).value.reshape(x.shape)
-    if weights is not None and "weights" in wanted:
-        arrays = dict(x=flat(x), weights=factors, heads=math.prod(weights.shape[1:]), **shares)
-        dots = _dots(backend, graph, mesh_axes, slope=how.slope, dtype=weights.dtype, **arrays)
-        gradients["weights"] = dots.reshape(weights.shape)
-    return gradients
+    operands = {"per_segment": flat(x), "per_value": shares["peaks"]} if saved else {}
+    of_x = Reduce(
+        reductions.SUM,
+        how.slope.reader,
+        shares["source"],
+        dtype=wide(x.dtype) if over else x.dtype,
+        weights=factors,
+        operands=operands | {name: shares[name] for name in shares.keys() & {"shifts"}},
+        of_cotangents=True,
+        **against(graph, over),
+    )
+
+    def whole(sums: jax.Array) -> jax.Array:
+        return shards.summed(sums, over).astype(x.dtype).reshape(x.shape)
+
+    if weights is None or "weights" not in wanted:
+        return {"x": whole(backend.reduce(of_x).value)}
+    arrays = dict(x=flat(x), weights=factors, heads=math.prod(weights.shape[1:]), **shares)
+    of_weights = _dots(graph, mesh_axes, slope=how.slope, dtype=weights.dtype, **arrays)
+    if "x" not in wanted:
+        return {"weights": backend.dots(of_weights).reshape(weights.shape)}
+    sums, dots = backend.reduce_and_dots(of_x, of_weights)
+    return {"x": whole(sums), "weights": dots.reshape(weights.shape)}
 
 
 def _define_aggregate(name: str, how: Aggregation) -> Op:
@@ -263,7 +265,7 @@ def _define_aggregate(name: str, how: Aggregation) -> Op:
         nodes = "_ " + axes.spell("f", x.ndim - 1)
         edges = f"{ENTRIES} {axes.spell('f', jnp.ndim(weights) - 1 if weights is not None else 0)}"
         outputs = dict.fromkeys(["result", *how.saves], nodes)
-        return axes.signature(_GRAPH | {"x": nodes, "weights": edges}, outputs)
+        return axes.signature(GRAPH | {"x": nodes, "weights": edges}, outputs)
 
     def saves(*, wanted: Collection[str], **_: Any) -> Saved:
         needs_x = "weights" in wanted or not is_linear
@@ -289,3 +291,4 @@ _AGGREGATIONS = {
     "var": Aggregation(_variance, _variance_backward, slopes.BY_DEVIATION, ("centres", "shifts")),
 }
 AGGREGATES = {name: _define_aggregate(name, how) for name, how in _AGGREGATIONS.items()}
+sum_backward = functools.partial(_aggregate_backward, _AGGREGATIONS["sum"])

@@ -20,7 +20,11 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
     found: dict[str, Callable[..., Any]] = {
         "graph_gather": functions.gather,
         "edge_dot": lambda graph, x: functions.edge_dot(graph, x, x),
-        "sort_edges": lambda graph, x: functions.attention(graph, x, x, x),
+        "sort_edges": partial(functions.gather, end="receivers"),
+        "attention": lambda graph, x: functions.attention(graph, x, x, x),
+        "additive_attention": lambda graph, x: functions.additive_attention(
+            graph, x[..., 0], x[..., 1], x
+        ),
         "aggregate_var": partial(functions.aggregate, reduce="std"),
     }
     for name in ("sum", "mean", "max", "min"):

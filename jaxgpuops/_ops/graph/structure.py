@@ -81,7 +81,7 @@ def in_receiver_order(graph: Graph) -> Graph:
     """The same graph with its edges renumbered, so that arrays over them are read in order."""
     return dataclasses.replace(
         graph,
-        by_receiver=Segments(graph.by_receiver.sorted_ids, None, graph.num_nodes, "sorted"),
+        by_receiver=Segments(graph.by_receiver.sorted_ids, None, graph.num_nodes, is_sorted=True),
         by_sender=dataclasses.replace(
             graph.by_sender, ids=graph.senders_by_receiver, permutation=graph.crossing
         ),
@@ -97,13 +97,13 @@ def _direction(segments: Segments, picks: jax.Array, sorted_picks: jax.Array) ->
 
 def along(graph: Graph, over: Over) -> dict[str, Any]:
     """The fields of a `Reduce` from senders to receivers, on one device's edges."""
-    receivers = graph.by_receiver.checked(over)
+    receivers = graph.by_receiver.on_a_device(over)
     return _direction(receivers, graph.by_sender.ids, graph.senders_by_receiver)
 
 
 def against(graph: Graph, over: Over) -> dict[str, Any]:
     """The same, from receivers to senders."""
-    senders = graph.by_sender.checked(over)
+    senders = graph.by_sender.on_a_device(over)
     return _direction(senders, graph.by_receiver.ids, graph.receivers_by_sender)
 
 
@@ -165,12 +165,12 @@ def _from_edges(
             receivers,
             None,
             num_nodes,
-            "unsorted",
+            False,
             found["sorted_receivers"],
             found["receiver_order"],
         ),
         by_sender=Segments(
-            senders, None, num_senders, "unsorted", found["sorted_senders"], found["sender_order"]
+            senders, None, num_senders, False, found["sorted_senders"], found["sender_order"]
         ),
         degrees=_degrees(receivers, num_nodes),
         **{name: found[name] for name in _OTHER_ENDS},

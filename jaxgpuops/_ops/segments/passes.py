@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.arguments import is_float, wide
+from jaxgpuops._core.arguments import is_float, wide, widen
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._core.numerics import shift
+from jaxgpuops._core.numerics import chain, product, shift
 from jaxgpuops._engines.segments import (
     JNP,
     KERNELS,
@@ -26,6 +26,7 @@ from jaxgpuops._engines.segments import (
 from jaxgpuops._engines.segments.jobs import (
     Backend,
     Dots,
+    Over,
     Reduce,
     Reduction,
     Spread,
@@ -48,7 +49,7 @@ class _Share:
 
     def __init__(self, backend: Backend, data: jax.Array, segments: Segments, mesh_axes: MeshAxes):
         self.backend, self.over = backend, mesh_axes.get(_ROWS, ())
-        self.segments = segments.checked(self.over)
+        self.segments = segments.on_a_device(self.over)
         self.x, self.dtype = backend.for_several_uses(flat(data)), data.dtype
         self.features = data.shape[1:]
 
@@ -276,22 +277,51 @@ def _softmax(share: _Share, **_: Any) -> Arrays:
     return share.shaped(result=result.astype(share.dtype))
 
 
-def _softmax_backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
-    result, cotangent = flat(outputs["result"]), flat(cotangent)
-    moment, mass, _sizes = share.reduce(
+def softmax_gradient(
+    backend: Backend,
+    segments: Segments,
+    result: jax.Array,
+    cotangent: jax.Array,
+    over: Over,
+    spreader: Backend,
+) -> jax.Array:
+    """For `[rows, width]` on one device. XLA can fuse the last step if `spreader` is jnp."""
+    job = Reduce(
         reductions.SUM,
-        wide(share.dtype),
-        reader=readers.MOMENTS,
-        values=result,
+        readers.MOMENTS,
+        result,
+        dtype=wide(result.dtype),
         operands={"per_value": cotangent},
-        bad=None,
         wants_companion=True,
+        **segments.for_a_job() | {"bad": None},
     )
+    moment, mass, _sizes = shards.reduce(backend, job, over)
     # Dividing by the mass undoes the rounding of a half-precision result near 1.
-    mean = moment / jnp.where(mass > 0, mass, 1)
-    return share.shaped(
-        data=share.spread(spreads.CENTRED, source=mean, x=result, weights=cotangent)
-    )
+    arrays = dict(source=moment / jnp.where(mass > 0, mass, 1), x=result, weights=cotangent)
+    width, dtype = result.shape[1], result.dtype
+    return spreader.spread(Spread(spreads.CENTRED, segments.ids, width, dtype, **arrays))
+
+
+def _softmax_backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
+    arrays = flat(outputs["result"]), flat(cotangent)
+    found = softmax_gradient(share.backend, share.segments, *arrays, share.over, share.backend)
+    return share.shaped(data=found)
+
+
+def _softmax_backward_in_ops(
+    cotangent: jax.Array, outputs: Arrays, *, segments: Segments, implementation: Any, **_: Any
+) -> Arrays:
+    """`softmax_gradient` as sums and their transpose, which use the order that `segments` has."""
+    is_kept = jnp.expand_dims(segments.ids >= 0, range(1, cotangent.ndim))
+    result, slopes = jnp.where(is_kept, widen(outputs["result"]), 0), widen(cotangent)
+
+    def total(rows: jax.Array) -> jax.Array:
+        return SUM(data=rows, segments=segments, weights=None, implementation=implementation)
+
+    moment, to_the_rows = jax.vjp(total, product(result, slopes))
+    mass = total(result)
+    [mean] = to_the_rows(chain(moment, 1 / jnp.where(mass > 0, mass, 1)))
+    return {"data": product(result, slopes - mean).astype(cotangent.dtype)}
 
 
 SOFTMAX = _define(
@@ -300,4 +330,5 @@ SOFTMAX = _define(
     _softmax_backward,
     axes=functools.partial(_signature, {"result": _ROWS + " {}"}),
     saves=Saved(["segments"], ["result"]),
+    backward_in_ops=_softmax_backward_in_ops,
 )

@@ -22,5 +22,6 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
         lambda x, i: functions.segment_sum(x, Segments.from_ids(i, 24)),
         [x, ids],
     )
+    found["check_order"] = lambda x, i: functions.segment_sum(x, i, 24, True), [x, np.sort(ids)]
     del found["segment_std"]  # the op is `segment_var`
     return found

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._engines.segments import plans, readers, reductions
+from jaxgpuops._engines.segments import readers, reductions, walk_plans
 from jaxgpuops._engines.segments.jobs import Reduce
 from jaxgpuops._kernels.tables import update as kernels
 from jaxgpuops._ops.tables.reference import Update
@@ -28,7 +28,7 @@ def update(job: Update) -> dict[str, jax.Array]:
         # A thread holds the same columns of every array, so the widest dtype decides how many.
         loads_like=max((array.dtype for array in matrices), key=lambda d: jnp.dtype(d).itemsize),
     )
-    store = plans.Store(
+    store = walk_plans.Store(
         kernels.descend,
         in_place={names[name]: array for name, array in job.buffer.items()},
         operands=dict(rates=job.rates, seed=job.seed),
@@ -38,5 +38,5 @@ def update(job: Update) -> dict[str, jax.Array]:
         warps=1,  # so that a row-wise moment reaches its store without a barrier
         most_unrolled=setting("update.unroll", 4),
     )
-    updated = plans.walk(sums, store)
+    updated = walk_plans.walk(sums, store)
     return {name: updated[names[name]] for name in job.buffer}

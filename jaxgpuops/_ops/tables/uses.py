@@ -24,7 +24,7 @@ class Uses(NamedTuple):
     bad: jax.Array | None = None  # for each bag, whether its bounds are wrong
 
     def segments(self, group: Group) -> Segments:
-        return Segments(self.bags, self.bad, group.bags, "sorted")
+        return Segments(self.bags, self.bad, group.bags, is_sorted=True)
 
 
 def _rows(group: Group, members: Sequence[Member], ids: jax.Array, owners: Any) -> jax.Array:

@@ -1,0 +1,44 @@
+"""Checks a caller's promise that ids are sorted. One that is not kept spoils every segment."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core import arguments
+from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Over
+from jaxgpuops._engines.segments.sorting import ENTRIES
+from jaxgpuops.extend import define_op
+
+
+def kept(ids: jax.Array, count: int) -> jax.Array:
+    """Ids of any integer dtype as int32, with those out of range dropped."""
+    return jnp.where(arguments.within(ids, count), ids.astype(jnp.int32), DROPPED)
+
+
+def id_before(ids: jax.Array, over: Over) -> jax.Array | None:
+    """The last id of the device before this one, as `[1]`."""
+    if not over:
+        return None
+    onwards = [(device, device + 1) for device in range(lax.axis_size(over) - 1)]
+    return jnp.where(lax.axis_index(over) > 0, lax.ppermute(ids[-1:], over, onwards), DROPPED)
+
+
+def _in_order(*, given: jax.Array, count: int, mesh_axes: MeshAxes) -> dict[str, jax.Array]:
+    """Dropped ids may stand only at the ends, so kept ones begin once and never descend."""
+    over, ids = mesh_axes.get(ENTRIES, ()), kept(given, count)
+    first = id_before(ids, over) if over else jnp.full(1, DROPPED, jnp.int32)
+    before = jnp.concatenate([first, ids])[:-1]
+    descends = ((ids >= 0) & (before > ids)).any()
+    faults = ((ids >= 0) & (before < 0)).sum(dtype=jnp.int32) + 2 * descends
+    is_broken = (lax.psum(faults, over) if over else faults) > 1
+    return {"ids": jnp.where(is_broken, SPOILED, ids), "bad": jnp.broadcast_to(is_broken, (count,))}
+
+
+IN_ORDER = define_op(
+    "check_order",
+    _in_order,
+    forward="jaxgpuops._engines.segments.plans:in_order",
+    axes=f"given: {ENTRIES} -> ids: {ENTRIES}, bad: _",
+    results=["ids", "bad"],
+)

@@ -1,0 +1,367 @@
+"""Launches the kernels that reduce rows into segments."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton.language as tl
+
+from jaxgpuops._core.arguments import spoiled_value, wide
+from jaxgpuops._engines.segments import plans, readers
+from jaxgpuops._engines.segments.jobs import Dots, Reduce, State, heads_of
+from jaxgpuops._engines.segments.sorting import permuted, sort
+from jaxgpuops._kernels.segments import blanks, reductions, sift, states
+from jaxgpuops._kernels.segments import readers as reader_kernels
+from jaxgpuops._kernels.segments import walk as walks
+from jaxgpuops._triton import tiling
+from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
+from jaxgpuops.extend import InPlace, launch, setting
+
+_LINE_BYTES = 128
+_CACHED_BYTES = 24 * 2**20  # what stays in an H100's L2 while every multiprocessor reads it
+_LONGEST_SIFT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class WalkPlan:
+    rows: int
+    width: int
+    segments: int
+    huge: bool
+    # The tile, and the programs that cover the job.
+    warps: int
+    lanes: int
+    columns: int
+    groups: int
+    held: int  # the groups in a tile, which then has one lane
+    bands: int
+    in_sweeps: bool  # whether all the programs of one block of columns run before the next block's
+    branches: bool  # whether to test first if any lane's segment ends, and else skip the stores
+    holds_eight: bool  # whether a thread has eight columns
+    walk: int  # the rows that one lane reads
+    unroll: int
+    # The reader's.
+    heads: int  # the weights that a row has
+    run: int  # of columns that one thread holds and that have one weight
+    operand_width: int  # of `per_value`
+    skips_zero_weights: bool  # whether such a row is not even loaded
+    skips: bool
+    of_cotangents: bool
+    # The reduction's.
+    weighs: bool
+    dtype: Any  # of a state's value
+    identity: Any
+    blank: Any  # the result of no rows
+    spoiled: Any
+    companion_dtype: Any
+    empty_companion: float
+    spoiled_companion: Any
+    count_dtype: Any
+    store_options: Any = None
+
+    @property
+    def parts(self) -> int:
+        return cdiv(self.width // self.groups, self.columns)
+
+    @property
+    def column_blocks(self) -> int:
+        return cdiv(self.groups, self.held) * self.parts
+
+    @property
+    def height(self) -> int:
+        return self.lanes * self.held
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether some tile reaches past its group, or past the last one."""
+        return bool(self.width // self.groups % self.columns or self.groups % self.held)
+
+    @property
+    def programs(self) -> int:
+        return self.bands * self.column_blocks
+
+
+class Store(NamedTuple):
+    """What a walk does with each finished segment."""
+
+    device_code: Any  # like `states.store_state`
+    in_place: Mapping[str, Any]  # the arrays that it updates, by the kernel's names
+    operands: Mapping[str, Any] = {}  # the arrays and constants that it reads
+    kernel: Any = walks.segment_reduce  # one that takes those, and the reader's arrays
+    whole_rows: bool = False  # whether one program must hold all of a row's columns
+    options: Any = None  # what its device code finds in `S.store_options`
+    warps: int | None = None
+    most_unrolled: int = 64  # less for one that needs many registers
+
+
+class _Tile(NamedTuple):
+    """A thread holds one vector of one lane's state."""
+
+    warps: int
+    vector: int
+    lanes: int
+    columns: int
+    held: int = 1
+
+    @classmethod
+    def of(cls, job: Reduce, dtype: Any, warps: int, most_columns: int = 2**20) -> "_Tile":
+        group = job.shape[1] // job.groups
+        vector = tiling.vector(dtype, group)
+        size = setting("walk.tile", 32 * warps * vector)
+        columns = tiling.block(group, min(size, most_columns))
+        return cls(warps, vector, size // columns, columns)
+
+    def with_groups(self, groups: int) -> "_Tile":
+        """If one lane's groups fill the tile, they stand for the lanes and share their ids."""
+        held = min(ceil_pow2(groups), setting("walk.depth", 1) * self.lanes)
+        return self._replace(lanes=1, held=held) if held >= self.lanes else self
+
+    def with_whole_rows(self, width: int) -> "_Tile":
+        columns, size = ceil_pow2(width), self.lanes * self.columns
+        warps = min(self.warps * max(columns // size, 1), 16)
+        return _Tile(warps, self.vector, max(size // columns, 1), columns)
+
+
+def _state_types(job: Reduce, rows: int) -> State:
+    """The arrays that hold `rows` states, with None for the fields that are not kept."""
+    dtypes = _state_dtypes(job)
+    widths = State(job.shape[1], job.groups if job.reduction.weighs else job.shape[1], job.groups)
+    is_kept = State(True, job.keeps_companion, job.keeps_count)
+    fields = zip(is_kept, widths, dtypes)
+    return State(*[jax.ShapeDtypeStruct((rows, w), t) if kept else None for kept, w, t in fields])
+
+
+def _state_dtypes(job: Reduce) -> State:
+    dtype, integer = wide(job.row.dtype), jnp.dtype(jnp.int32)
+    companion = integer if job.reduction.has_positions else dtype
+    return State(dtype, companion, dtype if job.reduction.weighs else integer)
+
+
+def _named(prefix: str, state: State) -> dict[str, Any]:
+    return {f"{prefix}_{name}": a for name, a in state._asdict().items() if a is not None}
+
+
+def _plan(
+    job: Reduce, tile: _Tile, *, rows: int, bands: int, walk: int = 1, unroll: int = 1, **rest: Any
+) -> WalkPlan:
+    reduction, width, heads = job.reduction, job.shape[1], heads_of(job.weights)
+    dtypes, identity = _state_dtypes(job), reduction.identity(job.row.dtype)
+    operand_width = job.operands["per_value"].shape[1] if "per_value" in job.operands else width
+    tallest = max(rows, job.count, len(job.values))
+    per_thread = min(tile.vector, tile.lanes * tile.held * tile.columns // (32 * tile.warps))
+    return WalkPlan(
+        rows=rows,
+        width=width,
+        segments=job.count,
+        huge=tiling.is_huge(tallest * max(width, operand_width)),
+        warps=tile.warps,
+        lanes=tile.lanes,
+        columns=tile.columns,
+        groups=job.groups,
+        held=tile.held,
+        bands=bands,
+        holds_eight=per_thread == 8 and tile.columns >= 8,
+        walk=walk,
+        unroll=min(unroll, walk),
+        heads=heads,
+        run=math.gcd(tile.vector, width // heads, tile.columns),
+        operand_width=operand_width,
+        # Weights for each head come through a load of their own, which the row need not wait for.
+        skips_zero_weights=heads == 1 and job.picks is not None and identity == 0,
+        skips=job.skips,
+        of_cotangents=job.of_cotangents,
+        weighs=reduction.weighs,
+        dtype=getattr(tl, dtypes.value.name),
+        identity=identity,
+        blank=0 if reduction.finish else identity,
+        spoiled=spoiled_value(job.dtype),
+        companion_dtype=getattr(tl, dtypes.companion.name),
+        empty_companion=-math.inf if reduction.weighs else -1 if reduction.has_positions else 0,
+        spoiled_companion=spoiled_value(dtypes.companion),
+        count_dtype=getattr(tl, dtypes.count.name),
+        **dict(in_sweeps=False, branches=False) | rest,
+    )
+
+
+def _level(
+    job: Reduce, store: Store, tile: _Tile, rows: int, walk: int, unroll: int, **rest: Any
+) -> WalkPlan:
+    if store.whole_rows:
+        tile = tile.with_whole_rows(job.shape[1])
+    if rows <= 2 * walk * tile.lanes:  # a longer walk costs less than another launch
+        walk = ceil_pow2(cdiv(rows, tile.lanes))
+    return _plan(
+        job,
+        tile,
+        rows=rows,
+        bands=cdiv(rows, walk * tile.lanes),
+        walk=walk,
+        unroll=min(unroll, store.most_unrolled),
+        store_options=store.options,
+        **rest,
+    )
+
+
+def _slab_bytes(job: Reduce) -> int:
+    """Of each row, what to read for all the picks before the next bytes, so that L2 holds it.
+
+    It is 0 if no row is read often, if the whole array is cached anyway, or if no slab would be.
+    """
+    rows, size = len(job.values), job.values.nbytes
+    is_reused = job.picks is not None and len(job.picks) >= 4 * rows and job.decoded is None
+    pays = is_reused and size > 2 * _CACHED_BYTES and rows * _LINE_BYTES <= _CACHED_BYTES
+    return setting("walk.slab", floor_pow2(_CACHED_BYTES // rows) if pays else 0)
+
+
+def _first_level(job: Reduce, store: Store) -> WalkPlan:
+    rows, width, dtype = len(job.ids), job.shape[1], jnp.dtype(job.loads_like or job.row.dtype)
+    sums_columns = job.reduction.weighs or job.reader is readers.ROWS_AND_DOTS
+    # Such readers would repeat their work on a group in each of its slabs.
+    slab = 0 if sums_columns or store.whole_rows else _slab_bytes(job)
+    is_narrow = width * dtype.itemsize <= 32
+    warps = setting("walk.warps", store.warps or (1 if sums_columns or is_narrow else 2))
+    tile = _Tile.of(job, dtype, warps, slab // dtype.itemsize or 2**20).with_groups(job.groups)
+    # Long walks leave few pieces, and short ones leave enough programs. Narrow rows put many lanes
+    # into a warp, whose loads share cache lines only if the walks are short.
+    programs = cdiv(rows, tile.lanes) * cdiv(width, tile.held * tile.columns)
+    walk = min(max(floor_pow2(programs // (4 * tiling.MULTIPROCESSORS)), 16), 128)
+    walk = setting("walk.length", 8 if is_narrow else walk)
+    in_sweeps = slab > 0 or (sums_columns and _slab_bytes(job) > 0)
+    # The test is cheap if it needs no barrier, and pays if the lanes are few and segments long.
+    may_branch = (warps == 1 or tile.lanes == 1) and rows >= 2 * tile.lanes * job.count
+    modes = dict(in_sweeps=in_sweeps, branches=bool(setting("walk.branches", may_branch)))
+    unroll = setting("walk.unroll", 4 if sums_columns else 8)
+    return _level(job, store, tile, rows, walk, unroll, **modes)
+
+
+def _later_level(job: Reduce, store: Store, rows: int) -> WalkPlan:
+    """Many lanes of few columns, so that few levels follow."""
+    dtype, warps = _state_dtypes(job).value, setting("pieces.warps", store.warps or 4)
+    tile = _Tile.of(job, dtype, warps, _LINE_BYTES // dtype.itemsize)
+    walk = setting("pieces.length", 32 if store.whole_rows else 16)
+    return _level(job, store, tile, rows, walk, setting("pieces.unroll", 8))
+
+
+def _sorted(job: Reduce) -> Reduce:
+    if job.is_sorted:
+        return job
+    ids, permutation, picks = job.sorting or sort(job.ids)
+    if picks is None:
+        picks = permutation if job.picks is None else permuted(job.picks, permutation)
+    job = dataclasses.replace(job, ids=ids, picks=picks, is_sorted=True)
+    if job.weights is None:
+        return job
+    # Weights for each head may be as large as the rows, so they stay where they are.
+    stay = heads_of(job.weights) > 1 or job.reduction.weighs
+    if stay or job.reader is readers.ROWS_AND_DOTS:
+        job = dataclasses.replace(job, operands={**job.operands, "entries": permutation})
+    return job if stay else dataclasses.replace(job, weights=permuted(job.weights, permutation))
+
+
+def _functions(job: Reduce) -> dict[str, Any]:
+    reduction, finish = job.reduction.device_code.load(), job.reduction.finish
+    return dict(
+        READ=job.reader.device_code.load(),
+        START=reduction.start,
+        COMBINE=reduction.combine,
+        FINISH=reductions.as_it_is if finish is None else finish.device_code.load(),
+    )
+
+
+def _inputs(job: Reduce) -> dict[str, Any]:
+    return dict(
+        ids=job.ids, values=job.values, picks=job.picks, weights=job.weights, **job.operands
+    )
+
+
+def _launch(kernel: Any, plan: WalkPlan, **arguments: Any) -> dict[str, jax.Array]:
+    """What the kernel takes and is not given is None."""
+    arguments = dict.fromkeys(kernel.arg_names) | arguments | {"S": plan}
+    return launch(kernel, plan.programs, warps=plan.warps, **arguments)
+
+
+def walk(job: Reduce, store: Store) -> dict[str, jax.Array]:
+    """Reduces level by level, and returns the store's arrays. It sees no empty segment.
+
+    The reader of dot products adds `notes`, with one for each entry and block of columns.
+    """
+    job, outputs, noted = _sorted(job), dict(store.in_place), {}
+    constants = dict(_functions(job), STORE=store.device_code, **store.operands)
+    plan, inputs = _first_level(job, store), _inputs(job)
+    if job.reader is readers.ROWS_AND_DOTS:
+        notes = jax.ShapeDtypeStruct((plan.rows, plan.groups * plan.parts), wide(job.row.dtype))
+        inputs |= dict(notes=notes, NOTE=reader_kernels.note_dots)
+    while True:
+        pieces = _named("piece", _state_types(job, 2 * plan.bands))
+        pieces["piece_ids"] = jax.ShapeDtypeStruct((2 * plan.bands,), jnp.int32)
+        arrays = {k: InPlace(a) if isinstance(a, jax.Array) else a for k, a in outputs.items()}
+        arrays |= pieces if plan.bands > 1 else {}
+        results = _launch(store.kernel, plan, **constants, **inputs, **arrays)
+        outputs = {name: results[name] for name in outputs}
+        noted |= {name: results[name] for name in results.keys() & {"notes"}}
+        if plan.bands == 1:
+            return outputs | noted
+        inputs = _named("earlier", State(*[results.get(f"piece_{k}") for k in State._fields]))
+        inputs["ids"] = results["piece_ids"]
+        plan = _later_level(job, store, 2 * plan.bands)
+
+
+def _output_types(job: Reduce) -> dict[str, Any]:
+    value, companion, count = _state_types(job, job.count)
+    return _named(
+        "out", State(tiling.like(value, job.dtype), companion, count if job.wants_count else None)
+    )
+
+
+def _blanks(job: Reduce) -> dict[str, Any]:
+    """The outputs of a sorted job, with what the segments without rows hold."""
+    outputs = _output_types(job)
+    if job.is_covered:
+        return outputs
+    rows, row_bytes = len(job.ids), job.shape[1] * jnp.dtype(job.dtype).itemsize
+    search_from = setting("blanks.search_from", 2**24 if row_bytes >= _LINE_BYTES else 2**62)
+    searches = rows >= job.count and job.count * row_bytes >= search_from
+    # A search wants a lane for each thread, or Triton repeats it for every column.
+    size = setting("blanks.tile", 2**14 if searches else 2**11)
+    columns = tiling.block(job.shape[1] // job.groups, min(max(size // 16, 1), 128))
+    tile = _Tile(4, 1, min(size // columns, ceil_pow2(job.count)), columns)
+    plan = _plan(job, tile, rows=rows, bands=cdiv(job.count, tile.lanes))
+    arrays = dict(ids=job.ids if searches else None, bad=job.bad, values=job.values)
+    return _launch(blanks.segment_blanks, plan, **arrays, **outputs)
+
+
+def _sifted(job: Reduce) -> dict[str, jax.Array] | None:
+    """The outputs from one launch, if the job is small enough for each segment to see every id."""
+    rows, dtype = len(job.ids), jnp.dtype(job.loads_like or job.row.dtype)
+    tile = _Tile.of(job, dtype, 4, _LINE_BYTES // dtype.itemsize)
+    ways = min(tile.lanes, ceil_pow2(cdiv(rows, 4)))
+    walk, bands = ceil_pow2(cdiv(rows, ways)), cdiv(job.count * ways, tile.lanes)
+    plan = _plan(job, tile, rows=rows, bands=bands, walk=walk, unroll=setting("walk.unroll", 8))
+    if walk > _LONGEST_SIFT or plan.programs * walk > setting("sift.work", 2**16):
+        return None
+    arrays = dict(_inputs(job), bad=job.bad, **_output_types(job))
+    return _launch(sift.segment_sift, plan, WAYS=ways, **_functions(job), **arrays)
+
+
+def _walked(job: Reduce) -> dict[str, jax.Array]:
+    job = _sorted(job)
+    return walk(job, Store(states.store_state, _blanks(job)))
+
+
+def reduce(job: Reduce) -> State:
+    outputs = _sifted(job) or _walked(job)
+    return State(*[outputs.get(f"out_{name}") for name in State._fields])
+
+
+def reduce_and_dots(of_rows: Reduce, of_weights: Dots) -> tuple[jax.Array, jax.Array]:
+    """One walk gives both, if a head has enough columns for a program of its own."""
+    heads, x = of_weights.heads, of_weights.x
+    if of_rows.reader is not readers.ROWS or x.shape[1] // heads * x.dtype.itemsize < 32:
+        return reduce(of_rows).value, plans.dots(of_weights)
+    fields: dict[str, Any] = dict(reader=readers.ROWS_AND_DOTS, operands={"per_segment": x})
+    outputs = _walked(dataclasses.replace(of_rows, groups=heads, **fields))
+    dots = outputs["notes"].reshape(len(of_rows.ids), heads, -1).sum(2)
+    return outputs["out_value"], dots.astype(of_weights.dtype)

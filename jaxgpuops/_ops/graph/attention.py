@@ -1,0 +1,324 @@
+"""The two passes of both attentions.
+
+Forward is one walk with an online softmax, which saves two numbers for each node and head. Backward
+makes the edges' weights again from those, and one walk against the edges gives the gradients of
+the values and of the weights. The rest is arithmetic on `[edges, heads]`, which XLA fuses.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core import axes, meshes
+from jaxgpuops._core.arguments import wide, widen
+from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._core.lazy import Lazy
+from jaxgpuops._core.numerics import chain, shift, shifted
+from jaxgpuops._core.table import REFERENCE
+from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, spreads
+from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments.jobs import (
+    SPOILED,
+    Backend,
+    Finish,
+    Over,
+    Reader,
+    Reduce,
+    Reduction,
+    Rows,
+    Spread,
+    State,
+    by_heads,
+    flat,
+)
+from jaxgpuops._engines.segments.sorting import ENTRIES
+from jaxgpuops._ops.graph import passes
+from jaxgpuops._ops.graph.structure import Graph, along
+from jaxgpuops._ops.segments.passes import SOFTMAX, softmax_gradient
+from jaxgpuops.extend import LazyModule, Op, Saved, define_op_over
+
+type Arrays = Mapping[str, Any]
+
+_KERNELS = LazyModule("jaxgpuops._kernels.graph.attention")
+_SIDES = ("queries", "keys")  # what the receivers and the senders bring to a score
+
+
+class Score(NamedTuple):
+    """An edge's score is `activation(joined, factor)`, where `joined` comes from its two ends."""
+
+    activation: Callable[[jax.Array, jax.Array], jax.Array]
+    join: Callable[[jax.Array, jax.Array], jax.Array]  # of two `[edges, heads, width]`
+    device_code: Lazy  # a reader that does both
+    joined: Callable[..., jax.Array]  # `join` for a backward pass, which stores no message
+    joined_backward: Callable[..., Arrays]
+    joined_in_ops: Callable[..., jax.Array]
+    own_axes: str = ""  # that a side has after its heads
+
+
+def _products(backend: Backend, queries: jax.Array, **rest: Any) -> jax.Array:
+    return passes.edge_dot(backend, queries=queries, dtype=wide(queries.dtype), **rest)
+
+
+def _products_in_ops(queries: jax.Array, **rest: Any) -> jax.Array:
+    return passes.EDGE_DOT(queries=queries, dtype=wide(queries.dtype), **rest)
+
+
+def _ends(graph: Graph, queries: jax.Array, keys: jax.Array) -> dict[str, Arrays]:
+    """The arguments of a gather for each side."""
+    return {
+        "queries": dict(segments=graph.by_receiver, x=queries),
+        "keys": dict(segments=graph.by_sender, x=keys),
+    }
+
+
+def _sums(_backend: Backend, mesh_axes: MeshAxes, **sides: Any) -> jax.Array:
+    received, sent = (
+        passes.gather(JNP, segments=end["segments"], x=widen(end["x"]), mesh_axes=mesh_axes)
+        for end in _ends(**sides).values()
+    )
+    return received + sent
+
+
+def _sums_backward(
+    backend: Backend,
+    cotangent: jax.Array,
+    _outputs: None,
+    wanted: Collection[str],
+    mesh_axes: MeshAxes,
+    **sides: Any,
+) -> Arrays:
+    return {
+        name: passes.gather_backward(backend, cotangent, None, mesh_axes=mesh_axes, **end)["x"]
+        for name, end in _ends(**sides).items()
+        if name in wanted
+    }
+
+
+def _sums_in_ops(implementation: str | None, **sides: Any) -> jax.Array:
+    received, sent = (
+        passes.GATHER(segments=end["segments"], x=widen(end["x"]), implementation=implementation)
+        for end in _ends(**sides).values()
+    )
+    return received + meshes.placed_like(sent, jax.typeof(received))
+
+
+PRODUCTS = Score(
+    activation=lambda joined, scale: scale * joined,
+    join=lambda queries, keys: (queries * keys).sum(2),
+    device_code=_KERNELS.by_products,
+    joined=_products,
+    joined_backward=passes.edge_dot_backward,
+    joined_in_ops=_products_in_ops,
+    own_axes="_",
+)
+SUMS = Score(
+    activation=lambda joined, slope: jnp.where(joined >= 0, joined, slope * joined),
+    join=lambda received, sent: (received + sent)[:, :, 0],
+    device_code=_KERNELS.by_sums,
+    joined=_sums,
+    joined_backward=_sums_backward,
+    joined_in_ops=_sums_in_ops,
+)
+
+
+def _with_bias(scores: jax.Array, bias: jax.Array | None) -> jax.Array:
+    if bias is None:
+        return scores
+    return scores + meshes.placed_like(bias.astype(scores.dtype), jax.typeof(scores))
+
+
+# The walk's reader and reduction, in jnp.
+
+
+def _read(score: Score, job: Reduce) -> Rows:
+    """The senders' values, with the scores as companions."""
+    assert job.picks is not None
+
+    def at(name: str, ids: jax.Array) -> jax.Array:
+        side = job.operands[name]
+        heads = (job.groups, side.shape[1] // max(job.groups, 1))
+        return readers.picked(side, ids).reshape(ids.shape[0], *heads)
+
+    joined = score.join(at("per_segment", job.ids), at("per_value", job.picks))
+    scores = _with_bias(score.activation(joined, job.operands["factor"]), job.weights)
+    scores = jnp.where(job.picks[:, None] == SPOILED, jnp.nan, scores)
+    return Rows(readers.picked(job.values, job.picks), job.ids, companions=scores)
+
+
+def _weighted_sums(rows: Rows, count: int) -> State:
+    assert rows.companions is not None
+    scores = Rows(rows.companions, rows.ids)
+    peaks, masses = reductions.LOGSUMEXP.reference(scores, count)
+    weights = jnp.exp(shifted(scores.values, take(peaks, rows.ids)))
+    return State(total(by_heads(chain, weights, rows.values), rows.ids, count), peaks, masses)
+
+
+def _merge(job: Reduce, own: State, over: Over) -> State:
+    peaks, masses = reductions.LOGSUMEXP.merge(job, State(own.companion, own.count), over)
+    sums = by_heads(chain, jnp.exp(own.companion - shift(peaks)), own.value)
+    return State(lax.psum(sums, over), peaks, masses)
+
+
+def _divisors(masses: jax.Array) -> jax.Array:
+    """A node has no mass if it has no edges, or if all are masked."""
+    return jnp.where(masses == 0, 1, masses)
+
+
+def _normalised(state: State) -> State:
+    return state._replace(value=by_heads(jnp.multiply, 1 / _divisors(state.count), state.value))
+
+
+_ATTENTION = Reduction(
+    identity=lambda _: 0,
+    reference=_weighted_sums,
+    merge=_merge,
+    device_code=_KERNELS.ATTENTION,
+    gradient=None,
+    finish=Finish(_normalised, _KERNELS.normalised),
+    needs_companion=True,
+    weighs=True,
+)
+
+
+def _forward(
+    score: Score,
+    backend: Backend,
+    *,
+    graph: Graph,
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    factor: jax.Array,
+    bias: jax.Array | None,
+    dtype: Any,
+    wanted: Collection[str],
+    mesh_axes: MeshAxes,
+) -> Arrays:
+    over, heads = mesh_axes.get(ENTRIES, ()), values.shape[1:-1]
+    job = Reduce(
+        _ATTENTION,
+        Reader(functools.partial(_read, score), score.device_code),
+        flat(values),
+        dtype=dtype,
+        weights=None if bias is None else flat(bias),
+        operands=dict(per_segment=flat(queries), per_value=flat(keys), factor=factor),
+        groups=math.prod(heads),
+        wants_count="masses" in wanted,
+        **along(graph, over),
+    )
+    result, peaks, masses = shards.reduce(backend, job, over)
+    statistics = {"peaks": peaks, "masses": masses}
+    return {"result": result.reshape(graph.num_nodes, *values.shape[1:])} | {
+        name: statistics[name].reshape(graph.num_nodes, *heads)
+        for name in statistics.keys() & wanted
+    }
+
+
+def _backward(
+    score: Score,
+    backend: Backend,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    graph: Graph,
+    values: jax.Array,
+    factor: jax.Array,
+    bias: jax.Array | None,
+    wanted: Collection[str],
+    mesh_axes: MeshAxes,
+    **arguments: Any,
+) -> Arrays:
+    over = mesh_axes.get(ENTRIES, ())
+    # XLA would otherwise make the weights of all a model's layers long before they are needed.
+    sides, cotangent = lax.optimization_barrier(({k: arguments[k] for k in _SIDES}, cotangent))
+    sides |= dict(graph=graph, mesh_axes=mesh_axes)
+    scores, pullback = jax.vjp(score.activation, score.joined(backend, **sides), factor)
+    x, receivers = flat(_with_bias(scores, bias)), graph.by_receiver.on_a_device(over)
+    saved = dict(peaks=flat(outputs["peaks"]), divisors=_divisors(flat(outputs["masses"])))
+    weights = JNP.spread(Spread(spreads.SHARES, receivers.ids, x.shape[1], x.dtype, x=x, **saved))
+
+    of_messages = passes.sum_backward(
+        backend,
+        cotangent,
+        {},
+        graph=graph,
+        x=values,
+        weights=weights,
+        wanted=["x"] * ("values" in wanted) + ["weights"] * (set(wanted) != {"values"}),
+        mesh_axes=mesh_axes,
+    )
+    gradients = {"values": of_messages.get("x")}
+    if "weights" in of_messages:
+        of_scores = softmax_gradient(backend, receivers, weights, of_messages["weights"], over, JNP)
+        of_joined, of_factor = pullback(of_scores.reshape(scores.shape))
+        gradients |= score.joined_backward(backend, of_joined, None, wanted=wanted, **sides)
+        gradients["factor"] = shards.summed(of_factor, over)
+        if bias is not None:
+            gradients["bias"] = of_scores.reshape(bias.shape).astype(bias.dtype)
+    return gradients
+
+
+def _in_ops(
+    score: Score,
+    *,
+    graph: Graph,
+    values: jax.Array,
+    factor: jax.Array,
+    bias: jax.Array | None,
+    dtype: Any,
+    implementation: str | None,
+    **sides: jax.Array,
+) -> jax.Array:
+    """The same in three other ops, none of whose derivatives stores a message or sorts."""
+    how: dict[str, Any] = {"implementation": implementation}
+    scores = score.activation(score.joined_in_ops(graph=graph, **sides, **how), factor)
+    scores = _with_bias(scores, bias)
+    is_masked = scores == -jnp.inf
+    finite = jnp.where(is_masked, jnp.finfo(scores.dtype).min, scores)
+    shares = SOFTMAX(data=finite, segments=graph.by_receiver, weights=None, **how)
+    weights = jnp.where(is_masked, 0, shares)
+    return passes.AGGREGATES["sum"](graph=graph, x=values, weights=weights, dtype=dtype, **how)
+
+
+def _backward_in_ops(
+    score: Score, cotangent: jax.Array, _outputs: Any, *, wanted: Collection[str], **arguments: Any
+) -> Arrays:
+    moving = {name: arguments[name] for name in sorted(wanted)}
+    result, pullback = jax.vjp(lambda moved: _in_ops(score, **arguments | moved), moving)
+    return pullback(meshes.placed_like(cotangent, jax.typeof(result)))[0]
+
+
+def _define(name: str, score: Score) -> Op:
+    def signature(values: jax.Array, **_: Any) -> str:
+        heads = axes.spell("f", values.ndim - 2)
+        inputs = passes.GRAPH | dict.fromkeys(_SIDES, f"_ {heads} {score.own_axes}")
+        inputs |= {"values": f"_ {heads} _", "factor": "", "bias": f"{ENTRIES} {heads}"}
+        statistics = dict.fromkeys(["peaks", "masses"], f"_ {heads}")
+        return axes.signature(inputs, {"result": f"_ {heads} _"} | statistics)
+
+    return define_op_over(
+        name,
+        functools.partial(_forward, score),
+        functools.partial(_backward, score),
+        JNP,
+        KERNELS,
+        axes=signature,
+        saves=Saved(["graph", *_SIDES, "values", "factor", "bias"], ["peaks", "masses"]),
+        backward_in_ops=functools.partial(_backward_in_ops, score),
+    )
+
+
+_OPS = {PRODUCTS: _define("attention", PRODUCTS), SUMS: _define("additive_attention", SUMS)}
+
+
+def attend(score: Score, implementation: str | None, **arguments: Any) -> jax.Array:
+    """Under "xla" JAX differentiates the code itself, which the other ops' code is written for."""
+    op = _OPS[score]
+    if op.backends.select(implementation) == REFERENCE:
+        return _in_ops(score, implementation=REFERENCE, **arguments)
+    return op(implementation=implementation, **arguments)

@@ -1,0 +1,90 @@
+"""Attention as one walk with an online softmax. `S` is a `walk_plans.WalkPlan`.
+
+A row of a tile is one head. A state's value is the weighted sum of the senders' values, its companion
+the greatest score, and its count the sum of the weights, which are relative to that score.
+
+Of the `Inputs`, `per_segment` and `per_value` are what the receivers and the senders bring to a
+score, `factor` is its scale or slope, and `weights` is the bias.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common import exp, is_finite, maximum, shift, times, widen
+from ..segments import tiles
+from ..segments.readers import Inputs, Picked, Place, entry_at, is_segment, pick
+from ..segments.reductions import Reduction, State, counted_once
+
+
+@triton.jit
+def _of_both_ends(
+    inputs: Inputs, picked: Picked, place: Place, column: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Some of this head's columns of the receiver's array and the sender's."""
+    mask = tiles.in_groups(picked.is_there & is_segment(place.segment, S), S)
+    mask &= column < S.operand_width // S.groups
+    column += tiles.group(S) * (S.operand_width // S.groups)
+    received = inputs.per_segment + place.segment.to(picked.row.dtype) * S.operand_width
+    sent = inputs.per_value + picked.row * S.operand_width
+    return (
+        widen(tl.load(received + column, mask=mask, other=0)),
+        widen(tl.load(sent + column, mask=mask, other=0)),
+    )
+
+
+@triton.jit
+def _scored(
+    score: tl.tensor, inputs: Inputs, picked: Picked, place: Place, empty: State, S: tl.constexpr
+) -> State:
+    if inputs.weights is not None:
+        own = inputs.weights + entry_at(inputs, place.position, S) * S.groups + tiles.group(S)
+        score += tl.load(own, mask=tiles.in_groups(picked.is_there, S), other=0).to(score.dtype)
+    value = tl.load(inputs.data + picked.offsets, mask=picked.mask, other=0).to(score.dtype)
+    return State(value, tl.where(picked.is_there, score, float("nan")), empty.count + 1)
+
+
+@triton.jit
+def by_products(
+    inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
+) -> State:
+    picked = pick(inputs.picks, place, S)
+    terms = tl.zeros_like(empty.value)
+    for start in tl.static_range(0, tl.constexpr(S.operand_width // S.groups), S.columns):
+        column = start + tl.arange(0, S.columns)[None, :]
+        query, key = _of_both_ends(inputs, picked, place, column, S)
+        terms += query * key
+    score = tl.load(inputs.factor) * tl.sum(terms, 1, keep_dims=True)
+    return _scored(score, inputs, picked, place, empty, S)
+
+
+@triton.jit
+def by_sums(
+    inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
+) -> State:
+    picked = pick(inputs.picks, place, S)
+    received, sent = _of_both_ends(inputs, picked, place, tl.zeros((1, 1), tl.int32), S)
+    total = received + sent
+    score = tl.where(total >= 0, total, tl.load(inputs.factor) * total)
+    return _scored(score, inputs, picked, place, empty, S)
+
+
+@triton.jit
+def _attend(state: State, later: State) -> State:
+    peak = maximum(state.companion, later.companion)
+    # The part that holds the peak keeps its weights, so only the other needs an exponential.
+    rises = later.companion > state.companion
+    lower = exp(tl.minimum(state.companion, later.companion) - shift(peak))
+    # Without a finite peak the upper part is masked whole, or else spoils the node.
+    upper = tl.where(is_finite(peak), 1, maximum(peak, 0))
+    kept, added = tl.where(rises, lower, upper), tl.where(rises, upper, lower)
+    value = times(kept, state.value) + times(added, later.value)
+    return State(value, peak, kept * state.count + added * later.count)
+
+
+ATTENTION = Reduction(_attend, counted_once)
+
+
+@triton.jit
+def normalised(state: State) -> State:
+    divisor = tl.where(state.count == 0, 1, state.count)
+    return State(state.value * (1 / divisor), state.companion, state.count)

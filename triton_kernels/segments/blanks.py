@@ -1,0 +1,53 @@
+"""What a segment without rows holds. `S` is a `walk_plans.WalkPlan`."""
+
+import triton
+import triton.language as tl
+
+from . import states, tiles
+from .reductions import State
+
+
+@triton.jit
+def spoiled(state: State, bad: tl.tensor, segment: tl.tensor, S: tl.constexpr) -> State:
+    """The state of each segment, unless `bad` marks it."""
+    if bad is not None:
+        is_bad = tl.load(bad + segment, mask=segment < S.segments, other=0)
+        value = tl.full((1, 1), S.spoiled, S.dtype)
+        companion = tl.full((1, 1), S.spoiled_companion, S.companion_dtype)
+        state = states.where(is_bad, State(value, companion, state.count), state)
+    return state
+
+
+@triton.jit
+def _is_among(ids: tl.tensor, segment: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """By bisection. Dropped ids at the end may hide a segment, but none is found wrongly."""
+    passed = tl.zeros(segment.shape, tl.int32)
+    for bit in tl.static_range(tl.constexpr(S.rows.bit_length() - 1), -1, -1):
+        trial = passed + tl.minimum(S.rows - passed, 1 << bit)
+        passed = tl.where(tl.load(ids + trial - 1) < segment, trial, passed)
+    return tl.load(ids + passed, mask=passed < S.rows, other=-1) == segment
+
+
+@triton.jit
+def segment_blanks(
+    ids: tl.tensor,
+    bad: tl.tensor,
+    values: tl.tensor,
+    out_value: tl.tensor,
+    out_companion: tl.tensor,
+    out_count: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Fills every segment; or with the sorted `ids`, those that the walk will not write.
+
+    `values` is not read. Without it XLA would merge the fills of all the layers of a model, and
+    then copy the result for each.
+    """
+    segment = tiles.band(S) * S.lanes + tl.arange(0, S.lanes)[:, None]
+    is_blank = segment < S.segments
+    if ids is not None:
+        is_blank &= ~_is_among(ids, segment, S)
+    empty = states.of_no_rows(S)
+    blank = State(tl.full(empty.value.shape, S.blank, S.dtype), empty.companion, empty.count)
+    arrays, state = State(out_value, out_companion, out_count), spoiled(blank, bad, segment, S)
+    states.store_state(arrays, state, segment, tiles.columns(S), is_blank, S)

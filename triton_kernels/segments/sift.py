@@ -1,0 +1,51 @@
+"""A whole reduction of few rows in one launch: each segment looks at every id.
+
+That needs no order, no pieces and no fill. `S` is a `walk_plans.WalkPlan`.
+"""
+
+import triton
+import triton.language as tl
+
+from . import blanks, states, tiles
+from .readers import Inputs, Place
+from .reductions import State
+
+
+@triton.jit
+def segment_sift(
+    ids: tl.tensor,
+    bad: tl.tensor,
+    values: tl.tensor,
+    picks: tl.tensor,
+    weights: tl.tensor,
+    per_segment: tl.tensor,
+    per_value: tl.tensor,
+    shifts: tl.tensor,
+    factor: tl.tensor,
+    out_value: tl.tensor,
+    out_companion: tl.tensor,
+    out_count: tl.tensor,
+    S: tl.constexpr,
+    WAYS: tl.constexpr,
+    READ: tl.constexpr,
+    START: tl.constexpr,
+    COMBINE: tl.constexpr,
+    FINISH: tl.constexpr,
+) -> None:
+    """`WAYS` lanes share a segment, and each looks at `S.walk` consecutive ids."""
+    inputs = Inputs(values, picks, weights, per_segment, per_value, shifts, None, factor, None)
+    lane = tiles.band(S) * S.lanes + tl.arange(0, S.lanes)[:, None]
+    segment, first, column = lane // WAYS, lane % WAYS * S.walk, tiles.columns(S)
+    empty = states.of_no_rows(S)
+    state = empty
+    for step in range(S.walk // S.unroll):
+        for i in tl.static_range(tl.constexpr(S.unroll)):
+            position = first + step * S.unroll + i
+            is_own = tl.load(ids + position, mask=position < S.rows, other=-1) == segment
+            place = Place(tl.where(is_own, position, S.rows), segment, column)
+            item = READ(inputs, place, empty, START, S)
+            state = states.where(is_own, COMBINE(state, item), state)
+    state = FINISH(states.accumulated(state, segment, COMBINE, WAYS))
+    is_last = (lane % WAYS == WAYS - 1) & (segment < S.segments)
+    arrays = State(out_value, out_companion, out_count)
+    states.store_state(arrays, blanks.spoiled(state, bad, segment, S), segment, column, is_last, S)

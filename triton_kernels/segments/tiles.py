@@ -1,0 +1,89 @@
+"""Which lanes and columns a program of the walk holds. `S` is a `walk_plans.WalkPlan`.
+
+A row has `S.groups` equal groups of columns, such as heads. Each is cut into `S.parts` blocks of
+`S.columns`. A tile is one such block of `S.lanes` lanes, or that of `S.held` groups of one lane.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common import program
+
+
+@triton.jit
+def band(S: tl.constexpr) -> tl.tensor:
+    """The number of this program's set of lanes."""
+    if S.in_sweeps:
+        return program(S.huge) % S.bands
+    else:
+        return program(S.huge) // S.column_blocks
+
+
+@triton.jit
+def lanes(S: tl.constexpr) -> tl.tensor:
+    """Their numbers in the tile. One alone is a scalar, so that its ids and picks are too."""
+    if S.lanes == 1:
+        return tl.full((), 0, tl.int32)
+    else:
+        return tl.arange(0, S.lanes)[:, None]
+
+
+@triton.jit
+def tall(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A value of each lane as one of each row of the tile."""
+    return x + tl.zeros((S.height, 1), x.dtype)
+
+
+@triton.jit
+def block(S: tl.constexpr) -> tl.tensor:
+    if S.in_sweeps:
+        return program(False) // S.bands
+    else:
+        return program(False) % S.column_blocks
+
+
+@triton.jit
+def part(S: tl.constexpr) -> tl.tensor:
+    return block(S) % S.parts
+
+
+@triton.jit
+def group(S: tl.constexpr) -> tl.tensor:
+    first = block(S) // S.parts * S.held
+    if S.held == 1:
+        return first
+    else:
+        return first + tl.arange(0, S.held)[:, None]
+
+
+@triton.jit
+def in_groups(mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A mask without the rows of the tile that lie past the last group."""
+    if S.groups % S.held != 0:
+        mask &= group(S) < S.groups
+    return mask
+
+
+@triton.jit
+def corner(S: tl.constexpr) -> tl.tensor:
+    """The first column."""
+    return group(S) * (S.width // S.groups) + part(S) * S.columns
+
+
+@triton.jit
+def columns(S: tl.constexpr) -> tl.tensor:
+    return corner(S) + tl.arange(0, S.columns)[None, :]
+
+
+@triton.jit
+def end(S: tl.constexpr) -> tl.tensor:
+    """The column after the last of the group."""
+    return tl.minimum(group(S) + 1, S.groups) * (S.width // S.groups)
+
+
+@triton.jit
+def holding(mask: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A mask of lanes as one of their cells."""
+    if S.is_ragged:
+        mask &= column < end(S)
+    return mask
