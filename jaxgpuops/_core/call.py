@@ -55,6 +55,8 @@ class Call:
     # Arguments that were not saved for the backward pass. Zeros that nothing reads stand in, to
     # carry their shapes through vmap and sharding.
     stand_ins: frozenset[str] = frozenset()
+    # Arguments that are 0, because a linear op is differentiated only to transpose it.
+    zeros: frozenset[str] = frozenset()
     # The vmaps that did not fold into the batch axes, innermost first: the operands of each.
     mapped: tuple[frozenset[Slot], ...] = ()
 
@@ -175,11 +177,15 @@ class Call:
                     "agree."
                 )
         if missing := tuple(key for key in self.wanted if key not in found):
-            rest = functools.partial(self.but(wanted=missing)._in_jnp, share)
+            rest = functools.partial(self.but(wanted=missing)._finally_in_jnp, share)
             types = [jax.core.ShapedArray(expected[k].shape, expected[k].dtype) for k in missing]
             code = sealed.Code(repr(self), rest, tuple(types), self.implementation)
             found |= dict(zip(missing, sealed.bind(code, *arrays)))
         return [found[key] for key in self.wanted]
+
+    def _finally_in_jnp(self, share: Share, *arrays: jax.Array) -> list[jax.Array]:
+        with settings.is_final(self.op.backends.lookup(REFERENCE).load(self.direction) is not None):
+            return self._in_jnp(share, *arrays)
 
     @jax.numpy_rank_promotion("allow")  # sealed code is traced later, outside `_traced_for`
     @jax.numpy_dtype_promotion("standard")
@@ -213,6 +219,7 @@ class Call:
             wanted=self.returns.pick(names),
             mesh_axes=share.mesh_axes,
             uneven=share.uneven,
+            zeros=self.zeros,
         )
         found = leaves_by_key(self.returns.unpack(returned))
         return {key: jnp.asarray(found[key]) for key in self.wanted if key in found}
@@ -225,6 +232,7 @@ class Call:
             operands=operands,
             wanted=wanted,
             stand_ins=frozenset(),
+            zeros=frozenset(),
             mapped=tuple(level.intersection(operands) for level in self.mapped),
         )
 

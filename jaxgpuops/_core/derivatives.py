@@ -169,7 +169,9 @@ def _backward_jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[A
     return primitive.bind(call, *operands.values()), _total(parts)
 
 
-def _linear_results(call: Call, operands: Operands, directions: Arrays) -> Arrays:
+def _linear_results(
+    call: Call, operands: Operands, directions: Arrays, zeros: Collection[Slot] = ()
+) -> Arrays:
     """The transpose of a linear op's backward pass: its results with `directions` as arguments.
 
     It goes through vmap again, so that the op's own ways of batching apply.
@@ -182,7 +184,8 @@ def _linear_results(call: Call, operands: Operands, directions: Arrays) -> Array
         replaced = {slot for slot in slots if argument_of(slot.key) in group}
         forward = call.forward(names)
         forward = forward.but(mapped=tuple(level | replaced for level in forward.mapped))
-        one = functools.partial(primitive.bind, forward.but(mapped=()))
+        still_zero = frozenset(slot.key for slot in zeros if slot not in replaced)
+        one = functools.partial(primitive.bind, forward.but(mapped=(), zeros=still_zero))
         changed = _with_group(call, arguments, group, slots)
         parts.append(forward.under_its_vmaps(one)(*changed.values()))
     return _total(parts)
@@ -203,7 +206,8 @@ def _for_arguments(call: Call, known: Operands, unknown: Operands, given: Arrays
 
     def results(moving: Operands) -> Arrays:
         operands = known | moving
-        return _linear_results(call, {slot: operands[slot] for slot in call.operands}, given)
+        in_order = {slot: operands[slot] for slot in call.operands}
+        return _linear_results(call, in_order, given, zeros=unknown)
 
     zeros = {slot: ad.zeros_like_aval(type_) for slot, type_ in unknown.items()}
     values, pullback = jax.vjp(results, zeros)

@@ -86,6 +86,7 @@ def define_op(
     without names, a flag for each); `mesh_axes`, which maps each capitalised label that is split
     to the mesh axis names for its collectives; and `uneven`, which gives the whole length of such
     a label if it does not divide, so that the last devices' parts end in padding of any content.
+    `zeros` names the arguments that are known to be 0, so that a pass need not have them in memory.
 
     Args:
       name: The op's name in the table. It may be any, and may be used again.

@@ -1,7 +1,7 @@
 """Attention as one walk with an online softmax. `S` is a `walk_plans.WalkPlan`.
 
-A row of a tile is one head. A state's value is the weighted sum of the senders' values, its companion
-the greatest score, and its count the sum of the weights, which are relative to that score.
+A row of a tile is one head. A state's value is the weighted sum of the senders' values, its
+companion the greatest score, and its count the sum of the weights, which are relative to that.
 
 Of the `Inputs`, `per_segment` and `per_value` are what the receivers and the senders bring to a
 score, `factor` is its scale or slope, and `weights` is the bias.

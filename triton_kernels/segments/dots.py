@@ -69,7 +69,10 @@ def segment_dots(
     if entries is not None:
         entry = tl.load(entries + position, mask=position < S.rows, other=0).to(position.dtype)
     is_live = (segment >= 0) & (row >= 0) & (head < S.heads)
-    weight = load_or_zero(weights, entry * S.heads + head, is_live)
+    if S.has_one_weight:
+        weight = widen(tl.load(weights))
+    else:
+        weight = load_or_zero(weights, entry * S.heads + head, is_live)
 
     terms = tl.full((S.lanes, S.held_heads, S.columns), 0, S.dtype)
     for start in range(0, S.group, S.columns):

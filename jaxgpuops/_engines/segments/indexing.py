@@ -11,7 +11,7 @@ The primitives take a table `[*batch, count, *features]`, ids `[*batch, *entries
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ SHORT = 128
 # One row in this many is counted. The chance that a segment of 400 rows passes for short is 4e-9.
 _SAMPLED = 8
 # Up to this width, finding the long segments costs more than adding in float64.
-_NARROW = 2
+_NARROW = 8
 # The elements that are cast to float64 at a time, so that they stay in the cache.
 _CHUNK = 2**14
 
@@ -92,41 +92,58 @@ def _scrambled(size: int) -> jax.Array:
     return (bits ^ (bits >> 16)).astype(jnp.int32) & np.int32(2**31 - 1)
 
 
-def _estimated_sizes(ids: jax.Array, count: int) -> jax.Array:
+def estimated_sizes(ids: jax.Array, count: int) -> jax.Array:
     """Each segment's number of rows, from one row in every `_SAMPLED`."""
     samples = len(ids) // _SAMPLED
     positions = lax.iota(jnp.int32, samples) * _SAMPLED + (_scrambled(samples) & (_SAMPLED - 1))
     return _plain_total(jnp.full(samples, _SAMPLED, jnp.int32), _gather(ids, positions), count)
 
 
+class Slots(NamedTuple):
+    """A long segment's rows are dealt out to slots of its own, which are then added up."""
+
+    targets: jax.Array  # for each row its segment, or `count` plus its slot
+    firsts: jax.Array  # for each segment its first slot, or -1
+    capacity: int
+
+    @classmethod
+    def of(cls, ids: jax.Array, sizes: jax.Array) -> "Slots":
+        count, is_long = len(sizes), sizes > SHORT
+        # A long segment gets a power of two of slots.
+        masks = jnp.where(is_long, (1 << (32 - lax.clz((sizes - 1) // SHORT))) - 1, 0)
+        owned = jnp.where(is_long, masks + 1, 0)
+        firsts = jnp.where(is_long, jnp.cumsum(owned, dtype=jnp.int32) - owned, -1)
+        bases = jnp.where(is_long, count + firsts, lax.iota(jnp.int32, count))
+        base, mask = (
+            a.at[ids].get(mode="clip", wrap_negative_indices=False) for a in (bases, masks)
+        )
+        targets = jnp.where((ids >= 0) & (ids < count), base + (_scrambled(len(ids)) & mask), -1)
+        return cls(targets, firsts, 2 * len(ids) // SHORT)
+
+    def folded(self, sums: jax.Array, parts: jax.Array, add: Callable[..., Any] = total) -> Any:
+        """The short segments' sums, with those of the long ones from the sums in their slots."""
+        segments, slots = lax.iota(jnp.int32, len(sums)), lax.iota(jnp.int32, self.capacity)
+        owners = scatter("max", -1, segments, self.firsts, self.capacity)  # -1 but in a first slot
+        leaders = lax.cummax(jnp.where(owners >= 0, slots, 0))
+        return _update("add", sums, owners, add(parts, leaders, self.capacity))
+
+
 def _split_total(rows: jax.Array, ids: jax.Array, sizes: jax.Array) -> jax.Array:
-    """Deals a long segment's rows out to slots of its own, and adds those up in float64."""
-    count, capacity = len(sizes), 2 * len(ids) // SHORT
-    segments, is_long = lax.iota(jnp.int32, count), sizes > SHORT
-    # A long segment gets a power of two of slots, numbered from `count` on.
-    masks = jnp.where(is_long, (1 << (32 - lax.clz((sizes - 1) // SHORT))) - 1, 0)
-    owned = jnp.where(is_long, masks + 1, 0)
-    firsts = jnp.where(is_long, jnp.cumsum(owned, dtype=jnp.int32) - owned, -1)
-    bases = jnp.where(is_long, count + firsts, segments)
-
-    base, mask = (a.at[ids].get(mode="clip", wrap_negative_indices=False) for a in (bases, masks))
-    targets = jnp.where((ids >= 0) & (ids < count), base + (_scrambled(len(ids)) & mask), -1)
+    count, slots = len(sizes), Slots.of(ids, sizes)
     if 2 * count < len(ids):  # copying the sums costs less than a second pass over the rows
-        sums, parts = jnp.split(_plain_total(rows, targets, count + capacity), [count])
-    else:
-        sums = _plain_total(rows, targets, count)
-        parts = _plain_total(rows, targets - count, capacity)
-
-    owners = scatter("max", -1, segments, firsts, capacity)  # -1 except in a first slot
-    leaders = lax.cummax(jnp.where(owners >= 0, lax.iota(jnp.int32, capacity), 0))
-    return _update("add", sums, owners, _chunked_total(parts, leaders, capacity))
+        both = _plain_total(rows, slots.targets, count + slots.capacity)
+        return slots.folded(*jnp.split(both, [count]), add=_chunked_total)
+    sums = _plain_total(rows, slots.targets, count)
+    return slots.folded(
+        sums, _plain_total(rows, slots.targets - count, slots.capacity), _chunked_total
+    )
 
 
 def _cpu_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
     """For `[rows, width]` on one CPU device, at nearly the speed of the plain scatter."""
     if rows.shape[1] <= _NARROW and count <= len(ids):
         return _chunked_total(rows, ids, count)
-    sizes = _estimated_sizes(ids, count)
+    sizes = estimated_sizes(ids, count)
     return lax.cond(
         sizes.max() > SHORT,
         lambda: _split_total(rows, ids, sizes),

@@ -66,6 +66,7 @@ class Rows(NamedTuple):
     values: jax.Array
     ids: jax.Array
     companions: jax.Array | None = None
+    picks: jax.Array | None = None  # for a reduction that gathers from `values` itself
 
 
 class Formula(NamedTuple):
@@ -89,6 +90,7 @@ class Reduction(NamedTuple):
     device_code: Lazy
     gradient: Formula | None  # spreads a cotangent, given the state as peaks and divisors
     finish: Finish | None = None  # with one, a segment without rows is 0
+    is_a_sum: bool = False  # whether the value is that of the rows
     needs_companion: bool = False  # whether the result is made from it
     has_positions: bool = False  # whether the companion is an int32 row number, or -1
     # Whether rows count by a weight for each of the job's groups. The companion, which is -inf for
@@ -179,7 +181,8 @@ class Spread:
 class Dots:
     """`source[ids] * x[picks]`, summed over each head's columns to [entries, heads].
 
-    With `weights` it is their gradient: `slope` applies to `source`, and zeros cancel.
+    With `weights` it is their gradient: `slope` applies to `source`, and zeros cancel. A
+    scalar stands for all the weights.
     """
 
     ids: jax.Array

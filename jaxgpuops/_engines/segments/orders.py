@@ -32,7 +32,8 @@ def _in_order(*, given: jax.Array, count: int, mesh_axes: MeshAxes) -> dict[str,
     descends = ((ids >= 0) & (before > ids)).any()
     faults = ((ids >= 0) & (before < 0)).sum(dtype=jnp.int32) + 2 * descends
     is_broken = (lax.psum(faults, over) if over else faults) > 1
-    return {"ids": jnp.where(is_broken, SPOILED, ids), "bad": jnp.broadcast_to(is_broken, (count,))}
+    ids = lax.optimization_barrier(jnp.where(is_broken, SPOILED, ids))  # or each user repeats this
+    return {"ids": ids, "bad": jnp.broadcast_to(is_broken, (count,))}
 
 
 IN_ORDER = define_op(

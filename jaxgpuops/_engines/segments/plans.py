@@ -43,6 +43,7 @@ class DotPlan:
     columns: int
     dtype: Any
     spoils: bool
+    has_one_weight: bool
     huge: bool
 
     @property
@@ -106,6 +107,7 @@ def dots(job: Dots) -> jax.Array:
         columns=columns,
         dtype=getattr(tl, wide(job.x.dtype).name),
         spoils=job.spoils,
+        has_one_weight=job.weights is not None and job.weights.ndim == 0,
         huge=tiling.is_huge(rows * job.heads, job.x.size, job.source.size),
     )
     return launch(

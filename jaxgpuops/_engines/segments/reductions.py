@@ -37,7 +37,7 @@ def _averaged(state: State) -> State:
 
 
 # The companion is the sum of the reader's companions.
-SUM = Reduction(lambda _: 0, _sum, _merge_sums, _KERNELS.SUM, spreads.COPY)
+SUM = Reduction(lambda _: 0, _sum, _merge_sums, _KERNELS.SUM, spreads.COPY, is_a_sum=True)
 MEAN = SUM._replace(finish=Finish(_averaged, _KERNELS.averaged))
 
 

@@ -1,18 +1,15 @@
 """The engine in jnp."""
 
-import dataclasses
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core.arguments import spoiled_value, wide, widen
+from jaxgpuops._core.arguments import spoiled_value, widen
 from jaxgpuops._core.numerics import chain, slope_by
+from jaxgpuops._engines.segments import chunks
 from jaxgpuops._engines.segments.indexing import take, total
 from jaxgpuops._engines.segments.jobs import (
-    DROPPED,
     SPOILED,
     Dots,
     Reduce,
@@ -22,8 +19,6 @@ from jaxgpuops._engines.segments.jobs import (
     flat,
 )
 from jaxgpuops._engines.segments.rounding import rounded
-
-_CHUNK = 2**15  # elements
 
 
 def _spoiled(is_bad: jax.Array, array: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -42,36 +37,20 @@ def finished(job: Reduce, state: State) -> State:
     return State(value.astype(job.dtype), companion, count)
 
 
-def _sum_in_chunks(job: Reduce) -> jax.Array:
-    """On a CPU XLA writes out all the rows that it gathers. A chunk of them stays in the cache."""
-    size = max(_CHUNK // job.shape[1], 1)
-
-    def chunked(array: jax.Array, padding: int) -> jax.Array:
-        edges = [(0, -len(array) % size), *[(0, 0)] * (array.ndim - 1)]
-        return jnp.pad(array, edges, constant_values=padding).reshape(-1, size, *array.shape[1:])
-
-    def add(sums: jax.Array, chunk: Any) -> tuple[jax.Array, None]:
-        rows = job.reader.reference(dataclasses.replace(job, **chunk))
-        return sums.at[rows.ids].add(rows.values, mode="drop", wrap_negative_indices=False), None
-
-    given = dict(ids=(job.ids, DROPPED), picks=(job.picks, DROPPED), weights=(job.weights, 0))
-    chunks = {name: chunked(a, padding) for name, (a, padding) in given.items() if a is not None}
-    return lax.scan(add, jnp.zeros(job.shape, wide(job.row.dtype)), chunks)[0]
+def _whole(job: Reduce) -> State:
+    rows = job.reader.reference(job)
+    return State(*job.reduction.reference(rows, job.count))
 
 
 def reduce(job: Reduce) -> State:
-    size = job.ids.size * job.shape[1]
-    if job.is_short and not jax.export.is_symbolic_dim(size) and size > 8 * _CHUNK:
-        value = lax.platform_dependent(
-            cpu=lambda: _sum_in_chunks(job),
-            default=lambda: job.reduction.reference(job.reader.reference(job), job.count)[0],
-        )
-        return finished(job, State(value, None, None))
-    rows = job.reader.reference(job)
-    state = State(*job.reduction.reference(rows, job.count))
-    if not job.reduction.weighs:
-        ones = jnp.ones((*rows.ids.shape, 1), jnp.int32)
-        state = state._replace(count=total(ones, rows.ids, job.count))
+    if job.reduction.is_a_sum and not job.keeps_companion and chunks.pay(job.picks, job.shape[1]):
+        value = lax.platform_dependent(cpu=lambda: chunks.sums(job), default=lambda: _whole(job)[0])
+        state = State(value, None)
+    else:
+        state = _whole(job)
+    if job.keeps_count and not job.reduction.weighs:
+        ids = job.reader.reference(job).ids
+        state = state._replace(count=total(jnp.ones((*ids.shape, 1), jnp.int32), ids, job.count))
     return finished(job, state)
 
 
@@ -83,6 +62,12 @@ def spread(job: Spread) -> jax.Array:
 
 
 def dots(job: Dots) -> jax.Array:
+    if job.heads == job.x.shape[1] or not chunks.pay(job.picks, job.x.shape[1]):
+        return _dots(job)
+    return lax.platform_dependent(cpu=lambda: chunks.mapped(_dots, job), default=lambda: _dots(job))
+
+
+def _dots(job: Dots) -> jax.Array:
     is_live = job.ids >= 0 if job.picks is None else (job.ids >= 0) & (job.picks >= 0)
     x = widen(job.x) if job.picks is None else take(widen(job.x), job.picks)
     x = jnp.where(is_live[:, None], x, 0)
@@ -94,6 +79,7 @@ def dots(job: Dots) -> jax.Array:
         terms = x * jnp.asarray(source)
     else:
         weights = job.weights.astype(x.dtype)
+        weights = weights if weights.ndim else jnp.broadcast_to(weights, job.ids.shape)
         share = job.slope.reference(source, by_heads(chain, weights, x), peaks, shifts)
         terms = chain(share.astype(x.dtype), by_heads(slope_by, weights, x))
     group = x.shape[1] // job.heads if job.heads != 0 else 0

@@ -5,6 +5,7 @@ makes the edges' weights again from those, and one walk against the edges gives 
 the values and of the weights. The rest is arithmetic on `[edges, heads]`, which XLA fuses.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -20,11 +21,12 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._core.numerics import chain, shift, shifted
 from jaxgpuops._core.table import REFERENCE
-from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, spreads
-from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
+from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import (
     SPOILED,
     Backend,
+    Dots,
     Finish,
     Over,
     Reader,
@@ -52,12 +54,21 @@ class Score(NamedTuple):
     """An edge's score is `activation(joined, factor)`, where `joined` comes from its two ends."""
 
     activation: Callable[[jax.Array, jax.Array], jax.Array]
-    join: Callable[[jax.Array, jax.Array], jax.Array]  # of two `[edges, heads, width]`
+    join: Callable[[Reduce, jax.Array, jax.Array], jax.Array]  # a job's two sides, in jnp
     device_code: Lazy  # a reader that does both
     joined: Callable[..., jax.Array]  # `join` for a backward pass, which stores no message
     joined_backward: Callable[..., Arrays]
     joined_in_ops: Callable[..., jax.Array]
     own_axes: str = ""  # that a side has after its heads
+
+
+def _multiplied(job: Reduce, queries: jax.Array, keys: jax.Array) -> jax.Array:
+    dtype = wide(queries.dtype)
+    return JNP.dots(Dots(job.ids, slopes.WHOLE, queries, keys, dtype, job.groups, job.picks))
+
+
+def _added(job: Reduce, received: jax.Array, sent: jax.Array) -> jax.Array:
+    return readers.picked(received, job.ids) + readers.picked(sent, job.picks)
 
 
 def _products(backend: Backend, queries: jax.Array, **rest: Any) -> jax.Array:
@@ -109,7 +120,7 @@ def _sums_in_ops(implementation: str | None, **sides: Any) -> jax.Array:
 
 PRODUCTS = Score(
     activation=lambda joined, scale: scale * joined,
-    join=lambda queries, keys: (queries * keys).sum(2),
+    join=_multiplied,
     device_code=_KERNELS.by_products,
     joined=_products,
     joined_backward=passes.edge_dot_backward,
@@ -118,7 +129,7 @@ PRODUCTS = Score(
 )
 SUMS = Score(
     activation=lambda joined, slope: jnp.where(joined >= 0, joined, slope * joined),
-    join=lambda received, sent: (received + sent)[:, :, 0],
+    join=_added,
     device_code=_KERNELS.by_sums,
     joined=_sums,
     joined_backward=_sums_backward,
@@ -138,16 +149,10 @@ def _with_bias(scores: jax.Array, bias: jax.Array | None) -> jax.Array:
 def _read(score: Score, job: Reduce) -> Rows:
     """The senders' values, with the scores as companions."""
     assert job.picks is not None
-
-    def at(name: str, ids: jax.Array) -> jax.Array:
-        side = job.operands[name]
-        heads = (job.groups, side.shape[1] // max(job.groups, 1))
-        return readers.picked(side, ids).reshape(ids.shape[0], *heads)
-
-    joined = score.join(at("per_segment", job.ids), at("per_value", job.picks))
+    joined = score.join(job, job.operands["per_segment"], job.operands["per_value"])
     scores = _with_bias(score.activation(joined, job.operands["factor"]), job.weights)
     scores = jnp.where(job.picks[:, None] == SPOILED, jnp.nan, scores)
-    return Rows(readers.picked(job.values, job.picks), job.ids, companions=scores)
+    return Rows(job.values, job.ids, companions=scores, picks=job.picks)
 
 
 def _weighted_sums(rows: Rows, count: int) -> State:
@@ -155,7 +160,9 @@ def _weighted_sums(rows: Rows, count: int) -> State:
     scores = Rows(rows.companions, rows.ids)
     peaks, masses = reductions.LOGSUMEXP.reference(scores, count)
     weights = jnp.exp(shifted(scores.values, take(peaks, rows.ids)))
-    return State(total(by_heads(chain, weights, rows.values), rows.ids, count), peaks, masses)
+    job = Reduce(reductions.SUM, readers.ROWS, rows.values, rows.ids, count, weights.dtype)
+    sums = JNP.reduce(dataclasses.replace(job, picks=rows.picks, weights=weights)).value
+    return State(sums, peaks, masses)
 
 
 def _merge(job: Reduce, own: State, over: Over) -> State:

@@ -228,6 +228,7 @@ def _aggregate_backward(
     weights: jax.Array | None,
     wanted: Collection[str],
     mesh_axes: MeshAxes,
+    zeros: Collection[str] = (),
     **_: Any,
 ) -> Arrays:
     over, factors = mesh_axes.get(ENTRIES, ()), flat_weights(weights)
@@ -251,6 +252,8 @@ def _aggregate_backward(
     if weights is None or "weights" not in wanted:
         return {"x": whole(backend.reduce(of_x).value)}
     arrays = dict(x=flat(x), weights=factors, heads=math.prod(weights.shape[1:]), **shares)
+    if "weights" in zeros:  # they may be as large as the messages
+        arrays["weights"] = jnp.zeros((), weights.dtype)
     of_weights = _dots(graph, mesh_axes, slope=how.slope, dtype=weights.dtype, **arrays)
     if "x" not in wanted:
         return {"weights": backend.dots(of_weights).reshape(weights.shape)}

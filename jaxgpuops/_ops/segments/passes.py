@@ -292,12 +292,13 @@ def softmax_gradient(
         result,
         dtype=wide(result.dtype),
         operands={"per_value": cotangent},
-        wants_companion=True,
+        wants_companion=result.dtype != wide(result.dtype),
         **segments.for_a_job() | {"bad": None},
     )
     moment, mass, _sizes = shards.reduce(backend, job, over)
     # Dividing by the mass undoes the rounding of a half-precision result near 1.
-    arrays = dict(source=moment / jnp.where(mass > 0, mass, 1), x=result, weights=cotangent)
+    mean = moment / jnp.where(mass > 0, mass, 1) if job.wants_companion else moment
+    arrays = dict(source=mean, x=result, weights=cotangent)
     width, dtype = result.shape[1], result.dtype
     return spreader.spread(Spread(spreads.CENTRED, segments.ids, width, dtype, **arrays))
 

@@ -1,0 +1,79 @@
+"""Jobs on picked rows as loops, for a CPU.
+
+There XLA writes out all the rows that it gathers. A chunk of them stays in the cache.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core import settings
+from jaxgpuops._core.arguments import wide
+from jaxgpuops._engines.segments.indexing import Slots, estimated_sizes
+from jaxgpuops._engines.segments.jobs import DROPPED, Dots, Reduce
+
+_CHUNK = 2**15  # elements
+
+
+def pay(picks: jax.Array | None, width: int) -> bool:
+    """JAX would keep every chunk to differentiate a loop, and XLA cannot split one."""
+    if picks is None or not settings.is_final.value:
+        return False
+    size = picks.size * width
+    return not jax.export.is_symbolic_dim(size) and size > 8 * _CHUNK
+
+
+def _entries(job: Reduce | Dots) -> dict[str, jax.Array]:
+    """The job's arrays that have a row for each entry."""
+    arrays = dict(ids=job.ids, picks=job.picks, weights=job.weights)
+    return {name: a for name, a in arrays.items() if a is not None and a.ndim > 0}
+
+
+def _folded(step: Callable[..., Any], start: Any, arrays: dict[str, jax.Array], width: int) -> Any:
+    """Applies `step(carry, chunk of the arrays, its first row)`. The last chunk may be shorter."""
+    rows = len(arrays["ids"])
+    size = min(max(_CHUNK // width, 1), rows)
+
+    def whole_chunk(index: jax.Array, carry: Any) -> Any:
+        chunk = {k: lax.dynamic_slice_in_dim(a, index * size, size) for k, a in arrays.items()}
+        return step(carry, chunk, index * size)
+
+    carry, done = lax.fori_loop(0, rows // size, whole_chunk, start), rows - rows % size
+    return carry if done == rows else step(carry, {k: a[done:] for k, a in arrays.items()}, done)
+
+
+def sums(job: Reduce) -> jax.Array:
+    """The value of a sum, as accurate as `indexing.total` makes it."""
+    width, dtype = job.shape[1], wide(job.row.dtype)
+    slots = None
+    if dtype == jnp.float32 and not job.is_short:
+        slots = Slots.of(job.ids, estimated_sizes(job.ids, job.count))
+
+    def add(tables: list[jax.Array], chunk: dict[str, jax.Array], _first: Any) -> list[jax.Array]:
+        targets = chunk.pop("targets")
+        rows = job.reader.reference(dataclasses.replace(job, **chunk))
+        targets = jnp.where(rows.ids >= 0, targets, DROPPED)
+        return [
+            table.at[targets - first].add(rows.values, mode="drop", wrap_negative_indices=False)
+            for table, first in zip(tables, (0, job.count))
+        ]
+
+    heights = [job.count, slots.capacity] if slots else [job.count]
+    arrays = _entries(job) | {"targets": slots.targets if slots else job.ids}
+    tables = _folded(add, [jnp.zeros((height, width), dtype) for height in heights], arrays, width)
+    return slots.folded(*tables) if slots else tables[0]
+
+
+def mapped(dots: Callable[[Dots], jax.Array], job: Dots) -> jax.Array:
+    """`dots(job)`."""
+
+    def fill(out: jax.Array, chunk: dict[str, jax.Array], first: Any) -> jax.Array:
+        found = dots(dataclasses.replace(job, **chunk))
+        return lax.dynamic_update_slice_in_dim(out, found, first, 0)
+
+    out = jnp.zeros((len(job.ids), job.heads), job.dtype)
+    return _folded(fill, out, _entries(job), job.x.shape[1])
