@@ -29,6 +29,12 @@ class Axis:
     counted_start: int = 0
     counted_end: int = 1
     adaptive: bool = False
+    # For a part of a larger pool: the axis whose counts divide these windows' sums.
+    divides_as: "Axis | None" = None
+
+    @property
+    def dividing(self) -> "Axis":
+        return self.divides_as or self
 
     @property
     def span(self) -> int:
@@ -40,8 +46,23 @@ class Axis:
         return (self.out - 1) * self.stride + self.span - self.before - self.size
 
     @property
+    def is_padded(self) -> bool:
+        return not self.adaptive and max(self.before, self.after) > 0
+
+    @property
+    def tiles(self) -> bool:
+        """Whether the windows follow each other with neither gap nor overlap."""
+        follows = self.stride == self.window or self.out == 1
+        return follows and self.span == self.window and not self.adaptive
+
+    @property
     def is_global(self) -> bool:
         return (self.out, self.window, self.span, self.before) == (1, self.size, self.size, 0)
+
+    @property
+    def is_identity(self) -> bool:
+        unmoved = (self.out, self.window, self.stride, self.before) == (self.size, 1, 1, 0)
+        return unmoved and not self.divides_as
 
     @property
     def counts_all(self) -> bool:
@@ -52,8 +73,12 @@ class Axis:
     @property
     def overlap(self) -> int:
         """The most windows that can hold one input position."""
-        most = cdiv(self.out, self.size) + 1 if self.adaptive else cdiv(self.span, self.stride)
-        return min(most, self.out)
+        return self.windows_over(1)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a window has fewer cells than there are windows that span one position."""
+        return not self.adaptive and self.window < self.overlap
 
     @property
     def strides_in_size(self) -> int:
@@ -64,24 +89,46 @@ class Axis:
         """Whether an adaptive window's bounds need 64-bit products."""
         return (self.size + 1) * (self.out + 1) >= 2**31
 
-    def starts(self) -> np.ndarray:
-        o = np.arange(self.out)
+    def windows_over(self, positions: int) -> int:
+        """The most windows that can reach into this many neighbouring input positions."""
+        if self.adaptive:
+            return min(cdiv(positions * self.out, self.size) + 1, self.out)
+        return min(cdiv(self.span + positions - 1, self.stride), self.out)
+
+    def mirrored(self) -> "Axis":
+        """The windows that sum an input's share of these, once they are set a stride apart."""
+        return dataclasses.replace(
+            self,
+            size=(self.out - 1) * self.stride + 1,
+            out=self.size,
+            stride=1,
+            before=self.span - 1 - self.before,
+            divides_as=self.dividing,
+        )
+
+    # These take an array of windows' numbers, of NumPy or of JAX.
+
+    def starts(self, o: Any) -> Any:
         return o * self.size // self.out if self.adaptive else o * self.stride - self.before
 
-    def lengths(self) -> np.ndarray:
-        if self.adaptive:
-            return -(-np.arange(1, self.out + 1) * self.size // self.out) - self.starts()
-        return np.full(self.out, self.window)
+    def lengths(self, o: Any) -> Any:
+        return (
+            cdiv((o + 1) * self.size, self.out) - self.starts(o) if self.adaptive else self.window
+        )
 
-    def cells_before(self, position: int) -> np.ndarray:
-        return np.clip(-((self.starts() - position) // self.dilation), 0, self.lengths())
+    def cells_before(self, o: Any, position: int) -> Any:
+        return (-((self.starts(o) - position) // self.dilation)).clip(0, self.lengths(o))
 
-    def counts(self) -> np.ndarray:
-        return self.cells_before(self.counted_end) - self.cells_before(self.counted_start)
+    def counts(self, o: Any) -> Any:
+        return self.cells_before(o, self.counted_end) - self.cells_before(o, self.counted_start)
 
 
 def global_axis(size: int) -> Axis:
     return Axis(size=size, window=size, counted_end=size)
+
+
+def identity_axis(size: int) -> Axis:
+    return Axis(size=size, out=size, counted_end=size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +140,10 @@ class Geometry:
     def dims(self) -> range:
         """The spatial axes of an array, counted from its end."""
         return spatial_dims(len(self.axes), self.channels_last)
+
+    @property
+    def by_dim(self) -> dict[int, Axis]:
+        return dict(zip(self.dims, self.axes))
 
     @property
     def cells(self) -> int:
@@ -250,7 +301,7 @@ def _adaptive_axis(size: int, out: int) -> Axis:
     if size % out == 0:  # the windows are regular
         return Axis(size=size, out=out, window=size // out, stride=size // out, counted_end=size)
     axis = Axis(size=size, out=out, counted_end=size, adaptive=True)
-    return dataclasses.replace(axis, window=int(axis.lengths().max()))
+    return dataclasses.replace(axis, window=int(axis.lengths(np.arange(out)).max()))
 
 
 def adaptive(op: str, shape: Sequence[int], output_shape: Any, layout: str) -> Geometry:

@@ -6,20 +6,21 @@ from typing import Any
 import jax
 
 from jaxgpuops._core import axes
-from jaxgpuops._ops.pooling import reference
+from jaxgpuops._ops.pooling import reference, unpool_reference
 from jaxgpuops._ops.pooling.geometry import Geometry
-from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op, define_op_over
+from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
 
 type Arrays = Mapping[str, Any]
 
 _plans = LazyModule("jaxgpuops._ops.pooling.plans")
 _unpool_plans = LazyModule("jaxgpuops._ops.pooling.unpool_plans")
 
-declare_settings("pool_forward", "run", "tile", "warps")
-declare_settings("pool_backward", "run", "tile", "warps")
-declare_settings("pool_loops", "tile", "warps")
-declare_settings("pool_loops_backward", "repeats", "tile")
-declare_settings("unpool", "tile")
+declare_settings("pool_stages", "launch")
+declare_settings("pool_forward", "rows", "run", "stored", "tile", "vector", "warps")
+declare_settings("pool_backward", "rows", "run", "stored", "tile", "vector", "warps")
+declare_settings("pool_loops", "columns", "steps", "tile", "unroll", "warps", "waves")
+declare_settings("pool_loops_backward", "rows", "tile", "unroll")
+declare_settings("unpool", "small", "tile")
 
 
 def _signature(dims: range, arguments: Sequence[str], outputs: Sequence[str]) -> str:
@@ -51,7 +52,12 @@ def _max_pool_backward(
     return gradients
 
 
+def _avg_pool(backend: Any, **named: Any) -> Arrays:
+    return {"y": backend.avg_pool(**named)}
+
+
 def _avg_pool_backward(
+    backend: Any,
     dy: jax.Array,
     _outputs: Arrays,
     *,
@@ -64,19 +70,25 @@ def _avg_pool_backward(
 ) -> Arrays:
     gradients = {"blend": reference.blend_gradient(dy, blend, beta)}
     if "x" in wanted:
-        gradients["x"] = _plans.avg_pool_backward(dy, x, geometry=geometry, alpha=alpha)
+        gradients["x"] = backend.avg_pool_backward(dy, x, geometry=geometry, alpha=alpha)
     return gradients
 
 
 def _max_unpool(backend: Any, **named: Any) -> Arrays:
-    unpooled, kept = backend.max_unpool(**named)
-    return {"unpooled": unpooled, "kept": kept}
+    unpooled, fates = backend.max_unpool(**named)
+    return {"unpooled": unpooled, "fates": fates}
 
 
 def _max_unpool_backward(
-    backend: Any, cotangent: jax.Array, outputs: Arrays, *, dims: range, **_others: Any
+    backend: Any,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    indices: jax.Array,
+    dims: range,
+    **_others: Any,
 ) -> Arrays:
-    return {"y": backend.max_unpool_backward(cotangent, outputs["kept"], dims=dims)}
+    return {"y": backend.max_unpool_backward(cotangent, indices, outputs["fates"], dims=dims)}
 
 
 max_pool = define_op_over(
@@ -88,12 +100,13 @@ max_pool = define_op_over(
     axes=lambda geometry, **_: _signature(geometry.dims, ["x", "blend"], ["y", "place"]),
     saves=Saved(outputs=["place"]),
 )
-avg_pool = define_op(
+avg_pool = define_op_over(
     "avg_pool",
-    reference.avg_pool,
+    _avg_pool,
+    _avg_pool_backward,
+    reference,
+    _plans,
     axes=lambda geometry, **_: _signature(geometry.dims, ["x", "blend"], ["y"]),
-    forward=_plans.avg_pool,
-    backward=_avg_pool_backward,
     saves=Saved(),
     linear_in=["x, blend"],
 )
@@ -101,9 +114,9 @@ max_unpool = define_op_over(
     "max_unpool",
     _max_unpool,
     _max_unpool_backward,
-    reference,
+    unpool_reference,
     _unpool_plans,
-    axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "kept"]),
-    saves=Saved(args=["indices"], outputs=["kept"]),
+    axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "fates"]),
+    saves=Saved(args=["indices"], outputs=["fates"]),
     linear_in=["y"],
 )
