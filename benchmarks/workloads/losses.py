@@ -1,6 +1,8 @@
 """Cross-entropy of logits, and the pointwise losses."""
 
+import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Function,
     Ids,
+    Shape,
     Spellings,
     Workload,
     also_checkpointed,
@@ -81,6 +84,69 @@ def cross_entropy(group: str, rows: int, classes: int, dtype: str) -> Workload:
         (Floats((rows, classes), DTYPES[dtype]), labels(rows, classes)),
         rereads=(0, 0),
         peer=dict(op="cross_entropy", rows=rows, classes=classes, dtype=dtype),
+    )
+
+
+def per_pixel(group: str, shape: Shape, dtype: str) -> Workload:
+    """A segmentation loss with label smoothing. The classes are along axis 1."""
+    (batch, classes, *plane), smoothing = shape, 0.1
+    pixels = batch * math.prod(plane)
+
+    def targets(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        is_label = jax.nn.one_hot(labels, classes, dtype=widen(logits).dtype, axis=1)
+        return is_label * (1 - smoothing) + smoothing / classes
+
+    def smoothed(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy(widen(logits), targets(logits, labels), axis=1).mean()
+
+    def by_hand(normaliser: softmaxes.Normaliser) -> Function:
+        def forward(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
+            total, picked = normaliser(logits, 1), targets(logits, labels) * logits
+            return (total - picked.sum(1, keepdims=True)).mean(), (logits, labels, total)
+
+        def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
+            logits, labels, total = saved
+            slopes = jnp.exp(logits - total) - targets(logits, labels)
+            return (slopes * (cotangent / pixels)).astype(logits.dtype), None
+
+        return with_backward(forward, backward)
+
+    return simple(
+        group,
+        "smoothed cross_entropy axis 1",
+        partial(jgo.cross_entropy, axis=1, reduction="mean", label_smoothing=smoothing),
+        also_checkpointed({"optax": smoothed})
+        | {
+            "custom_vjp": by_hand(softmaxes.in_two_passes),
+            "online custom_vjp": by_hand(softmaxes.in_one_pass),
+        },
+        dtype,
+        shape,
+        Ids((batch, *plane), lambda: labels(pixels, classes).make().reshape(batch, *plane)),
+        rereads=(0, 0),
+    )
+
+
+def weighted_mean(group: str, shape: Shape, dtype: str) -> Workload:
+    """A squared error with a weight for each row."""
+
+    def ours(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        return jgo.squared_error(predictions, targets, weights=weights, reduction="mean")
+
+    def stock(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        errors = optax.squared_error(widen(predictions), widen(targets))
+        return (errors * weights).sum() / (weights.sum() * shape[-1])
+
+    return simple(
+        group,
+        "weighted squared_error",
+        ours,
+        also_checkpointed({"jax": stock}),
+        dtype,
+        shape,
+        Floats(shape, DTYPES[dtype], has_gradient=False),
+        Floats((*shape[:-1], 1), jnp.float32, None, has_gradient=False),
+        rereads=(0, 0),
     )
 
 

@@ -17,6 +17,7 @@ from ..rows.formulas import (
     Stats,
     defined_excess,
     exponential_stats,
+    logsumexp,
     residual,
     row_sum,
     worth_doing,
@@ -69,6 +70,15 @@ def _add_label(stats: Stats, x: tl.tensor, share: tl.tensor, R: tl.constexpr) ->
     gap = tl.where(logit == top, 0, top - logit)  # as `numerics.shifted`
     weighted_sum = stats.weighted_sum + times(share, gap)
     return Stats(stats.peak, stats.excess, weighted_sum, stats.total_weight + share)
+
+
+@triton.jit
+def unweighted_loss(stats: Stats, R: tl.constexpr) -> tl.tensor:
+    loss = stats.weighted_sum + stats.total_weight * libdevice.log1p(defined_excess(stats))
+    if R.options.z_loss != 0:
+        normaliser = logsumexp(stats)
+        loss += R.options.z_loss * (normaliser * normaliser)
+    return loss
 
 
 @triton.jit

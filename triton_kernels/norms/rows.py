@@ -131,17 +131,14 @@ class _Piece(NamedTuple):
 
 
 @triton.jit
-def _piece(
-    x: tl.tensor,
-    dy: tl.tensor,
-    span: Span,
-    centre: tl.tensor,
-    spread: tl.tensor,
-    EVICT: tl.constexpr,
-) -> _Piece:
+def _stored(x: tl.tensor, dy: tl.tensor, span: Span, EVICT: tl.constexpr) -> tl.tuple:
     value = tl.load(x + span.offsets, mask=span.mask, other=0, eviction_policy=EVICT)
-    cotangent = tl.load(dy + span.offsets, mask=span.mask, other=0, eviction_policy=EVICT)
-    return _Piece((value.to(spread.dtype) - centre) * spread, cotangent.to(spread.dtype))
+    return value, tl.load(dy + span.offsets, mask=span.mask, other=0, eviction_policy=EVICT)
+
+
+@triton.jit
+def _piece(stored: tl.tuple, centre: tl.tensor, spread: tl.tensor) -> _Piece:
+    return _Piece((stored[0].to(spread.dtype) - centre) * spread, stored[1].to(spread.dtype))
 
 
 @triton.jit
@@ -177,7 +174,7 @@ def norm_rows_backward(
     for i in tl.static_range(len(columns)):
         by_scale = by_scale + (tl.full((R.tile_rows, columns[i].mask.shape[1]), 0, DTYPE),)
     by_bias = by_scale
-    if not R.rereads:
+    if R.holds_scale:
         held = _all_factors(scale, columns, R, DTYPE)
 
     for step in tl.range(R.steps, num_stages=R.stages):
@@ -186,39 +183,46 @@ def norm_rows_backward(
         known = tl.minimum(row, R.rows - 1)  # rows past the end have no cotangent, and add 0
         spread = tl.load(inverse + known)
         centre = tl.zeros_like(spread) if mean is None else tl.load(mean + known)
-        pieces = [_piece(x, dy, span, centre, spread, "") for span in spans]
-        gains = _all_factors(scale, spans, R, DTYPE) if R.rereads else held
+        stored = [_stored(x, dy, span, "") for span in spans]
+        slopes = [tl.zeros(span.mask.shape, DTYPE) for span in spans]
+        row_drift, row_stretch = tl.zeros_like(spread), tl.zeros_like(spread)
+
+        # In a branch the scale is not loaded ahead, and x is not kept wide for what follows.
+        if R.holds_scale or R.rereads or walk // R.alignment * R.steps + step < R.rows:
+            gains = held if R.holds_scale else _all_factors(scale, spans, R, DTYPE)
+            products = ()
+            for i in tl.static_range(len(spans)):
+                early = _piece(stored[i], centre, spread)
+                slopes = put(slopes, i, early.dy * gains[i])
+                products = products + (slopes[i] * early.normed,)
+                if not R.rereads:
+                    by_scale = put(by_scale, i, by_scale[i] + early.dy * early.normed)
+                    by_bias = put(by_bias, i, by_bias[i] + early.dy)
+            row_stretch = _total(products, R)
+            if R.norm.is_centred:
+                row_drift = _total(slopes, R)
 
         if R.mode == "emit":
             row_drift, row_stretch = read(drift, row, live, DTYPE), read(stretch, row, live, DTYPE)
         else:
-            slopes, products = (), ()
-            for i in tl.static_range(len(spans)):
-                slopes = slopes + (pieces[i].dy * gains[i],)
-                products = products + (slopes[i] * pieces[i].normed,)
-            row_drift, row_stretch = tl.zeros_like(spread), _total(products, R)
-            if R.norm.is_centred:
-                row_drift = _total(slopes, R)
             write(drifts, row * R.chunks + chunk, row_drift, live)
             write(stretches, row * R.chunks + chunk, row_stretch, live)
             row_drift, row_stretch = row_drift / R.length, row_stretch / R.length
 
         if R.mode != "gather":
             for i in tl.static_range(len(spans)):
-                piece, gain, span = pieces[i], gains[i], spans[i]
+                piece, slope, span = _piece(stored[i], centre, spread), slopes[i], spans[i]
                 if R.rereads:
                     tl.debug_barrier()  # keeps the compiler from holding every block at once
-                    piece = _piece(x, dy, span, centre, spread, "evict_first")
-                    gain = factors(scale, span.column, span.mask, R.norm, DTYPE)
-                value = (piece.dy * gain - row_drift - piece.normed * row_stretch) * spread
+                    piece = _piece(_stored(x, dy, span, "evict_first"), centre, spread)
+                    slope = piece.dy * factors(scale, span.column, span.mask, R.norm, DTYPE)
+                    by_scale = put(by_scale, i, by_scale[i] + piece.dy * piece.normed)
+                    by_bias = put(by_bias, i, by_bias[i] + piece.dy)
+                value = (slope - row_drift - piece.normed * row_stretch) * spread
                 if d_total is not None:
                     value += read(d_total, span.offsets, span.mask, DTYPE)
                 write(dx, span.offsets, value, span.mask)
                 write(d_residual, span.offsets, value, span.mask)
-                if d_scales is not None:
-                    by_scale = put(by_scale, i, by_scale[i] + piece.dy * piece.normed)
-                if d_biases is not None:
-                    by_bias = put(by_bias, i, by_bias[i] + piece.dy)
 
     for i in tl.static_range(len(columns)):
         offsets, mask = walk * R.length + columns[i].column, columns[i].mask

@@ -21,8 +21,8 @@ def _locate(index: tl.tuple, inside: tl.tuple, A: tl.constexpr) -> tl.tuple:
         offsets, mask = offsets + strided(index[0], A.batch), mask & inside[0]
     if A.row != 0:
         offsets, mask = offsets + index[1] * A.row, mask & inside[1]
-    if A.column != 0:
-        offsets, mask = offsets + index[2] * A.column, mask & inside[2]
+    if A.has_column:
+        offsets, mask = offsets + strided(index[2], A.column), mask & inside[2]
     return offsets, mask
 
 
@@ -34,7 +34,8 @@ def _read(
         return tl.zeros((1, 1, 1), DTYPE)
     else:
         offsets, mask = _locate(index, inside, A)
-        return tl.load(array + offsets, mask=mask).to(DTYPE)
+        value = tl.load(array + offsets, mask=mask).to(DTYPE)
+        return value if A.factor == 1 else value * A.factor
 
 
 @triton.jit
@@ -53,6 +54,8 @@ def _write(
         value, row, in_rows = tl.sum(value, 1, keep_dims=True), blocks[0], True
     if A.sums_columns:
         value, column, in_columns = tl.sum(value, 2, keep_dims=True), blocks[1], True
+    if A.factor != 1:
+        value *= A.factor
     if A.limit is not None:
         value = clamped(value, A.limit)
     offsets, mask = _locate((index[0], row, column), (inside[0], in_rows, in_columns), A)
@@ -64,8 +67,10 @@ def _position(corner: tl.tuple, T: tl.constexpr, IS_FULL: tl.constexpr) -> tl.tu
     batch = corner[0] + tl.arange(0, T.tile_batch)[:, None, None]
     row = corner[1] + tl.arange(0, T.tile_rows)[None, :, None]
     column = corner[2] + tl.arange(0, T.tile_columns)[None, None, :]
-    in_columns = True if IS_FULL else column < T.columns
-    return (batch, row, column), (batch < T.batch, row < T.rows, in_columns)
+    in_rows, in_columns = row < T.rows, True if IS_FULL and T.peels else column < T.columns
+    if T.last_columns is not None and not IS_FULL:
+        in_rows &= (row < T.rows - 1) | (column < T.last_columns)
+    return (batch, row, column), (batch < T.batch, in_rows, in_columns)
 
 
 @triton.jit
@@ -117,14 +122,16 @@ def apply(
     blocks = (row_block, column_block)
 
     zero = tl.full((T.tile_batch, T.tile_rows, T.tile_columns), 0, DTYPE)
-    sums = (zero, zero, zero, zero)
+    sums = (zero, zero, zero, zero, zero)
     for step in range(T.row_steps * T.column_steps):
         if T.row_steps > 1:
             corner = (batch, row + step * T.tile_rows, column)
         else:
             corner = (batch, row, column + step * T.tile_columns)
-        # With an odd length a mask would break up every vector, so only the last tile has one.
-        if T.peels and corner[2] + T.tile_columns <= T.columns:
+        # With an odd length a mask would break up every vector, so only the last tiles have one.
+        if (T.peels and corner[2] + T.tile_columns <= T.columns) or (
+            T.last_columns is not None and corner[1] + T.tile_rows < T.rows
+        ):
             sums = _tile(inputs, outputs, sums, corner, blocks, FORM, VALUE, GRADIENT, T, True)
         else:
             sums = _tile(inputs, outputs, sums, corner, blocks, FORM, VALUE, GRADIENT, T, False)
@@ -142,17 +149,20 @@ def pointwise(
     in2: tl.tensor,
     in3: tl.tensor,
     in4: tl.tensor,
+    in5: tl.tensor,
     out0: tl.tensor,
     out1: tl.tensor,
     out2: tl.tensor,
     out3: tl.tensor,
+    out4: tl.tensor,
     T: tl.constexpr,
     DTYPE: tl.constexpr,
     FORM: tl.constexpr,
     VALUE: tl.constexpr,
     GRADIENT: tl.constexpr,
 ) -> None:
-    apply((in0, in1, in2, in3, in4), (out0, out1, out2, out3), T, DTYPE, FORM, VALUE, GRADIENT)
+    inputs, outputs = (in0, in1, in2, in3, in4, in5), (out0, out1, out2, out3, out4)
+    apply(inputs, outputs, T, DTYPE, FORM, VALUE, GRADIENT)
 
 
 # Forms: how an op's VALUE and GRADIENT formulas make the outputs from the operands. In a
@@ -162,6 +172,11 @@ def pointwise(
 @triton.jit
 def plain(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
     return (VALUE(*operands),)
+
+
+@triton.jit
+def each(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    return operands
 
 
 @triton.jit
@@ -224,3 +239,27 @@ def weighted_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.cons
 @triton.jit
 def weighted_both(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
     return weighted(operands[1:], VALUE, GRADIENT) + weighted_backward(operands, VALUE, GRADIENT)
+
+
+@triton.jit
+def _as_weighted(operands: tl.tuple, WEIGHT: tl.constexpr) -> tl.tuple:
+    """The operands with the weight and the share that follows it made into one."""
+    weight, share = operands[WEIGHT], operands[WEIGHT + 1]
+    return operands[:WEIGHT] + (weight * _unless_cancelled(weight, share),) + operands[WEIGHT + 2 :]
+
+
+@triton.jit
+def averaged(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    return weighted(_as_weighted(operands, 2), VALUE, GRADIENT)
+
+
+@triton.jit
+def averaged_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    weight, share = operands[3], operands[4]
+    found = weighted_backward(_as_weighted(operands, 3), VALUE, GRADIENT)
+    return found[:2] + (found[2] * _unless_cancelled(weight, share), found[2] * weight) + found[3:]
+
+
+@triton.jit
+def averaged_both(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    return weighted_both(_as_weighted(operands, 3), VALUE, GRADIENT)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from ..common import exp, shift
 
@@ -22,6 +23,7 @@ class Formula(NamedTuple):
     rebase: Any = None  # (stats, peak) -> `weighted_sum` under that peak, if it depends on one
     add_label: Any = None  # (stats, x at the label, its weight, R) -> Stats
     locate: Any = None  # (piece, stats, R) -> whether each cell holds the peak
+    summarise: Any = None  # (stats) -> the row's result
 
 
 class Stats(NamedTuple):
@@ -87,6 +89,11 @@ def exponential_stats(logits: tl.tensor, R: tl.constexpr) -> Stats:
         if worth_doing(is_dominated, R):
             excess = tl.where(is_dominated, row_sum(tl.where(terms > 0.5, 0, terms)), excess)
     return Stats(peak, excess, tl.zeros_like(peak), tl.zeros_like(peak))
+
+
+@triton.jit
+def logsumexp(stats: Stats) -> tl.tensor:
+    return shift(stats.peak) + libdevice.log1p(stats.excess)
 
 
 @triton.jit

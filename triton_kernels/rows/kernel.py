@@ -6,10 +6,12 @@ The array is [outer, length, inner], and a row runs along `length`. A row is cut
   "resident"  The row is one chunk. It stays in registers from gathering to emitting.
   "streamed"  Gather one chunk, then emit the chunk `R.lag` programs back, which is still in L2.
               So device memory is read once, however long the row.
+  "turning"   For a row that L2 may not hold: gather all its chunks, and then emit them from its end
+              backwards, so that the latest are still there. The last to arrive merges for all.
   "gather"    Only write each chunk's statistics.
-  "emit"      Only emit, from statistics that are given.
+  "emit"      Only emit, from statistics that are given. It goes backwards too.
 
-CUDA starts programs in no promised order, so a streamed program draws its task from a counter. It
+CUDA starts programs in no promised order, so a program that waits draws its task from a counter. It
 waits only for lower tasks, whose programs are running and gather before they wait. Chunks merge in
 a fixed order, so the bits are the same on every run.
 """
@@ -19,7 +21,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import program, strided, widen
+from ..common import program, store, strided, widen
 from . import streaming
 from .formulas import Formula, PerRow, Piece, Stats, merge, merge_columns
 
@@ -77,10 +79,18 @@ def _offsets(row: tl.tensor, column: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _locate(number: tl.tensor, R: tl.constexpr) -> Task:
-    chunk = number % R.chunks
-    row = number // R.chunks * R.tile_rows + tl.arange(0, R.tile_rows)[:, None]
-    return cut(row, chunk, R)
+def locate(number: tl.tensor, R: tl.constexpr) -> Task:
+    chunk, tile = number % R.chunks, number // R.chunks
+    lane = tl.arange(0, R.tile_rows)[:, None]
+    if R.plane_tiles is None:
+        return cut(tile * R.tile_rows + lane, chunk, R)
+    else:
+        # A tile stays in one plane, which shows the compiler that its rows are adjacent.
+        plane, across = tile // R.plane_tiles, tile % R.plane_tiles * R.tile_rows + lane
+        place = chunk * R.block + tl.arange(0, R.block)[None, :]
+        offsets = (plane * R.length + place) * R.inner + across
+        span = Span(offsets, place, (across < R.inner) & (place < R.length))
+        return Task(tl.where(across < R.inner, plane * R.inner + across, R.rows), chunk, (span,))
 
 
 @triton.jit
@@ -135,7 +145,7 @@ def _read(
 
 
 @triton.jit
-def _read_pieces(inputs: Inputs, task: Task, R: tl.constexpr, EVICT: tl.constexpr) -> tl.tuple:
+def read_pieces(inputs: Inputs, task: Task, R: tl.constexpr, EVICT: tl.constexpr) -> tl.tuple:
     return [_read(inputs, task.row, span, R, EVICT) for span in task.spans]
 
 
@@ -144,7 +154,7 @@ def _of_rows(array: tl.tensor, task: Task, R: tl.constexpr) -> tl.tensor:
     if array is None:
         return 0
     else:
-        return tl.load(array + task.row, mask=task.row < R.rows, other=0)
+        return widen(tl.load(array + task.row, mask=task.row < R.rows, other=0))
 
 
 @triton.jit
@@ -156,25 +166,23 @@ def _read_per_row(inputs: Inputs, task: Task, R: tl.constexpr) -> PerRow:
 
 
 @triton.jit
-def _gather(
-    formula: Formula, inputs: Inputs, task: Task, pieces: tl.tuple, R: tl.constexpr
+def gather(
+    formula: Formula, inputs: Inputs, task: Task, pieces: tl.tuple, per_row: PerRow, R: tl.constexpr
 ) -> Stats:
+    label = per_row.label
     if inputs.labels is not None:
-        label = _of_rows(inputs.labels, task, R)
-        is_column = (task.row < R.rows) & (label >= 0) & (label < R.length)
-        is_here = is_column & (_chunk_of(label, task.row, R) == task.chunk)
+        is_here = (task.row < R.rows) & (label >= 0) & (label < R.length) & per_row.holds_label
         picked = widen(tl.load(inputs.x + _offsets(task.row, label, R), mask=is_here, other=0))
-        weight = tl.where(is_here, _of_rows(inputs.label_weights, task, R), 0)
     stats = formula.gather(pieces[0], R)
     if len(pieces) > 1:
         stats = merge(formula, stats, formula.gather(pieces[1], R), R)
     if inputs.labels is not None:
-        stats = formula.add_label(stats, picked, weight, R)
+        stats = formula.add_label(stats, picked, tl.where(is_here, per_row.label_weight, 0), R)
     return stats
 
 
 @triton.jit
-def _emit(
+def emit(
     formula: Formula,
     out: tl.tensor,
     task: Task,
@@ -190,7 +198,7 @@ def _emit(
 
 
 @triton.jit
-def _publish(parts: Stats, stats: Stats, task: Task, R: tl.constexpr) -> None:
+def publish(parts: Stats, stats: Stats, task: Task, R: tl.constexpr) -> None:
     for i in tl.static_range(len(parts)):
         if parts[i] is not None:
             tl.store(parts[i] + task.row * R.chunks + task.chunk, stats[i], mask=task.row < R.rows)
@@ -230,49 +238,88 @@ def _collect(parts: Stats, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.conste
 
 
 @triton.jit
+def _merged_chunks(
+    formula: Formula, parts: Stats, task: Task, DTYPE: tl.constexpr, R: tl.constexpr
+) -> Stats:
+    chunk = tl.arange(0, R.chunks_block)[None, :]
+    found = _collect(parts, task.row * R.chunks + chunk, chunk < R.chunks, DTYPE)
+    return merge_columns(formula, found, R)
+
+
+@triton.jit
+def _gather_ahead(
+    formula: Formula,
+    inputs: Inputs,
+    parts: Stats,
+    arrivals: tl.tensor,
+    number: tl.tensor,
+    R: tl.constexpr,
+) -> None:
+    """Gathers a chunk that another program will emit."""
+    task = locate(number, R)
+    pieces = read_pieces(inputs, task, R, R.first_use)
+    stats = gather(formula, inputs, task, pieces, _read_per_row(inputs, task, R), R)
+    publish(parts, stats, task, R)
+    if R.mode == "streamed":
+        streaming.arrive(arrivals, number, R)
+    elif streaming.arrives_last(arrivals, number, R):
+        whole = _merged_chunks(formula, parts, task, stats.peak.dtype, R)
+        tl.debug_barrier()  # the row's statistics replace those of its first chunk
+        publish(parts, whole, Task(task.row, 0, task.spans), R)
+        streaming.arrive(arrivals, number, R)
+
+
+@triton.jit
 def _sweep(
     formula: Formula,
     inputs: Inputs,
     parts: Stats,  # pointers, to [rows, chunks]
     first_peak: tl.tensor,
+    summary: tl.tensor,
     arrivals: tl.tensor,
     out: tl.tensor,
     R: tl.constexpr,
 ) -> None:
     number = program(R.huge)
+    if arrivals is not None:
+        # It counts each row's gathered chunks, and in its last slot the tasks drawn.
+        number = streaming.draw(arrivals + R.rows).to(number.dtype)
 
     if R.mode == "streamed":
-        # `arrivals` counts each row's gathered chunks, and in its last slot the tasks drawn.
-        number = streaming.draw(arrivals + R.rows).to(number.dtype)
         if number < R.tasks:
-            task = _locate(number, R)
-            pieces = _read_pieces(inputs, task, R, "evict_last")
-            _publish(parts, _gather(formula, inputs, task, pieces, R), task, R)
-            streaming.arrive(arrivals, number, R)
+            _gather_ahead(formula, inputs, parts, arrivals, number, R)
         number -= R.lag
+    elif R.mode == "turning":
+        first, turn = number // (2 * R.chunks) * R.chunks, number % (2 * R.chunks)
+        if turn < R.chunks:
+            _gather_ahead(formula, inputs, parts, arrivals, first + turn, R)
+        number = tl.where(turn < R.chunks, -1, first + (2 * R.chunks - 1 - turn))
+    elif R.mode == "emit":
+        number = R.tasks - 1 - number
 
     if number >= 0:
-        task = _locate(number, R)
-        pieces = _read_pieces(inputs, task, R, R.last_use)
+        task = locate(number, R)
+        pieces = read_pieces(inputs, task, R, R.last_use)
         per_row = _read_per_row(inputs, task, R)
         if R.mode == "streamed":
             streaming.wait(arrivals, number, R)
-            chunk = tl.arange(0, R.chunks_block)[None, :]
-            found = _collect(
-                parts, task.row * R.chunks + chunk, chunk < R.chunks, pieces[0].x.dtype
-            )
-            stats = merge_columns(formula, found, R)
+            stats = _merged_chunks(formula, parts, task, pieces[0].x.dtype, R)
+        elif R.mode == "turning":
+            streaming.wait(arrivals, number, R, 1)
+            stats = _collect(parts, task.row * R.chunks, task.row < R.rows, pieces[0].x.dtype)
         elif R.mode == "emit":
             stats = _collect(parts, task.row, task.row < R.rows, pieces[0].x.dtype)
         else:
-            stats = _gather(formula, inputs, task, pieces, R)
-            _publish(parts, stats, task, R)
+            stats = gather(formula, inputs, task, pieces, per_row, R)
+            publish(parts, stats, task, R)
             if first_peak is not None:
                 _publish_first_peak(formula, first_peak, task, pieces, stats, R)
+            if summary is not None:
+                store(summary + task.row, formula.summarise(stats), task.row < R.rows)
             if out is None:  # every thread must have read the label's cell before it is replaced
                 tl.debug_barrier()
         if R.mode != "gather":
-            _emit(formula, inputs.x if out is None else out, task, pieces, stats, per_row, R)
+            emit(formula, inputs.x if out is None else out, task, pieces, stats, per_row, R)
 
 
 @triton.jit
@@ -291,6 +338,7 @@ def rows(
     weighted_sum: tl.tensor,
     total_weight: tl.tensor,
     first_peak: tl.tensor,
+    summary: tl.tensor,
     out: tl.tensor,
     R: tl.constexpr,
     GATHER: tl.constexpr,
@@ -298,16 +346,18 @@ def rows(
     REBASE: tl.constexpr,
     ADD_LABEL: tl.constexpr,
     LOCATE: tl.constexpr,
+    SUMMARISE: tl.constexpr,
 ) -> None:
     inputs = Inputs(
         x, paired, where, column_weights, labels, label_weights, row_factors, row_numbers
     )
     parts = Stats(peak, excess, weighted_sum, total_weight)
     _sweep(
-        Formula(GATHER, EMIT, REBASE, ADD_LABEL, LOCATE),
+        Formula(GATHER, EMIT, REBASE, ADD_LABEL, LOCATE, SUMMARISE),
         inputs,
         parts,
         first_peak,
+        summary,
         arrivals,
         out,
         R,

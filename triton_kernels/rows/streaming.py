@@ -18,7 +18,14 @@ def arrive(arrivals: tl.tensor, task: tl.tensor, R: tl.constexpr) -> None:
 
 
 @triton.jit
-def wait(arrivals: tl.tensor, task: tl.tensor, R: tl.constexpr) -> None:
-    """Returns once every chunk of the task's row has arrived."""
-    while tl.atomic_add(arrivals + task // R.chunks, 0, sem="acquire") < R.chunks:
+def arrives_last(arrivals: tl.tensor, task: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Arrives. If it is the last of its row to do so, it sees what all the others have stored."""
+    tl.debug_barrier()
+    return tl.atomic_add(arrivals + task // R.chunks, 1, sem="acq_rel") == R.chunks - 1
+
+
+@triton.jit
+def wait(arrivals: tl.tensor, task: tl.tensor, R: tl.constexpr, MORE: tl.constexpr = 0) -> None:
+    """Returns once every chunk of the task's row has arrived, and so many more arrivals."""
+    while tl.atomic_add(arrivals + task // R.chunks, 0, sem="acquire") < R.chunks + MORE:
         pass

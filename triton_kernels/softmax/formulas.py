@@ -12,6 +12,7 @@ from ..rows.formulas import (
     Stats,
     defined_excess,
     exponential_stats,
+    logsumexp,
     residual,
     row_sum,
 )
@@ -118,4 +119,4 @@ RECOMPUTED_GRADIENT = Formula(
 )
 LOG_SOFTMAX = Formula(_gather_exponentials, _log_softmax)
 LOG_SOFTMAX_GRADIENT = Formula(_gather_log_softmax_gradient, _log_softmax_gradient)
-LOGSUMEXP = Formula(_gather_exponentials, _logsumexp_gradient)
+LOGSUMEXP = Formula(_gather_exponentials, _logsumexp_gradient, summarise=logsumexp)

@@ -101,6 +101,16 @@ WEIGHTED = Form(
     both=_kernels.weighted_both,
     keeps_value=False,
 )
+# As `WEIGHTED`, with each weight times a share, which is the reciprocal of their total.
+AVERAGED = Form(
+    function=lambda f, first, second, weights, share, *parameters: _weighted(
+        f, first, second, times(weights, share), *parameters
+    ),
+    forward=_kernels.averaged,
+    backward=_kernels.averaged_backward,
+    both=_kernels.averaged_both,
+    keeps_value=False,
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,7 +34,7 @@ def forward(use: Use, operands: Arrays, wanted: Collection[str]) -> tuple[jax.Ar
     shape = full_shape(operands)
     kept = tuple(1 if axis in use.summed else n for axis, n in enumerate(shape, -len(shape)))
     inputs = [None if name in use.formula.unread else operands[name] for name in use.names]
-    results: list[Result | None] = [Result(kept, use.dtype)]
+    results: list[Result | None] = [Result(kept, use.dtype, factor=1 / use.divisor)]
     form = use.form.forward
     if wanted:
         assert use.form.both is not None
@@ -45,7 +45,7 @@ def forward(use: Use, operands: Arrays, wanted: Collection[str]) -> tuple[jax.Ar
         _code(use, form), shape=shape, dtype=use.dtype, inputs=inputs, results=results
     )
     assert total is not None
-    return use.divided(total.squeeze(use.summed)), _by_name(use.one_pass, gradients)
+    return total.squeeze(use.summed), _by_name(use.one_pass, gradients)
 
 
 def backward(
@@ -59,12 +59,12 @@ def backward(
     read = {name: operands[name] for name in use.needs(wanted)}
     if result is not None:
         read[use.names[0]] = result
-    of_each_term = use.divided(jnp.expand_dims(cotangent, use.summed))
     gradients = plans.apply(
         _code(use, use.form.backward),
         shape=full_shape(operands),
         dtype=use.dtype,
-        inputs=[of_each_term, *map(read.get, use.names)],
+        inputs=[jnp.expand_dims(cotangent, use.summed), *map(read.get, use.names)],
+        first_factor=1 / use.divisor,
         results=_gradient_results(use, operands, use.names, wanted),
     )
     return _by_name(use.names, gradients)

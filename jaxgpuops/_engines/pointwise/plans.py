@@ -13,15 +13,17 @@ import triton.language as tl
 
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.pointwise import tiles as tilings
+from jaxgpuops._engines.pointwise.spaces import COLUMNS, Space
 from jaxgpuops._engines.pointwise.tiles import Access, Mode, Tiles
 from jaxgpuops._kernels.pointwise import kernel as pointwise
 from jaxgpuops._kernels.primitives import arithmetic
 from jaxgpuops._triton import tiling
-from jaxgpuops.extend import launch
+from jaxgpuops.extend import launch, setting
 
-_INPUTS = ("in0", "in1", "in2", "in3", "in4")
-_OUTPUTS = ("out0", "out1", "out2", "out3")
-_ROWS, _COLUMNS = -2, -1
+_INPUTS = ("in0", "in1", "in2", "in3", "in4", "in5")
+_OUTPUTS = ("out0", "out1", "out2", "out3", "out4")
+_FOLDED_BYTES, _NARROW_LINES = 256, 2
+_LEAST_FOLDED_ROWS = 16  # so that the partial sums are small beside the array
 
 
 class Code(NamedTuple):
@@ -39,67 +41,40 @@ class Result:
     shape: tuple[int, ...]
     dtype: np.dtype
     saturates: bool = False
+    factor: float = 1  # what it is multiplied by, once summed
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Space:
-    """The axes that the kernel runs over, [*batch, rows, columns], and each array's strides."""
-
-    sizes: list[int]
-    input_strides: list[list[int]]
-    result_strides: list[list[int]]
-    summed: list[list[bool]]  # for each result, along each axis
-    transposes: bool
-
-    def sums(self, axis: int) -> bool:
-        return any(summed[axis] for summed in self.summed)
-
-
-def _space(
-    shape: Sequence[int],
-    inputs: Sequence[jax.Array | None],
-    results: Sequence[Result | None],
-    order: Sequence[int] | None,
-) -> _Space:
-    arrays = [*inputs, *results]
-    own = [tiling.strides(() if array is None else array.shape, len(shape)) for array in arrays]
-    if order is not None:
-        own[0] = [own[0][axis] for axis in order]
-    merged_sizes, merged = tiling.collapse(shape, own)
-    missing = max(2 - len(merged_sizes), 0)
-    sizes, strides = [1] * missing + merged_sizes, [[0] * missing + each for each in merged]
-
-    transposes = order is not None and strides[0][_COLUMNS] > 1
-    if transposes:  # the columns are written contiguously, so the rows should be read so
-        contiguous = strides[0].index(1)
-        for by_axis in (sizes, *strides):
-            by_axis.insert(_COLUMNS, by_axis.pop(contiguous))
-
-    result_strides = strides[len(inputs) :]
-    summed = [
-        [result is not None and size > 1 and stride == 0 for size, stride in zip(sizes, each)]
-        for result, each in zip(results, result_strides)
-    ]
-    return _Space(
-        sizes=sizes,
-        input_strides=strides[: len(inputs)],
-        result_strides=result_strides,
-        summed=summed,
-        transposes=transposes,
-    )
-
-
-def _mode(space: _Space, results: Sequence[Result | None]) -> Mode:
+def _mode(space: Space, results: Sequence[Result | None]) -> Mode:
     maps = any(result and not any(summed) for result, summed in zip(results, space.summed))
-    if space.sums(_ROWS):
+    if space.sums_rows:
         return tilings.MAP_AND_SUM_ROWS if maps else tilings.SUM_ROWS
-    if space.sums(_COLUMNS):
+    if space.sums_columns:
         return tilings.MAP_AND_SUM_COLUMNS if maps else tilings.SUM_COLUMNS
     return tilings.TRANSPOSE if space.transposes else tilings.MAP
+
+
+def _arranged(space: Space, results: Sequence[Result | None], dtype: Any) -> tuple[Space, Mode]:
+    """The space with axes merged, where that makes whole vectors of odd rows or saves a launch."""
+    *batch, rows, columns = space.sizes
+    vector, is_small = tiling.vector(dtype), math.prod(space.sizes) <= tilings.SMALL_SUM
+    is_odd, mode = columns % vector != 0, _mode(space, results)
+    if space.transposes:
+        return space, mode
+    if space.can_flatten and (is_odd or (is_small and space.sums_columns)):
+        return space.flattened(), _mode(space.flattened(), results)
+    if not (is_odd and space.sums_rows and space.can_fold):
+        return space, mode
+    # Narrow rows are folded further, so that a tile's columns are whole lines of the cache.
+    line = setting("fold.bytes", _FOLDED_BYTES) // dtype.itemsize
+    count = line if columns < _NARROW_LINES * line else vector
+    is_worthwhile = math.prod(space.sizes) > setting("fold.above", tilings.SMALL_SUM)
+    if not is_worthwhile or rows < _LEAST_FOLDED_ROWS * count or (batch and rows % count):
+        return space, mode
+    return space.folded(count), dataclasses.replace(mode, width=line) if count == line else mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,25 +87,30 @@ class _Output:
 
 
 def _output(
-    result: Result | None, index: int, space: _Space, tiles: Tiles, dtype: np.dtype
+    result: Result | None, index: int, space: Space, tiles: Tiles, dtype: np.dtype
 ) -> _Output:
     strides, summed = space.result_strides[index], space.summed[index]
+    access = Access.of(space.sizes, strides, space.column_axes)
     if result is None:
-        return _Output(Access.of(space.sizes, strides), buffer=None)
+        return _Output(access, buffer=None)
     buffer, sum_to = jax.ShapeDtypeStruct(result.shape, result.dtype), None
+    sums_rows, sums_columns = summed[space.row_axis], summed[COLUMNS]
     if any(summed):  # each block has its own sum, and the batch is never summed
-        rows = tiles.row_blocks if summed[_ROWS] else tiles.rows
-        columns = tiles.column_blocks if summed[_COLUMNS] else tiles.columns
-        parts = (*space.sizes[:_ROWS], rows, columns)
-        strides = tiling.strides(parts, len(parts))
+        parts = list(space.sizes)
+        if sums_rows:
+            parts[space.row_axis] = tiles.row_blocks
+        if sums_columns:
+            parts[space.row_axis + 1 :] = [*[1] * (space.column_axes - 1), tiles.column_blocks]
+        access = Access.of(parts, tiling.strides(parts, len(parts)), space.column_axes)
         if math.prod(parts) > result.size:
             buffer = jax.ShapeDtypeStruct(parts, wide(dtype))
             sum_to = tuple(1 if is_summed else n for n, is_summed in zip(space.sizes, summed))
     access = dataclasses.replace(
-        Access.of(space.sizes, strides),
-        sums_rows=summed[_ROWS],
-        sums_columns=summed[_COLUMNS],
-        accumulates=summed[_ROWS if space.sums(_ROWS) else _COLUMNS],
+        access,
+        factor=result.factor if sum_to is None else 1,
+        sums_rows=sums_rows,
+        sums_columns=sums_columns,
+        accumulates=sums_rows if space.sums_rows else sums_columns,
         limit=float(jnp.finfo(result.dtype).max) if result.saturates else None,
     )
     return _Output(access, buffer, sum_to)
@@ -139,7 +119,12 @@ def _output(
 def _finished(written: Any, output: _Output, result: Result | None) -> jax.Array | None:
     if result is None or output.sum_to is None:
         return written
-    return total(written, jax.ShapeDtypeStruct(output.sum_to, result.dtype)).reshape(result.shape)
+    whole = Result(output.sum_to, result.dtype, factor=result.factor)
+    return _of_one(written, whole, shape=written.shape).reshape(result.shape)
+
+
+def _shapes(arrays: Sequence[jax.Array | Result | None]) -> list[tuple[int, ...] | None]:
+    return [None if array is None else array.shape for array in arrays]
 
 
 def apply(
@@ -150,22 +135,26 @@ def apply(
     inputs: Sequence[jax.Array | None],
     results: Sequence[Result | None],
     order: Sequence[int] | None = None,
+    first_factor: float = 1,
 ) -> list[jax.Array | None]:
     """Evaluates a formula over `shape`, in the wide form of `dtype`.
 
-    Inputs are broadcast to `shape`, after the first one's axes are put in `order`. Each result is
-    summed over the axes along which it would have to be broadcast. An input that is None is not
-    read, and a result that is None is not written.
+    Inputs are broadcast to `shape`, after the first one is put in `order` and multiplied by
+    `first_factor`. Each result is summed over the axes along which it would have to be broadcast.
+    An input that is None is not read, and a result that is None is not written.
     """
-    space = _space(shape, inputs, results, order)
-    mode = _mode(space, results)
     arrays = [array for array in (*inputs, *results) if array is not None]
-    largest = max(arrays, key=lambda array: (array.size, array.dtype.itemsize))
-    tiles = tilings.cut(mode, space.sizes, largest.dtype.itemsize, sums_rows=space.sums(_ROWS))
+    largest = max(arrays, key=lambda array: (array.size, array.dtype.itemsize)).dtype
+    space = Space.of(shape, _shapes(inputs), _shapes(results), order)
+    space, mode = _arranged(space, results, largest)
+    mode = tilings.for_size(mode, space.extents, largest.itemsize, sums_rows=space.sums_rows)
+    tiles = tilings.cut(mode, space.extents, largest.itemsize, sums_rows=space.sums_rows)
     outputs = [_output(result, i, space, tiles, dtype) for i, result in enumerate(results)]
+    first, *others = [Access.of(space.sizes, s, space.column_axes) for s in space.input_strides]
     plan = dataclasses.replace(
         tiles,
-        inputs=tuple(Access.of(space.sizes, strides) for strides in space.input_strides),
+        last_columns=space.last_columns,
+        inputs=(dataclasses.replace(first, factor=first_factor), *others),
         outputs=tuple(output.access for output in outputs),
     )
     written = launch(
@@ -206,6 +195,13 @@ def filled(value: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def total(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
     """Sums `x` over the axes along which `result` would have to be broadcast."""
     return _of_one(x, Result(result.shape, result.dtype), shape=x.shape)
+
+
+def totals(arrays: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]) -> list[Any]:
+    """`total` for several arrays of one shape and dtype, in the same launches."""
+    wanted = [Result(result.shape, result.dtype) for result in results]
+    code, first = Code(value=None, form=pointwise.each), arrays[0]
+    return apply(code, shape=first.shape, dtype=first.dtype, inputs=arrays, results=wanted)
 
 
 def transpose(x: jax.Array, order: Sequence[int], function: Any = arithmetic.identity) -> jax.Array:

@@ -14,8 +14,10 @@ _ELEMENTS_PER_THREAD = 4
 _WHOLE_WALK = 16
 _LEAST_STEPS = 4
 # Up to this many elements, a sum over rows is worth narrow tiles that make the walk a whole one.
-_SMALL_SUM = 2**22
+SMALL_SUM = 2**22
 _LEAST_COLUMNS = 8
+# A small sum takes tiles up to this much larger, if a program can then finish it in so many steps.
+_GROWTHS, _GROWN_WALK, _MOST_WARPS = (2, 4, 8), 8, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +53,29 @@ class Access:
 
     batch: tuple[int, ...]  # the batch axes' strides, in the form of `tiling.terms`
     row: int
-    column: int
+    column: tuple[int, ...]  # likewise, since several axes may be merged into the columns
+    factor: float = 1  # what the values are multiplied by
     sums_rows: bool = False
     sums_columns: bool = False
     accumulates: bool = False  # summed along the axis that a program steps along
     limit: float | None = None  # the magnitude that an output saturates at
 
     @classmethod
-    def of(cls, sizes: Sequence[int], strides: Sequence[int]) -> "Access":
-        *batch, row, column = strides
-        return cls(batch=tiling.terms(sizes[:-2], batch), row=row, column=column)
+    def of(cls, sizes: Sequence[int], strides: Sequence[int], column_axes: int = 1) -> "Access":
+        row = len(sizes) - column_axes - 1
+        return cls(
+            batch=tiling.terms(sizes[:row], strides[:row]),
+            row=strides[row],
+            column=tiling.terms(sizes[row + 1 :], strides[row + 1 :]),
+        )
 
     @property
     def has_batch(self) -> bool:
         return bool(self.batch)
+
+    @property
+    def has_column(self) -> bool:
+        return bool(self.column)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +87,7 @@ class Tiles:
     tile_rows: int
     tile_columns: int
     huge: bool
+    last_columns: int | None = None  # those of the last row, if it is shorter
     # The tiles that one program takes. It steps along one axis at most.
     row_steps: int = 1
     column_steps: int = 1
@@ -106,7 +118,7 @@ def _most_columns(mode: Mode, sizes: Sequence[int], elements: int, sums_rows: bo
         return elements
     height = ceil_pow2(sizes[-2])
     most = max(setting(f"{mode.name}.width", mode.width), elements // height)
-    if sums_rows and math.prod(sizes) <= _SMALL_SUM:
+    if sums_rows and math.prod(sizes) <= SMALL_SUM:
         most = min(most, max(_WHOLE_WALK * elements // height, _LEAST_COLUMNS))
     return min(most, elements)
 
@@ -145,6 +157,26 @@ def cut(mode: Mode, sizes: Sequence[int], itemsize: int, sums_rows: bool) -> Til
     if sums_rows:
         return dataclasses.replace(tiles, row_steps=_steps(tiles.grid, tiles.row_blocks, waves))
     return dataclasses.replace(tiles, column_steps=_steps(tiles.grid, tiles.column_blocks, waves))
+
+
+def for_size(mode: Mode, sizes: Sequence[int], itemsize: int, sums_rows: bool) -> Mode:
+    """`mode`, with larger tiles if those let few programs finish a small sum in a short walk."""
+    if mode.waves is None or math.prod(sizes) > SMALL_SUM:
+        return mode
+    found = mode
+    for growth in (1, *_GROWTHS):
+        most_warps = min(growth * mode.most_warps, _MOST_WARPS)
+        grown = dataclasses.replace(
+            mode, tile_bytes=growth * mode.tile_bytes, most_warps=most_warps
+        )
+        tiles = cut(grown, sizes, itemsize, sums_rows)
+        steps = tiles.row_steps * tiles.column_steps
+        if (tiles.row_blocks if sums_rows else tiles.column_blocks) == 1:
+            if steps <= _LEAST_STEPS or tiles.grid >= tiling.MULTIPROCESSORS:
+                return grown
+            if steps <= _GROWN_WALK:
+                found = grown
+    return found
 
 
 def warps(mode: Mode, tiles: Tiles) -> int:

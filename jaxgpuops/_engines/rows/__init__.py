@@ -13,7 +13,7 @@ from jaxgpuops._engines.rows.shards import CLASSES
 from jaxgpuops.extend import LazyModule, declare_settings
 
 declare_settings("rows", "resident", "tile", "held")
-declare_settings("chunks", "tile", "held", "lag")
+declare_settings("chunks", "tile", "held", "lag", "turn_from", "turn_to")
 
 
 class Backend(NamedTuple):

@@ -24,6 +24,7 @@ class Stats(NamedTuple):
     weighted_sum: jax.Array  # sum(weights * values), both of the formula's choosing
     total_weight: jax.Array  # sum(weights)
     first_peak: jax.Array | None = None  # the peak's first column, if the formula locates it
+    summary: jax.Array | None = None  # the row's result in x's dtype, if a kernel has written it
 
     @property
     def total(self) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2
 from jaxgpuops.extend import InPlace, launch, setting
 
-type Mode = Literal["resident", "streamed", "gather", "emit"]  # as the kernel's module tells
+type Mode = Literal["resident", "streamed", "turning", "gather", "emit"]  # see the kernel's module
 
 _MOST_WARPS = 32
 # What a thread holds of all its operands: whole rows once they are widened, and chunks as stored.
@@ -29,12 +29,15 @@ _DOUBLE_BLOCK_FILL = 0.9
 _PREFERRED_CHUNKS = 32
 # Beyond this, reading every chunk's statistics costs a program more than its own chunk does.
 _MOST_STREAMED_CHUNKS = 256
+# Beyond this, L2 holds too little of a row to pay for the wait at its turn.
+_MOST_TURNING_CHUNKS = 4096
 # How far emitting trails gathering. Less, and programs wait; more, and chunks have left L2.
 _LAG_BYTES = 6_400_000
 # A row of odd length gets an aligned body if it has this many vectors.
 _LEAST_BODY_VECTORS = 16
 # A tile of strided rows is this many vectors wide, so that it fills its sectors.
 _STRIDED_VECTORS = 4
+_LEAST_PLANE_TILES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +68,36 @@ class RowPlan:
         return ceil_pow2(self.chunks)
 
     @property
+    def plane_tiles(self) -> int | None:
+        """The tiles across `inner`, if those do not divide it and few lanes idle in the last."""
+        is_ragged = self.inner % self.tile_rows != 0
+        is_wide = self.inner > _LEAST_PLANE_TILES * self.tile_rows
+        return cdiv(self.inner, self.tile_rows) if is_ragged and is_wide else None
+
+    @property
     def tasks(self) -> int:
+        if self.plane_tiles is not None:
+            return self.rows // self.inner * self.plane_tiles * self.chunks
         return cdiv(self.rows, self.tile_rows) * self.chunks
+
+    @property
+    def programs(self) -> int:
+        return 2 * self.tasks if self.mode == "turning" else self.tasks + self.lag
+
+    @property
+    def waits(self) -> bool:
+        """Whether programs wait for each other's statistics."""
+        return self.mode in ("streamed", "turning")
+
+    @property
+    def first_use(self) -> str:
+        """The cache hint for a chunk that will be read again."""
+        return "evict_last" if self.mode == "streamed" else ""
 
     @property
     def last_use(self) -> str:
         """The cache hint that keeps finished data from pushing waiting chunks out of L2."""
-        return "evict_first" if self.mode == "streamed" else ""
+        return "evict_first" if self.waits else ""
 
     @property
     def skips_rare_work(self) -> bool:
@@ -185,6 +211,16 @@ def _resident(job: Job, extent: _Extent) -> RowPlan | None:
     return cut and _plan(job, extent, "resident", cut)
 
 
+def in_tiles(job: Job, cells: int, per_thread: int) -> RowPlan | None:
+    """Whole rows in tiles of about so many cells, for a kernel that walks over them."""
+    extent = _Extent.of(job)
+    if (cut := _whole_rows(job, extent, emits=False)) is None:
+        return None
+    cut = _Cut(extent.tile_rows(cells, cut.block), cut.block, per_thread)
+    plan = _plan(job, extent, "resident", cut)
+    return dataclasses.replace(plan, warps=min(plan.warps, _MOST_THREADS // 32))
+
+
 def streaming_lag(*, rows: int, chunks: int, chunk_bytes: int) -> int | None:
     """By how many programs emitting trails gathering; None if rows are too long to stream."""
     if chunks > _MOST_STREAMED_CHUNKS:
@@ -199,7 +235,10 @@ def _streamed(job: Job, extent: _Extent) -> RowPlan | None:
         return None
     chunk_bytes = cut.block * extent.operands * extent.itemsize
     lag = streaming_lag(rows=extent.rows, chunks=chunks, chunk_bytes=chunk_bytes)
-    return None if lag is None else _plan(job, extent, "streamed", cut, lag)
+    if lag is not None and chunks < setting("chunks.turn_from", _MOST_STREAMED_CHUNKS + 1):
+        return _plan(job, extent, "streamed", cut, lag)
+    turns = chunks <= setting("chunks.turn_to", _MOST_TURNING_CHUNKS)
+    return _plan(job, extent, "turning", cut) if turns else None
 
 
 def _gathering(job: Job, extent: _Extent, emits: bool) -> RowPlan:
@@ -217,7 +256,7 @@ def _launch(job: Job, plan: RowPlan, stats: dict[str, Any]) -> tuple[dict[str, A
     formula = job.formula.device_code.load()
     results = launch(
         kernels.rows,
-        plan.tasks + plan.lag,
+        plan.programs,
         warps=plan.warps,
         x=InPlace(job.x) if in_place else job.x,
         paired=job.paired,
@@ -227,7 +266,7 @@ def _launch(job: Job, plan: RowPlan, stats: dict[str, Any]) -> tuple[dict[str, A
         label_weights=job.label_weights,
         row_factors=job.row_factors,
         row_numbers=job.row_numbers,
-        arrivals=InPlace(jnp.zeros(plan.rows + 1, jnp.int32)) if plan.mode == "streamed" else None,
+        arrivals=InPlace(jnp.zeros(plan.rows + 1, jnp.int32)) if plan.waits else None,
         **{name: stats.get(name) for name in Stats._fields},
         out=tiling.like(job.x, job.result_dtype) if emits and not in_place else None,
         R=plan,
@@ -237,6 +276,7 @@ def _launch(job: Job, plan: RowPlan, stats: dict[str, Any]) -> tuple[dict[str, A
         REBASE=formula.rebase,
         ADD_LABEL=formula.add_label,
         LOCATE=formula.locate,
+        SUMMARISE=formula.summarise,
     )
     return results, results.get("x" if in_place else "out")
 
@@ -256,12 +296,13 @@ def _gather(job: Job, plan: RowPlan) -> tuple[Stats, jax.Array | None]:
     wanted = dict.fromkeys(_gathered(job.formula) if stores else [], part)
     if job.formula.locates_peak:
         wanted["first_peak"] = tiling.like(part, jnp.int32)
+    if job.formula.device_code.load().summarise and plan.chunks == 1 and not job.split_over:
+        wanted["summary"] = tiling.like(part, job.x.dtype)
     results, out = _launch(job, plan, wanted)
     found = {name: results.get(name, jnp.zeros(shape, part.dtype)) for name in GATHERED}
-    parts = Stats(**found, first_peak=results.get("first_peak"))
-    stats = (
-        merge_chunks(job, parts) if plan.chunks > 1 else jax.tree.map(lambda s: s[..., 0], parts)
-    )
+    parts = Stats(**found, first_peak=results.get("first_peak"), summary=results.get("summary"))
+    is_merged = plan.chunks == 1 or plan.mode == "turning"
+    stats = jax.tree.map(lambda s: s[..., 0], parts) if is_merged else merge_chunks(job, parts)
     return merge_devices(job, stats), out
 
 

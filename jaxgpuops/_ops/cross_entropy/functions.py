@@ -79,10 +79,13 @@ def cross_entropy(
         class_weights=class_weights,
         implementation=implementation,
     )
+    if weights is not None:
+        weights = jax.lax.stop_gradient(jax.lax.broadcast_to_rank(jnp.asarray(weights), len(shape)))
     return passes.cross_entropy(
         logits=logits,
         targets=targets,
         **weighed._asdict(),
+        given=weighing.Given(ids, weights, shape, ignore_index, reduction),
         axis=axis - logits.ndim,
         options=options,
         reduces=reduction != "none",

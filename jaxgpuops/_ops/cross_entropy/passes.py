@@ -14,9 +14,13 @@ from jaxgpuops._engines.rows.jobs import GATHERED, Job, Stats
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven, on_this_device
 from jaxgpuops._ops.cross_entropy import formulas, weighing
 from jaxgpuops._ops.cross_entropy.formulas import CROSS_ENTROPY, TARGET_GRADIENT, LossOptions
-from jaxgpuops.extend import Saved, define_op_over
+from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
 
 type Arrays = dict[str, Any]
+
+_plans = LazyModule("jaxgpuops._ops.cross_entropy.plans")
+
+declare_settings("small_cross_entropy", "most", "tile", "lone")
 
 
 def _job(
@@ -59,7 +63,12 @@ def _forward(
     **inputs: Any,
 ) -> Arrays:
     job = _job(backend, mesh_axes, uneven, factors=factors, **inputs)
-    stats, gradient = backend.sweep(job, emits="logits_gradient" in wanted)
+    emits = "logits_gradient" in wanted
+    if backend.on_gpu and (found := _plans.in_one_launch(job, inputs["given"], emits=emits)):
+        stats = Stats(**{name: found[name] for name in GATHERED})
+        unweighted = formulas.unweighted_loss(job, stats)
+        return found | dict(logits_gradient=found.get("gradient"), unweighted=unweighted)
+    stats, gradient = backend.sweep(job, emits=emits)
     unweighted = formulas.unweighted_loss(job, stats)
     losses = weighing.weighted(factors, unweighted)
     loss = losses.sum() if reduces else losses
@@ -82,7 +91,10 @@ def _backward(
     gradients: Arrays = formulas.weight_gradients(job, stats)
     gradients["factors"] = times(cotangent, outputs["unweighted"])
     if "logits" in wanted:
-        _, gradients["logits"] = backend.sweep(job, stats)
+        found = None
+        if backend.on_gpu:
+            found = _plans.in_one_launch(job, inputs["given"], emits=True, cotangent=cotangent)
+        gradients["logits"] = found["gradient"] if found else backend.sweep(job, stats)[1]
     if "targets" in wanted:
         of_targets = job.but(formula=TARGET_GRADIENT, result_dtype=inputs["targets"].dtype)
         _, gradients["targets"] = backend.sweep(of_targets, stats)
@@ -91,8 +103,9 @@ def _backward(
 
 def _signature(*, axis: int, reduces: bool, **_: Any) -> str:
     full, row = rows.terms(axis)
+    weighed = dict(labels=row, shares=row, factors=row, class_weights=CLASSES)
     return axes.signature(
-        dict(logits=full, targets=full, labels=row, shares=row, factors=row, class_weights=CLASSES),
+        dict(logits=full, targets=full, **weighed, given=row),
         dict(loss="" if reduces else row, logits_gradient=full, unweighted=row)
         | dict.fromkeys(GATHERED, row),
     )
@@ -100,7 +113,7 @@ def _signature(*, axis: int, reduces: bool, **_: Any) -> str:
 
 def _saves(*, one_pass: bool, **_: Any) -> Saved:
     return Saved(
-        args=["logits", "targets", *weighing.Weighing._fields],
+        args=["logits", "targets", "given", *weighing.Weighing._fields],
         outputs=["unweighted", *GATHERED],
         gradients={"logits": "logits_gradient", "factors": "unweighted"} if one_pass else None,
     )

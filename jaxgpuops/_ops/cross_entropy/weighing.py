@@ -1,7 +1,9 @@
 """What both cross-entropies do with their options, labels and weights."""
 
+import dataclasses
 import math
 import numbers
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +16,26 @@ from jaxgpuops._ops.cross_entropy.formulas import LossOptions
 from jaxgpuops._ops.embeddings.functions import embedding_lookup
 from jaxgpuops._ops.pointwise_losses.functions import REDUCTIONS
 
+_STATIC = {"static": True}
+
 
 class Weighing(NamedTuple):
     labels: jax.Array | None  # int32; -1 where there is no class to pick
     shares: jax.Array | None  # the target's weight on the label
     factors: jax.Array  # each example's weight in the result: 0 if ignored, NaN for a bad label
     class_weights: jax.Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """What a `Weighing` is made from, for a kernel that weighs by itself. It has no gradient."""
+
+    labels: jax.Array | None
+    weights: jax.Array | None  # of the examples' rank
+    examples: tuple[int, ...] = field(metadata=_STATIC)  # their shape, on all devices together
+    ignore_index: int | None = field(metadata=_STATIC)
+    reduction: str = field(metadata=_STATIC)
 
 
 def options(op: str, classes: int, smoothing: Any, z_loss: Any, softcap: Any) -> LossOptions:

@@ -20,7 +20,9 @@ from jaxgpuops.extend import LazyModule, Op, Saved, declare_settings, define_op_
 _plans = LazyModule("jaxgpuops._ops.norms.plans")
 
 declare_settings("norm", "held", "resident", "tile")
-declare_settings("norm_backward", "held", "resident", "tile", "programs", "stages")
+declare_settings(
+    "norm_backward", "held", "resident", "tile", "programs", "stages", "lone", "rereads"
+)
 declare_settings("group_norm", "held", "tile", "width")
 declare_settings("group_norm_backward", "held", "tile", "width")
 

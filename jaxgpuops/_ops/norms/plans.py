@@ -83,7 +83,12 @@ def backward(
     features = tuple(x.shape[axis] for axis in norm.features)
     partial = jax.ShapeDtypeStruct((plan.partial_sums, math.prod(features)), inverse.dtype)
     slots = {name: slot for name, slot in _PARTIAL_SUMS.items() if name in wanted}
-    summing = dict.fromkeys(slots.values(), partial)
+    # Sums that other devices add to are not rounded yet.
+    parameters: Arrays = {"scale": scale, "bias": bias}
+    dtypes = [inverse.dtype if sets.positions_split_over else parameters[n].dtype for n in slots]
+    totals = [jax.ShapeDtypeStruct(partial.shape[1:], dtype) for dtype in dtypes]
+    has_parts = plan.partial_sums > 1
+    summing = {slot: partial if has_parts else total for slot, total in zip(slots.values(), totals)}
     # The input and the residual have the same gradient, which is one array if their dtypes agree.
     by_dtype = dict(zip(dict.fromkeys(a.dtype for a in inputs.values()), ("dx", "d_residual")))
     emitting = {"d_total": d_total} | {slot: like(x, dtype) for dtype, slot in by_dtype.items()}
@@ -100,7 +105,7 @@ def backward(
         found |= dataclasses.replace(plan, mode="emit").launch(**saved, **means, **emitting)
 
     gradients = {name: found[by_dtype[array.dtype]] for name, array in inputs.items()}
-    total = jax.ShapeDtypeStruct(partial.shape[1:], partial.dtype)
-    for name, slot in slots.items():
-        gradients[name] = pointwise.total(found[slot], total).reshape(features)
-    return gradients
+    sums = [found[slot] for slot in slots.values()]
+    if sums and has_parts:
+        sums = pointwise.totals(sums, totals)
+    return gradients | {name: total.reshape(features) for name, total in zip(slots, sums)}

@@ -14,13 +14,15 @@ from jaxgpuops._kernels.norms import rows as kernels
 from jaxgpuops._ops.norms.norm import Norm
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
-from jaxgpuops.extend import launch, setting
+from jaxgpuops.extend import architecture, launch, setting
 
 _WARP = 32  # threads
 # Backward threads that a multiprocessor has registers for: usually, and if each has more than its
 # share of a row, several rows, or the edges of an odd one.
 _MOST_THREADS, _MOST_LADEN_THREADS = 512, 384
 _LEAST_THREADS = 128
+# One program takes a small backward pass, so that no second launch has to add up its sums.
+_LONE_ELEMENTS, _LONE_THREADS = 2**15, 256
 # What a thread holds of a row, once widened. Backward, it has four more arrays of that size.
 _FORWARD_BYTES_PER_THREAD, _BACKWARD_BYTES_PER_THREAD = 128, 64
 _RESIDENT_BYTES = 65_536  # the longest row that one program takes, once widened
@@ -28,6 +30,7 @@ _CHUNK_BYTES = 16_384  # of a longer one
 _LEAST_STEPS = 4  # so that the partial sums are small beside the rows
 # For rows that are loaded ahead. Every GPU has this much shared memory on a multiprocessor.
 _PREFETCH_BYTES, _MOST_PREFETCHED = 96 * 1024, 2
+_ROOMY, _ROOMY_PREFETCH_BYTES = (90, 100, 103), 192 * 1024  # architectures that have more
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,7 @@ class RowNormPlan:
     steps: int = 1  # the tiles that a program walks down
     stages: int = 1
     rereads: bool = False
+    holds_scale: bool = True
     sums_while_gathering: bool = False
 
     @classmethod
@@ -60,7 +64,8 @@ class RowNormPlan:
         x, name = read[0], "norm_backward" if is_backward else "norm"
         length, dtype = x.shape[-1], wide(x.dtype)
         rows, vector = x.size // length, max(tiling.vector(array.dtype) for array in read)
-        alignment = body_alignment(length, vector) if rows >= vector else 1
+        is_lone = is_backward and x.size <= setting("norm_backward.lone", _LONE_ELEMENTS)
+        alignment = body_alignment(length, vector) if rows >= vector and not is_lone else 1
         body = length // alignment * alignment
         is_resident = body <= setting(f"{name}.resident", _RESIDENT_BYTES // dtype.itemsize)
         columns = body if is_resident else setting(f"{name}.tile", _CHUNK_BYTES // dtype.itemsize)
@@ -70,7 +75,7 @@ class RowNormPlan:
         row_threads = _row_threads(columns, vector=vector, held=held)
         block = max(min(row_threads * vector, ceil_pow2(columns)), alignment)
         parts = cdiv(columns, block)
-        threads = max(row_threads, _LEAST_THREADS)
+        threads = max(row_threads, _LONE_THREADS if is_lone else _LEAST_THREADS)
         filling = max(threads // row_threads, floor_pow2(threads * held // (parts * block)))
         tile_rows = min(filling, ceil_pow2(cdiv(rows, alignment)))
         plan = cls(
@@ -88,25 +93,30 @@ class RowNormPlan:
             warps=min(threads // _WARP, max(tile_rows * block // (_WARP * vector), 1)),
             huge=tiling.is_huge((rows + tile_rows * alignment) * length),
         )
-        return plan._walking(read, held) if is_backward else plan
+        return plan._walking(read, held, is_lone) if is_backward else plan
 
-    def _walking(self, read: Sequence[jax.Array], held: int) -> "RowNormPlan":
+    def _walking(self, read: Sequence[jax.Array], held: int, is_lone: bool) -> "RowNormPlan":
         """With as many programs as the GPU runs at once, each of which takes many rows."""
         threads, cells = self.warps * _WARP, self.tile_rows * self.parts * self.block
         is_laden = cells > threads * held or self.tile_rows > 1 or self.alignment > 1
         fitting = max((_MOST_LADEN_THREADS if is_laden else _MOST_THREADS) // threads, 1)
         each = setting("norm_backward.programs", fitting)
         walks = max(each * tiling.MULTIPROCESSORS // (self.chunks * self.alignment), 1)
-        steps = min(max(cdiv(self._tiles, walks), _LEAST_STEPS), self._tiles)
-        rereads = threads == _MOST_THREADS and is_laden
+        steps = min(max(cdiv(self._tiles, 1 if is_lone else walks), _LEAST_STEPS), self._tiles)
+        is_crowded = threads == _MOST_THREADS and is_laden
         walked = steps * self.tile_rows * self.alignment  # the last walk may end this far past
         tile_bytes = cells * sum(array.dtype.itemsize for array in read)
-        ahead = min(_PREFETCH_BYTES // each // tile_bytes, _MOST_PREFETCHED)
+        room = _ROOMY_PREFETCH_BYTES if is_crowded and architecture() in _ROOMY else _PREFETCH_BYTES
+        ahead = min(room // each // tile_bytes, _MOST_PREFETCHED)
+        # Without a mean there is no bias, whose sums would take the registers that hold the row.
+        can_hold = ahead == _MOST_PREFETCHED and not self.norm.is_centred and self.alignment == 1
+        rereads = bool(setting("norm_backward.rereads", int(is_crowded and not can_hold)))
         return dataclasses.replace(
             self,
             steps=steps,
             stages=setting("norm_backward.stages", 1 if rereads else 1 + ahead),
             rereads=rereads,
+            holds_scale=not (is_crowded or rereads),
             huge=tiling.is_huge((self.rows + walked) * self.length),
         )
 

@@ -1,7 +1,7 @@
 """Losses that apply a formula to each element, with their reduction in the same kernel."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
-from jaxgpuops._engines.pointwise import PLAIN, WEIGHTED, Pointwise
+from jaxgpuops._engines.pointwise import AVERAGED, PLAIN, WEIGHTED, Pointwise
 from jaxgpuops._ops.pointwise_losses import passes
 
 type Reduction = Literal["none", "sum", "mean"]
@@ -24,14 +24,14 @@ def takes_one_pass(reduction: str, *arrays: jax.Array) -> bool:
     return reduction != "none" and all(array.dtype != jnp.float16 for array in arrays)
 
 
-def _over_total_weight(total: jax.Array, weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """A weighted mean over examples of a shape: 0 if none count, and NaN if the weights cancel."""
+def _share(weights: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """1 over the total weight of examples of a shape: 0 if none count, and NaN if they cancel."""
     own = (1,) * (len(shape) - weights.ndim) + weights.shape
     repeats = math.prod(size for size, given in zip(shape, own) if given == 1)
-    weight = jnp.sum(weights, dtype=total.dtype) * jnp.asarray(repeats).astype(total.dtype)
+    weight = jnp.sum(weights, dtype=dtype) * jnp.asarray(repeats).astype(dtype)
     is_empty = jnp.logical_or(~jnp.any(weights.astype(bool)), 0 in shape)
     share = 1 / jnp.where(weight == 0, jnp.where(is_empty, 1, jnp.nan), weight)
-    return total * jnp.where(is_empty, 0, share)
+    return jnp.where(is_empty, 0, share)
 
 
 def _loss(
@@ -55,24 +55,25 @@ def _loss(
     example_axes = predictions.ndim - class_axes
     examples = predictions.shape[:example_axes]
     compared = {"predictions": arguments.as_real(op.name, predictions), "targets": targets}
-    operands = dict(compared)
+    operands, form = dict(compared), PLAIN
     if weights is not None:
         weights = jnp.asarray(weights)
         arguments.promoted(op.name, weights)
         arguments.broadcastable(op.name, "weights", weights, examples)
         operands["weights"] = jnp.expand_dims(weights, range(-class_axes, 0))
+        form = AVERAGED if reduction == "mean" else WEIGHTED
+        if form is AVERAGED:
+            operands["share"] = _share(weights, examples, dtype)
     is_plain_mean = reduction == "mean" and weights is None
     loss = op(
         operands | {name: jnp.asarray(value, dtype) for name, value in parameters.items()},
-        form=PLAIN if weights is None else WEIGHTED,
+        form=form,
         dtype=dtype,
         summed=range(example_axes if reduction == "none" else 0, predictions.ndim),
         divisor=jax.core.max_dim(math.prod(examples), 1) if is_plain_mean else 1,
         one_pass=tuple(compared) if takes_one_pass(reduction, predictions, targets) else (),
         implementation=implementation,
     )
-    if reduction == "mean" and weights is not None:
-        loss = _over_total_weight(loss, jnp.asarray(weights), examples)
     return arguments.weak_like(loss, predictions, targets, weights)
 
 

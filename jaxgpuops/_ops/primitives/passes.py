@@ -17,7 +17,8 @@ _plans = LazyModule("jaxgpuops._ops.primitives.plans")
 _product_plans = LazyModule("jaxgpuops._ops.primitives.product_plans")
 
 declare_settings("creation", "tile")
-declare_settings("matmul", "m", "n", "k", "stages", "band", "warps")
+for _kernel in ("matmul", "deep_matmul"):
+    declare_settings(_kernel, "m", "n", "k", "stages", "band", "warps", "programs")
 declare_settings("matmul", "round_a_first_from", "round_b_first_from")
 
 # Arithmetic

@@ -28,6 +28,9 @@ _TILES_THAT_FILL = 120  # nearly one for each multiprocessor
 # With fewer tiles than this the contraction is split, into parts of at least so many steps.
 _FEW_TILES = 64
 _LEAST_STEPS = 8
+_AMPLE_STEPS = 32  # beside which a part's sum costs less than smaller tiles would
+_PASS_COST = 64  # of reading the other operand again, in rows of padding
+_DEEP = 16  # times its sides, from which a contraction has settings of its own
 _ALLOW_TF32 = (
     None,
     lax.Precision.DEFAULT,
@@ -107,41 +110,50 @@ class _Tile(NamedTuple):
     stages: int = 3
 
 
-def _tensor_core_tile(*, m: int, n: int, matrices: int, dtype: np.dtype) -> _Tile:
+def _side(size: int, most: int) -> int:
+    """The tile's side that costs least: each tile pays for its padding, and for one more pass over
+    the other operand."""
+    sides = [side for side in (_WIDEST_SIDE, _LARGE_SIDE, _SMALL_SIDE) if side <= most]
+    return min(sides, key=lambda side: cdiv(size, side) * (side + _PASS_COST))
+
+
+def _tensor_core_tile(*, m: int, n: int, k: int, matrices: int, dtype: np.dtype) -> _Tile:
     has_room = architecture() in _ROOMY_ARCHITECTURES and dtype.itemsize == 2
-    rows = max(tiling.block(m, _LARGE_SIDE), _SMALL_SIDE)
-    columns = max(tiling.block(n, _WIDEST_SIDE if has_room else _LARGE_SIDE), _SMALL_SIDE)
+    rows, columns = _side(m, _LARGE_SIDE), _side(n, _WIDEST_SIDE if has_room else _LARGE_SIDE)
+    depth = _DEPTH_BYTES // dtype.itemsize
     while max(rows, columns) > _SMALL_SIDE:
-        if matrices * cdiv(m, rows) * cdiv(n, columns) >= _TILES_THAT_FILL:
+        tiles = matrices * cdiv(m, rows) * cdiv(n, columns)
+        long_parts = max(k // (depth * _AMPLE_STEPS), 1) if tiles < _FEW_TILES else 1
+        if tiles * long_parts >= _TILES_THAT_FILL:
             break
         rows, columns = (rows, columns // 2) if columns > rows else (rows // 2, columns)
-    return _Tile(m=rows, n=columns, k=_DEPTH_BYTES // dtype.itemsize)
+    return _Tile(m=rows, n=columns, k=depth)
 
 
-def _tile(*, m: int, n: int, k: int, matrices: int, dtype: np.dtype, exact: bool) -> _Tile:
+def _tile(name: str, *, m: int, n: int, k: int, matrices: int, dtype: Any, exact: bool) -> _Tile:
     if not is_float(dtype):
         best = _Tile(m=32, n=32, k=16, stages=1)
     elif exact:
         best = _Tile(m=64, n=64, k=16)
     else:
-        best = _tensor_core_tile(m=m, n=n, matrices=matrices, dtype=dtype)
+        best = _tensor_core_tile(m=m, n=n, k=k, matrices=matrices, dtype=dtype)
 
     def fitted(side: int, size: int) -> int:
         return max(min(side, ceil_pow2(size)), _LEAST_DOT_SIDE)
 
     return _Tile(
-        m=fitted(setting("matmul.m", best.m), m),
-        n=fitted(setting("matmul.n", best.n), n),
-        k=fitted(setting("matmul.k", best.k), k),
-        stages=setting("matmul.stages", best.stages),
+        m=fitted(setting(f"{name}.m", best.m), m),
+        n=fitted(setting(f"{name}.n", best.n), n),
+        k=fitted(setting(f"{name}.k", best.k), k),
+        stages=setting(f"{name}.stages", best.stages),
     )
 
 
-def _steps(*, tiles: int, depth: int) -> int:
+def _steps(name: str, *, tiles: int, depth: int) -> int:
     """How many of the `depth` steps along the contraction one program takes."""
     if tiles >= _FEW_TILES:
         return depth
-    filling = 2 * tiling.MULTIPROCESSORS // tiles
+    filling = setting(f"{name}.programs", 2) * tiling.MULTIPROCESSORS // tiles
     splits = max(min(filling, depth // _LEAST_STEPS), 1)
     return cdiv(depth, splits)
 
@@ -150,9 +162,10 @@ def _launch(a: _Operand, b: _Operand, *, exact: bool) -> jax.Array:
     batch = a.array.shape[:-2]
     m, n, k, dtype = a.outer, b.outer, a.inner, a.array.dtype
     matrices = math.prod(batch)
-    tile = _tile(m=m, n=n, k=k, matrices=matrices, dtype=dtype, exact=exact)
+    name = "deep_matmul" if k >= _DEEP * max(m, n, _SMALL_SIDE) else "matmul"
+    tile = _tile(name, m=m, n=n, k=k, matrices=matrices, dtype=dtype, exact=exact)
     tiles, depth = matrices * cdiv(m, tile.m) * cdiv(n, tile.n), cdiv(k, tile.k)
-    steps = _steps(tiles=tiles, depth=depth)
+    steps = _steps(name, tiles=tiles, depth=depth)
     splits = cdiv(depth, steps)
     parts = (*batch, splits, m, n)
     plan = Product(
@@ -162,14 +175,14 @@ def _launch(a: _Operand, b: _Operand, *, exact: bool) -> jax.Array:
         tile_k=tile.k,
         steps=steps,
         splits=splits,
-        band=setting("matmul.band", 8),
+        band=setting(f"{name}.band", 8),
         precision="ieee" if exact else "tf32",
         huge=tiling.is_huge(a.array.size, b.array.size, math.prod(parts)),
     )
     out = launch(
         kernels.matmul,
         tiles * splits,
-        warps=setting("matmul.warps", 8 if tile.m * tile.n >= _LARGE_SIDE**2 else 4),
+        warps=setting(f"{name}.warps", 8 if tile.m * tile.n >= _LARGE_SIDE**2 else 4),
         stages=tile.stages,
         a=a.array,
         b=b.array,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, shift, times
 from jaxgpuops._engines.rows import reference
 from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
@@ -133,7 +134,7 @@ def _probabilities(job: Job, stats: Stats) -> jax.Array:
 
 
 def _logsumexp_gradient(job: Job, stats: Stats) -> jax.Array:
-    return times(job.along(job.row_factors), _probabilities(job, stats))
+    return times(widen(job.along(job.row_factors)), _probabilities(job, stats))
 
 
 def _logsumexp_tangent(_value: jax.Array, job: Job, stats: Stats, tangents: Job) -> jax.Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines import rows
 from jaxgpuops._engines.rows import Backend
@@ -86,7 +85,7 @@ def _logsumexp_forward(
 ) -> Arrays:
     job = on_this_device(Job(x, formulas.LOGSUMEXP, axis), mesh_axes, uneven)
     stats, _ = backend.sweep(job, emits=False)
-    y = formulas.logsumexp(job, stats).astype(x.dtype)
+    y = formulas.logsumexp(job, stats).astype(x.dtype) if stats.summary is None else stats.summary
     return {"y": y, "peak": stats.peak, "excess": stats.excess}
 
 
@@ -100,7 +99,7 @@ def _logsumexp_backward(
     mesh_axes: MeshAxes,
     uneven: Uneven,
 ) -> Arrays:
-    job = Job(x, formulas.LOGSUMEXP, axis, row_factors=widen(cotangent))
+    job = Job(x, formulas.LOGSUMEXP, axis, row_factors=cotangent)
     unused = jnp.zeros_like(outputs["peak"])
     stats = Stats(outputs["peak"], outputs["excess"], unused, unused)
     _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven), stats)

@@ -1,0 +1,246 @@
+"""The launch plans for small arrays, odd widths and very long rows."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+import jaxgpuops as jgo
+from benchmarks import offline, static
+from jaxgpuops import primitives
+from jaxgpuops._checks import compiling
+from jaxgpuops._checks.comparing import assert_close, with_gradients
+from tests import oracles
+from tests.support import (
+    HAS_GPU,
+    assert_right,
+    needs_compiler,
+    needs_devices,
+    needs_triton,
+    on_kernels,
+    run,
+)
+
+NAN, INF = np.nan, np.inf
+NOT_SMALL = {"small_cross_entropy.most": 0}
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def ids(*shape, high):
+    return np.random.default_rng(shape).integers(0, high, shape, np.int32)
+
+
+def plans_of(function, *args, tuning=None, name="R"):
+    with jgo.extend.tuning(tuning or {}):
+        records = compiling.launches(with_gradients(function), *args)
+    return [record.constants[name] for record in records if name in record.constants]
+
+
+# One launch for each pass
+
+
+def mean_of(loss, **options):
+    return partial(loss, reduction="mean", **options)
+
+
+def weighted(loss):
+    return lambda x, y, w: loss(x, y, weights=w, reduction="mean")
+
+
+half = partial(normal, dtype=jnp.bfloat16)
+LABELS = ids(128, high=10)
+# The function, its arguments, how many of those get a gradient, and the launches of both passes.
+SMALL = {
+    "cross_entropy": (jgo.cross_entropy, [half(128, 10), LABELS], 1, 2),
+    "its mean": (mean_of(jgo.cross_entropy), [normal(128, 10), LABELS], 1, 1),
+    "its mean, float16": (mean_of(jgo.cross_entropy), [normal(128, 10, dtype="f2"), LABELS], 1, 2),
+    "its mean, every option": (
+        lambda x, y, w, c: mean_of(jgo.cross_entropy, label_smoothing=0.1, z_loss=0.1)(
+            x, y, weights=w, class_weights=c
+        ),
+        [normal(128, 10), LABELS, LABELS > 2, normal(10)],
+        1,
+        1,
+    ),
+    "its mean, several programs": (mean_of(jgo.cross_entropy), [half(128, 1000), LABELS], 1, 2),
+    "softmax": (jgo.softmax, [normal(32, 32)], 1, 2),
+    "logsumexp": (jgo.logsumexp, [half(32, 33)], 1, 2),
+    "squared_error": (mean_of(jgo.squared_error), [normal(256, 100)] * 2, 1, 1),
+    "binary, float16": (mean_of(jgo.binary_cross_entropy), [normal(99, 9, dtype="f2")] * 2, 1, 2),
+    "sum": (primitives.sum, [normal(256, 200)], 1, 2),
+    "sum over 0": (partial(primitives.sum, axis=0), [normal(4096, 10)], 1, 2),
+    "bias": (lambda x, b: jgo.gelu(x, bias=b), [half(512, 100), half(100)], 2, 2),
+    "rms_norm": (jgo.rms_norm, [normal(32, 768), normal(768)], 2, 2),
+    "layer_norm": (jgo.layer_norm, [half(128, 201), half(201), half(201)], 3, 2),
+}
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", SMALL)
+def test_the_launches_of_small_arrays(name):
+    function, args, moving, launches = SMALL[name]
+    result = jax.eval_shape(function, *args)
+
+    def both_passes(cotangent, *args):
+        value, pullback = jax.vjp(lambda *own: function(*own, *args[moving:]), *args[:moving])
+        return value, pullback(cotangent if value.ndim else jnp.ones_like(value))
+
+    assert len(static.kernels(offline.compile_for_h100s(both_passes, [result, *args]))) == launches
+
+
+# Cross-entropy that weighs inside its kernel
+
+EDGE_LOGITS = normal(6, 5)
+EDGE_LOGITS[1], EDGE_LOGITS[4, 0] = NAN, INF
+
+
+@on_kernels
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_small_cross_entropy_weighs_as_a_large_one_does(reduction, implementation):
+    def loss(x, labels, weights):
+        options = dict(class_weights=np.float32([2, 1, 0, 3, 1]), label_smoothing=0.1)
+        return jgo.cross_entropy(x, labels, weights=weights, reduction=reduction, **options)
+
+    function = jax.jit(with_gradients(loss))
+    for labels, weights in [
+        ([0, -100, 4, 2, 3, 1], [1, 1, 2, 3, 0, 1]),  # the rows that are not finite do not count
+        ([0, 1, 4, 2, 3, 1], [1, 1, 1, 1, 1, 1]),
+        ([5, -100, -1, 2, -100, 1], [0, 1, 1, 1, 1, 1]),  # bad labels
+        ([-100] * 6, [1] * 6),
+        ([1, 1, 1, 1, 1, 1], [1, 0, -1, 0, 0, 0]),  # weights that cancel
+    ]:
+        args = EDGE_LOGITS, np.int32(labels), np.float32(weights)
+        with jgo.use_implementation(implementation):
+            actual = function(*args)
+        with jgo.use_implementation("xla"):
+            expected = function(*args)
+        jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), actual, expected)
+
+
+@on_kernels
+def test_small_labels_of_other_dtypes(implementation):
+    x, expected = normal(2, 300), optax.softmax_cross_entropy_with_integer_labels
+    loss = partial(jgo.cross_entropy, x, implementation=implementation)
+    assert_close(loss(np.uint8([156, 255])), expected(x, np.int32([156, 255])))  # 156 is -100
+    np.testing.assert_array_equal(loss(np.int8([-100, -1])), [0, NAN])
+    with jax.enable_x64():
+        assert np.isnan(loss(np.uint64([2**64 - 100, 2**32]))).all()
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    "tuning",
+    [NOT_SMALL, {"tile": 64}, {"tile": 64, "lone": 0}],
+    ids=["large", "one program", "several programs"],
+)
+def test_a_smoothed_loss_on_odd_planes(tuning, implementation):
+    x, labels, weights = normal(2, 6, 5, 7), ids(2, 5, 7, high=6), np.abs(normal(5, 1))
+    options = dict(reduction="mean", label_smoothing=0.1)
+
+    def loss(x, y, w):
+        return jgo.cross_entropy(x, y, weights=w, axis=1, **options)
+
+    def oracle(x, y, w):
+        return oracles.cross_entropy(jnp.moveaxis(x, 1, -1), y, w * np.ones(y.shape), **options)
+
+    tuning = tuning | {"rows.tile": 64}
+    assert plans_of(loss, x, labels, weights, tuning=tuning)[0].plane_tiles == 3
+    assert_right(loss, oracle, x, labels, weights, implementation=implementation, tuning=tuning)
+
+
+@needs_devices
+@on_kernels
+def test_a_small_mean_counts_the_examples_of_all_devices(implementation):
+    x, labels = normal(8, 5), np.int32([0, 1, -100, -100, -100, 2, 3, 4])
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put((x, labels), P("x"))
+        actual = run(mean_of(jgo.cross_entropy), *placed, implementation=implementation)
+    assert_close(actual, run(mean_of(oracles.cross_entropy), x, labels))
+
+
+# Rows that turn
+
+TURNING = {"rows.resident": 32, "tile": 32, "chunks.turn_from": 2}
+
+
+@on_kernels
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy"])
+def test_rows_that_turn(name, implementation):
+    length, tuning = (3_000_001, {}) if HAS_GPU else (131, TURNING)
+    args, function, oracle = [normal(3, length)], jgo.softmax, jax.nn.softmax
+    if name == "cross_entropy":
+        args.append(np.int32([0, length - 1, length // 2]))
+        function, oracle = mean_of(jgo.cross_entropy), mean_of(oracles.cross_entropy)
+    assert {plan.mode for plan in plans_of(function, *args, tuning=tuning)} == {"turning"}
+    assert_right(function, oracle, *args, implementation=implementation, tuning=tuning, slack=3)
+
+
+# Odd widths
+
+
+def scaled_rows(module, x, bias, of_rows):
+    return module.multiply(module.add(x, bias), jax.lax.stop_gradient(of_rows))
+
+
+@on_kernels
+@pytest.mark.parametrize("shape", [(64, 3), (67, 17), (2, 64, 5)])
+def test_odd_rows_side_by_side(shape, implementation):
+    *batch, rows, columns = shape
+    rows, tuning = (rows + 2**21, {}) if HAS_GPU else (rows, {"fold.above": 0, "fold.bytes": 16})
+    x, bias = normal(*batch, rows, columns), normal(*batch, 1, columns)
+    args = x, bias, normal(*batch, rows, 1)
+    ours = partial(scaled_rows, primitives)
+    assert any(
+        plan.rows < rows < plan.rows * plan.columns // 2
+        for plan in plans_of(ours, *args, tuning=tuning, name="T")
+    )
+    tolerances = dict(
+        implementation=implementation,
+        tuning=tuning | {"map_and_sum.tile": 64} if not HAS_GPU else {},
+        slack=10,
+    )
+    assert_right(ours, partial(scaled_rows, jnp), *args, **tolerances)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "function, shapes",
+    [
+        (lambda x, bias: jgo.relu(x, bias=bias), [(2**22 + 1, 17), (17,)]),
+        (partial(primitives.sum, axis=0), [(2**24, 3)]),
+    ],
+    ids=["bias", "sum"],
+)
+def test_odd_rows_move_in_whole_vectors(function, shapes):
+    args = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+
+    def both_passes(*args):
+        value, pullback = jax.vjp(function, *args)
+        return value, pullback(value)
+
+    records = compiling.launches(both_passes, *args)
+    large = [r for r in records if any(a.size == args[0].size for a in r.arrays.values())]
+    assert len(large) == 2
+    for record in large:
+        kernel = compiling.compile_kernel(record, 90)
+        assert max(kernel.widest("ld"), kernel.widest("st")) == 16
+
+
+@on_kernels
+def test_a_wide_rms_norm_that_holds_its_row(implementation):
+    x, scale = half(9, 16384 - 8), normal(16384 - 8)
+    backward = plans_of(jgo.rms_norm, x, scale)[1]
+    assert not backward.rereads and not backward.holds_scale
+
+    def oracle(x, scale):
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale
+
+    assert_right(jgo.rms_norm, oracle, x, scale, implementation=implementation)
