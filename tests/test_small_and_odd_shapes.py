@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -244,3 +245,21 @@ def test_a_wide_rms_norm_that_holds_its_row(implementation):
         return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale
 
     assert_right(jgo.rms_norm, oracle, x, scale, implementation=implementation)
+
+
+@on_kernels
+@pytest.mark.parametrize("channels, groups", [(30, 10), (44, 4)])
+def test_groups_that_straddle_chunks(channels, groups, implementation):
+    shape, tuning = (2, 20, channels), {"tile": 64, "width": 8, "chunks.lag": 2}
+    if HAS_GPU:
+        shape, tuning = (20, 2000, 10 * channels), {}
+    args = 3 + normal(*shape), normal(shape[-1]), normal(1, shape[-1])[0]
+
+    def ours(x, scale, bias):
+        return jgo.group_norm(x, groups, scale, bias)
+
+    def oracle(x, scale, bias):
+        return nn.GroupNorm(groups).apply({"params": {"scale": scale, "bias": bias}}, x)
+
+    assert all(plan.straddles for plan in plans_of(ours, *args, tuning=tuning, name="G"))
+    assert_right(ours, oracle, *args, implementation=implementation, tuning=tuning, slack=10)

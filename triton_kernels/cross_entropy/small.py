@@ -70,7 +70,7 @@ def _times_cotangent(
         given = tl.load(cotangent)
     else:
         given = tl.load(cotangent + task.row, mask=task.row < R.rows, other=0)
-    return factor * tl.where((factor == 0) & ~is_finite(given), 0, given)
+    return tl.where((factor == 0) | (given == 0), 0, factor * given)
 
 
 @triton.jit

@@ -2,7 +2,8 @@
 
 A slab is all of an example's positions in a few whole groups of channels. It is cut into chunks
 of [positions, channels], one for each program, and plays the part of a row in the row engine,
-whose four modes these kernels have. So a slab that L2 can hold is read from memory once a pass.
+whose modes these kernels share. So a slab that L2 can hold is read from memory once a pass.
+A group may straddle chunks, which lets those be whole cache lines whatever the group's size.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,6 @@ from .formulas import Moments, factors, inverse_deviation, merged, read, write
 class _Chunk(NamedTuple):
     """Cells are [positions, channels], and what belongs to groups is [groups, 1]."""
 
-    number: tl.tensor  # within its slab
     offsets: tl.tensor
     mask: tl.tensor
     positions: tl.tensor  # how many
@@ -29,6 +29,8 @@ class _Chunk(NamedTuple):
     set: tl.tensor
     is_set: tl.tensor
     is_member: tl.tensor  # [groups, channels]
+    part: tl.tensor  # which of each set's parts it is
+    crossed: tl.tensor  # how many chunks each set has along the channels
     partial_sums: tl.tensor  # the offsets of its share of the parameters' gradients
 
 
@@ -38,14 +40,15 @@ def _locate(task: tl.tensor, G: tl.constexpr) -> _Chunk:
     example = task // G.chunks // G.slabs
     band = number // G.channel_chunks
     position = band * G.tile_positions + tl.arange(0, G.tile_positions)[:, None]
-    in_slab = number % G.channel_chunks * G.block + tl.arange(0, G.block)[None, :]
+    across = number % G.channel_chunks
+    in_slab = across * G.block + tl.arange(0, G.block)[None, :]
     channel = slab * G.width + in_slab
     is_channel = (in_slab < G.width) & (channel < G.channels)
     in_example = position * G.position_stride + channel * G.channel_stride
-    own = tl.arange(0, G.groups_block)[:, None]
+    own = across * G.block // G.group_size + tl.arange(0, G.groups_block)[:, None]
+    first, last = own * G.group_size // G.block, ((own + 1) * G.group_size - 1) // G.block
     group = slab * G.slab_groups + own
     return _Chunk(
-        number,
         example * (G.positions * G.channels) + in_example,
         (position < G.positions) & is_channel,
         tl.minimum(G.positions - band * G.tile_positions, G.tile_positions),
@@ -53,8 +56,10 @@ def _locate(task: tl.tensor, G: tl.constexpr) -> _Chunk:
         is_channel,
         example * G.groups + channel // G.group_size,
         example * G.groups + group,
-        (own < G.slab_groups) & (group < G.groups),
+        (own < G.slab_groups) & (group < G.groups) & (first <= across),
         (in_slab // G.group_size == own) & is_channel,
+        band * G.most_crossed + across - first,
+        last - first + 1,
         (example * G.bands + band) * G.channels + channel,
     )
 
@@ -93,15 +98,17 @@ def _of_sets(array: tl.tensor, chunk: _Chunk, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _publish(parts: tl.tensor, value: tl.tensor, chunk: _Chunk, G: tl.constexpr) -> None:
-    write(parts, chunk.set * G.chunks + chunk.number, value, chunk.is_set)
+    write(parts, chunk.set * G.set_parts + chunk.part, value, chunk.is_set)
 
 
 @triton.jit
 def _collect(parts: tl.tensor, chunk: _Chunk, G: tl.constexpr) -> tl.tensor:
-    """What all the slab's chunks have published, as [groups, chunks]."""
-    number = tl.arange(0, G.chunks_block)[None, :]
-    mask = chunk.is_set & (number < G.chunks)
-    return tl.load(parts + chunk.set * G.chunks + number, mask, other=0, cache_modifier=".cg")
+    """What all the chunks of its sets have published, as [groups, parts]."""
+    part = tl.arange(0, G.parts_block)[None, :]
+    mask = chunk.is_set & (part < G.set_parts)
+    if G.straddles:
+        mask &= part % G.most_crossed < chunk.crossed
+    return tl.load(parts + chunk.set * G.set_parts + part, mask, other=0, cache_modifier=".cg")
 
 
 @triton.jit
@@ -192,8 +199,8 @@ def norm_groups(
             else:
                 whole = _moments(values.to(DTYPE), chunk)
             of_groups = inverse_deviation(whole.squares / G.set_size, G.norm)
-            write(mean, chunk.set, whole.mean, chunk.is_set & (chunk.number == 0))
-            write(inverse, chunk.set, of_groups, chunk.is_set & (chunk.number == 0))
+            write(mean, chunk.set, whole.mean, chunk.is_set & (chunk.part == 0))
+            write(inverse, chunk.set, of_groups, chunk.is_set & (chunk.part == 0))
             centre, spread = _to_channels(whole.mean, chunk), _to_channels(of_groups, chunk)
         value = (values.to(DTYPE) - centre) * (spread * gain) + shift
         if ACTIVATION is not None:

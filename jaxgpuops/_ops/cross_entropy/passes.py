@@ -7,7 +7,7 @@ import jax
 
 from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._core.numerics import times
+from jaxgpuops._core.numerics import product, times
 from jaxgpuops._engines import rows
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import GATHERED, Job, Stats
@@ -87,7 +87,7 @@ def _backward(
     **inputs: Any,
 ) -> Arrays:
     stats = Stats(**{name: outputs[name] for name in GATHERED})
-    job = _job(backend, mesh_axes, uneven, factors=times(factors, cotangent), **inputs)
+    job = _job(backend, mesh_axes, uneven, factors=product(factors, cotangent), **inputs)
     gradients: Arrays = formulas.weight_gradients(job, stats)
     gradients["factors"] = times(cotangent, outputs["unweighted"])
     if "logits" in wanted:

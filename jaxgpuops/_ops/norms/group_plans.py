@@ -43,6 +43,12 @@ def _slab(*, channels: int, group_size: int, least: int, most: int, vector: int)
     return min(slabs, key=lambda slab: cdiv(channels, slab.width) * slab.block)
 
 
+def _most_overlapped(width: int, size: int, other: int) -> int:
+    """Of a width cut into pieces of `other`, the most that one piece of `size` overlaps."""
+    ends = ((start, min(start + size, width) - 1) for start in range(0, width, size))
+    return max(last // other - first // other + 1 for first, last in ends)
+
+
 def _device_function(activation: Activation, is_backward: bool) -> Any:
     if activation.name == "silu":  # whose arithmetic would otherwise take longer than memory
         return kernels.quick_silu_gradient if is_backward else kernels.quick_silu
@@ -110,9 +116,27 @@ class GroupNormPlan:
             block=slab.block,
             tile_positions=tile_positions,
             warps=tiling.warps_for(tile_positions * slab.block, held),
-            huge=tiling.is_huge(x.size + slab.block * positions + tile_positions * channels),
+            huge=tiling.is_huge(x.size + slab.block * positions + tile * channels),
         )
-        return plan if is_split else plan._in_one_launch(read, tile)
+        if is_split:
+            return plan
+        if is_channels_last and plan.chunks > 1 and slab.width % line and channels > line:
+            lined = plan._in_lines(line, tile)._in_one_launch(read, tile)
+            if lined.mode == "streamed":
+                return dataclasses.replace(lined, warps=lined._warps(held))
+        return plan._in_one_launch(read, tile)
+
+    def _warps(self, held: int) -> int:
+        return tiling.warps_for(self.tile_positions * self.block, held)
+
+    def _in_lines(self, line: int, tile: int) -> "GroupNormPlan":
+        """With chunks one cache line wide, in slabs that end where a group and a line both do."""
+        return dataclasses.replace(
+            self,
+            width=min(math.lcm(self.group_size, line), self.channels),
+            block=line,
+            tile_positions=tiling.block(self.positions, max(tile // line, 1)),
+        )
 
     def _in_one_launch(self, read: Sequence[jax.Array], tile: int) -> "GroupNormPlan":
         """If a slab is one chunk, or short enough to stream."""
@@ -121,7 +145,10 @@ class GroupNormPlan:
         chunk_bytes = self.tile_positions * self.block * sum(a.dtype.itemsize for a in read)
         slabs = self.examples * self.slabs
         lag = streaming_lag(rows=slabs, chunks=self.chunks, chunk_bytes=chunk_bytes)
-        if lag is None or self.groups_block * self.chunks_block > _TABLE_SHARE * tile:
+        if (
+            lag is None
+            or self.groups_block * max(self.parts_block, self.block) > _TABLE_SHARE * tile
+        ):
             return self
         return dataclasses.replace(self, mode="streamed", lag=lag)
 
@@ -144,7 +171,18 @@ class GroupNormPlan:
 
     @property
     def groups_block(self) -> int:
-        return ceil_pow2(self.slab_groups)
+        """Room for the groups that have channels in one chunk."""
+        return ceil_pow2(_most_overlapped(self.width, self.block, self.group_size))
+
+    @property
+    def most_crossed(self) -> int:
+        """The most chunks that one group has along the channels."""
+        return _most_overlapped(self.width, self.group_size, self.block)
+
+    @property
+    def straddles(self) -> bool:
+        """Whether groups may differ in how many they have."""
+        return self.channel_chunks > 1 and self.slab_groups > 1
 
     @property
     def bands(self) -> int:
@@ -160,8 +198,13 @@ class GroupNormPlan:
         return self.bands * self.channel_chunks
 
     @property
-    def chunks_block(self) -> int:
-        return ceil_pow2(self.chunks)
+    def set_parts(self) -> int:
+        """The slots for what chunks find of one set."""
+        return self.bands * self.most_crossed
+
+    @property
+    def parts_block(self) -> int:
+        return ceil_pow2(self.set_parts)
 
     @property
     def tasks(self) -> int:

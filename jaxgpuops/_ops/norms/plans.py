@@ -28,7 +28,7 @@ def _plan(norm: Norm, sets: Sets, *read: Any, is_backward: bool) -> RowNormPlan 
 
 def _of_chunks(plan: Any, of_sets: Any, *names: str) -> Arrays:
     """Room for what each chunk finds, where programs have to tell each other."""
-    parts = jax.ShapeDtypeStruct((*of_sets.shape, plan.chunks), of_sets.dtype)
+    parts = jax.ShapeDtypeStruct((*of_sets.shape, plan.set_parts), of_sets.dtype)
     return {} if plan.mode == "resident" else dict.fromkeys(names, parts)
 
 

@@ -126,6 +126,10 @@ class RowNormPlan:
         return cdiv(cdiv(self.rows, self.alignment), self.tile_rows)
 
     @property
+    def set_parts(self) -> int:
+        return self.chunks
+
+    @property
     def partial_sums(self) -> int:
         """The walks, each of which has its own sums for the parameters' gradients."""
         return cdiv(self._tiles, self.steps) * self.alignment
