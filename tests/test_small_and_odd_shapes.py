@@ -169,7 +169,7 @@ def test_a_small_mean_counts_the_examples_of_all_devices(implementation):
 
 # Rows that turn
 
-TURNING = {"rows.resident": 32, "tile": 32, "chunks.turn_from": 2}
+TURNING = {"rows.resident": 32, "tile": 32, "chunks.most_streamed": 1}
 
 
 @on_kernels
@@ -184,7 +184,27 @@ def test_rows_that_turn(name, implementation):
     assert_right(function, oracle, *args, implementation=implementation, tuning=tuning, slack=3)
 
 
+@on_kernels
+def test_strided_rows_are_streamed(implementation):
+    shape, tuning = (2, 30, 37), {"rows.resident": 32, "tile": 256, "chunks.lag": 1}
+    if HAS_GPU:
+        shape, tuning = (2, 3000, 1001), {}
+    x, function = normal(*shape), partial(jgo.log_softmax, axis=1)
+    assert {plan.mode for plan in plans_of(function, x, tuning=tuning)} == {"streamed"}
+    oracle = partial(jax.nn.log_softmax, axis=1)
+    assert_right(function, oracle, x, implementation=implementation, tuning=tuning, slack=3)
+
+
 # Odd widths
+
+
+@on_kernels
+def test_a_product_of_padded_operands(implementation):
+    a, b = (half(301, 1001), half(1001, 203)) if HAS_GPU else (half(19, 37), half(37, 21))
+    tuning = {"matmul.pad_from": 1}
+    for plan in plans_of(primitives.matmul, a, b, tuning=tuning, name="M"):
+        assert all(max(f.outer_stride, f.inner_stride) % 8 == 0 for f in (plan.a, plan.b))
+    assert_right(primitives.matmul, jnp.matmul, a, b, implementation=implementation, tuning=tuning)
 
 
 def scaled_rows(module, x, bias, of_rows):

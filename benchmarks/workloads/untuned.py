@@ -48,7 +48,7 @@ def _mapped(scale: Scale) -> list[Workload]:
 
 def workloads(scale: Scale) -> list[Workload]:
     batch, matrix, images = scale.batch, scale.matrix, scale.images
-    half, f16 = scale.half, scale.f16
+    half, f16, odd = scale.half, scale.f16, scale.side(4000) + 1
     return [
         pooling(GROUP, "max", (2, 8, 8, 8), 2, 2, "f32"),
         pooling(GROUP, "max", images(256, 224, 224, 3), 3, 2, "f32"),
@@ -63,6 +63,8 @@ def workloads(scale: Scale) -> list[Workload]:
         rows_op(GROUP, "softmax", matrix(4096, 50_257), half),
         rows_op(GROUP, "softmax", (4, batch(10_000_000)), "f32"),
         rows_op(GROUP, "softmax", (batch(64), 21, scale.width(65536)), "f32", axis=1),
+        rows_op(GROUP, "softmax", matrix(2**20, 77), half),
+        rows_op(GROUP, "softmax", (scale.side(8192), batch(8192)), half, axis=0),
         cross_entropy(GROUP, 128, 10, "f32"),
         cross_entropy(GROUP, *matrix(65536, 1000), f16),
         cross_entropy(GROUP, *matrix(1024, 250_002), "f32"),
@@ -89,4 +91,5 @@ def workloads(scale: Scale) -> list[Workload]:
         primitives.linear(GROUP, "sum", "f32", matrix(2**24, 3), axis=0),
         primitives.linear(GROUP, "transpose", "f32", images(256, 224, 224, 3), axes=(0, 3, 1, 2)),
         primitives.matmul(GROUP, "f32", (batch(64), scale.side(1000), 200), (200, 300)),
+        primitives.matmul(GROUP, half, (batch(4000) + 1, odd), (odd, odd)),
     ]

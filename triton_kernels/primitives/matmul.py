@@ -32,10 +32,10 @@ def _operand(
     outer = outer + tl.arange(0, A.tile)[:, None]
     inner = inner + tl.arange(0, M.tile_k)[None, :]
     pointers = array + outer * A.outer_stride + inner * A.inner_stride
-    if A.size % A.tile == 0 and M.k % (M.tile_k * M.steps) == 0:
+    if A.size % A.tile == 0 and A.depth == M.tile_k * M.steps * M.splits:
         tile = tl.load(pointers)
     else:
-        tile = tl.load(pointers, mask=(outer < A.size) & (inner < M.k), other=0)
+        tile = tl.load(pointers, mask=(outer < A.size) & (inner < A.depth), other=0)
     if A.rounds:
         tile = nearest_tf32(tile)
     return tile
@@ -68,5 +68,5 @@ def matmul(
 
     rows = row + tl.arange(0, M.a.tile)[:, None]
     columns = column + tl.arange(0, M.b.tile)[None, :]
-    offsets = (matrix * M.a.size + rows) * M.b.size + columns
-    store(out + offsets, total, (rows < M.a.size) & (columns < M.b.size))
+    offsets = (matrix * M.m + rows) * M.n + columns
+    store(out + offsets, total, (rows < M.m) & (columns < M.n))

@@ -242,7 +242,8 @@ def _merged_chunks(
     formula: Formula, parts: Stats, task: Task, DTYPE: tl.constexpr, R: tl.constexpr
 ) -> Stats:
     chunk = tl.arange(0, R.chunks_block)[None, :]
-    found = _collect(parts, task.row * R.chunks + chunk, chunk < R.chunks, DTYPE)
+    mask = (task.row < R.rows) & (chunk < R.chunks)
+    found = _collect(parts, task.row * R.chunks + chunk, mask, DTYPE)
     return merge_columns(formula, found, R)
 
 

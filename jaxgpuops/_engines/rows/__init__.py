@@ -12,8 +12,8 @@ from jaxgpuops._engines.rows.jobs import Sweep
 from jaxgpuops._engines.rows.shards import CLASSES
 from jaxgpuops.extend import LazyModule, declare_settings
 
-declare_settings("rows", "resident", "tile", "held")
-declare_settings("chunks", "tile", "held", "lag", "turn_from", "turn_to")
+declare_settings("rows", "resident", "tile", "held", "body_from")
+declare_settings("chunks", "tile", "held", "lag", "most_streamed", "most_turning")
 
 
 class Backend(NamedTuple):

@@ -29,6 +29,7 @@ _DOUBLE_BLOCK_FILL = 0.9
 _PREFERRED_CHUNKS = 32
 # Beyond this, reading every chunk's statistics costs a program more than its own chunk does.
 _MOST_STREAMED_CHUNKS = 256
+_LEAST_CELLS_PER_STATISTIC = 4  # the same limit for strided rows, whose chunks are short
 # Beyond this, L2 holds too little of a row to pay for the wait at its turn.
 _MOST_TURNING_CHUNKS = 4096
 # How far emitting trails gathering. Less, and programs wait; more, and chunks have left L2.
@@ -115,7 +116,8 @@ class RowPlan:
 
 def body_alignment(length: int, vector: int) -> int:
     """That of a contiguous row's body, in elements; 1 if it is not cut into body and edges."""
-    return vector if length % vector and length >= _LEAST_BODY_VECTORS * vector else 1
+    least = setting("rows.body_from", _LEAST_BODY_VECTORS)
+    return vector if length % vector and length >= least * vector else 1
 
 
 class _Extent(NamedTuple):
@@ -174,7 +176,8 @@ def _whole_rows(job: Job, extent: _Extent, emits: bool) -> _Cut | None:
 
 def _chunks(extent: _Extent) -> _Cut:
     per_thread = _CHUNK_BYTES_PER_THREAD // (extent.operands * extent.itemsize)
-    preferred = max(_CHUNK_THREADS * per_thread, ceil_pow2(extent.body // _PREFERRED_CHUNKS))
+    share = extent.least_tile_rows * ceil_pow2(extent.body // _PREFERRED_CHUNKS)
+    preferred = max(_CHUNK_THREADS * per_thread, share)
     tile = setting("chunks.tile", min(preferred, _MOST_THREADS * per_thread))
     block = tiling.block(extent.body, max(tile // extent.least_tile_rows, 1))
     return _Cut(extent.tile_rows(tile, block), block, setting("chunks.held", per_thread))
@@ -229,15 +232,18 @@ def streaming_lag(*, rows: int, chunks: int, chunk_bytes: int) -> int | None:
 
 
 def _streamed(job: Job, extent: _Extent) -> RowPlan | None:
-    cut = _chunks(extent)._replace(tile_rows=1)
+    """Or turning, if contiguous rows are too long for that."""
+    cut = _chunks(extent)
+    if extent.inner == 1:
+        cut = cut._replace(tile_rows=1)
     chunks = cdiv(extent.body, cut.block)
-    if extent.inner > 1:
-        return None
-    chunk_bytes = cut.block * extent.operands * extent.itemsize
-    lag = streaming_lag(rows=extent.rows, chunks=chunks, chunk_bytes=chunk_bytes)
-    if lag is not None and chunks < setting("chunks.turn_from", _MOST_STREAMED_CHUNKS + 1):
+    chunk_bytes = cut.tile_rows * cut.block * extent.operands * extent.itemsize
+    tiles = cdiv(extent.rows, cut.tile_rows)
+    lag = streaming_lag(rows=tiles, chunks=chunks, chunk_bytes=chunk_bytes)
+    most = _MOST_STREAMED_CHUNKS if extent.inner == 1 else cut.block // _LEAST_CELLS_PER_STATISTIC
+    if lag is not None and chunks <= setting("chunks.most_streamed", most):
         return _plan(job, extent, "streamed", cut, lag)
-    turns = chunks <= setting("chunks.turn_to", _MOST_TURNING_CHUNKS)
+    turns = extent.inner == 1 and chunks <= setting("chunks.most_turning", _MOST_TURNING_CHUNKS)
     return _plan(job, extent, "turning", cut) if turns else None
 
 

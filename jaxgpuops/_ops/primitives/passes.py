@@ -19,7 +19,7 @@ _product_plans = LazyModule("jaxgpuops._ops.primitives.product_plans")
 declare_settings("creation", "tile")
 for _kernel in ("matmul", "deep_matmul"):
     declare_settings(_kernel, "m", "n", "k", "stages", "band", "warps", "programs")
-declare_settings("matmul", "round_a_first_from", "round_b_first_from")
+declare_settings("matmul", "round_a_first_from", "round_b_first_from", "pad_from")
 
 # Arithmetic
 

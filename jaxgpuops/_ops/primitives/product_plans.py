@@ -43,7 +43,8 @@ _ALLOW_TF32 = (
 class Factor:
     """How the kernel reads an operand, as [outer, inner] matrices. The inner axis is contracted."""
 
-    size: int
+    size: int  # with any padding, as is the depth
+    depth: int
     tile: int
     outer_stride: int
     inner_stride: int
@@ -59,7 +60,8 @@ class Factor:
 class Product:
     a: Factor
     b: Factor
-    k: int
+    m: int
+    n: int
     tile_k: int
     steps: int
     splits: int
@@ -86,6 +88,7 @@ class _Operand(NamedTuple):
         inner_is_last = self.contracted == -1
         return Factor(
             size=self.outer,
+            depth=self.inner,
             tile=tile,
             outer_stride=self.inner if inner_is_last else 1,
             inner_stride=1 if inner_is_last else self.outer,
@@ -101,6 +104,15 @@ def _for_tf32(operand: _Operand, *, round_first: bool) -> _Operand:
     order = list(range(operand.array.ndim))
     order.append(order.pop(operand.contracted))  # where tensor cores read it fastest
     return _Operand(pointwise.transpose(operand.array, order, kernels.nearest_tf32), contracted=-1)
+
+
+def _aligned(operand: _Operand, *, other: int) -> _Operand:
+    """Pads odd rows to whole vectors, if the other operand's size has them read often enough."""
+    array = operand.array
+    missing = -array.shape[-1] % tiling.vector(array.dtype)
+    if not missing or other < setting("matmul.pad_from", _LARGE_SIDE + 1):
+        return operand
+    return operand._replace(array=jnp.pad(array, [*[(0, 0)] * (array.ndim - 1), (0, missing)]))
 
 
 class _Tile(NamedTuple):
@@ -162,6 +174,7 @@ def _launch(a: _Operand, b: _Operand, *, exact: bool) -> jax.Array:
     batch = a.array.shape[:-2]
     m, n, k, dtype = a.outer, b.outer, a.inner, a.array.dtype
     matrices = math.prod(batch)
+    a, b = _aligned(a, other=n), _aligned(b, other=m)
     name = "deep_matmul" if k >= _DEEP * max(m, n, _SMALL_SIDE) else "matmul"
     tile = _tile(name, m=m, n=n, k=k, matrices=matrices, dtype=dtype, exact=exact)
     tiles, depth = matrices * cdiv(m, tile.m) * cdiv(n, tile.n), cdiv(k, tile.k)
@@ -171,7 +184,8 @@ def _launch(a: _Operand, b: _Operand, *, exact: bool) -> jax.Array:
     plan = Product(
         a=a.factor(batch, tile.m),
         b=b.factor(batch, tile.n),
-        k=k,
+        m=m,
+        n=n,
         tile_k=tile.k,
         steps=steps,
         splits=splits,
