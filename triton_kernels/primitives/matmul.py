@@ -21,16 +21,32 @@ def nearest_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _dealt(x: tl.tensor, HANDS: tl.constexpr) -> tl.tensor:
+    """The columns, dealt out to so many hands that then lie side by side."""
+    hands = tl.reshape(x, (x.shape[0], x.shape[1] // HANDS, HANDS))
+    return tl.reshape(tl.permute(hands, (0, 2, 1)), x.shape)
+
+
+@triton.jit
 def _operand(
     array: tl.tensor,
     outer: tl.tensor,
     inner: tl.tensor,
     A: tl.constexpr,
     M: tl.constexpr,
+    SHUFFLES: tl.constexpr,
 ) -> tl.tensor:
-    """The [outer, inner] tile at a corner, where inner is the contracted axis."""
+    """The [outer, inner] tile at a corner, where inner is the contracted axis.
+
+    Tensor cores need TF32 with its inner axis contiguous. A plain transposition would send 16 of
+    a warp's stores to one bank of shared memory. With `SHUFFLES`, each thread loads four adjacent
+    inner indices and stores them as one vector, and the outer axis comes dealt to four hands.
+    """
     outer = outer + tl.arange(0, A.tile)[:, None]
-    inner = inner + tl.arange(0, M.tile_k)[None, :]
+    step = tl.arange(0, M.tile_k)[None, :]
+    if SHUFFLES:
+        step = step % (M.tile_k // 4) * 4 + step // (M.tile_k // 4)
+    inner = inner + step
     pointers = array + outer * A.outer_stride + inner * A.inner_stride
     if A.size % A.tile == 0 and A.depth == M.tile_k * M.steps * M.splits:
         tile = tl.load(pointers)
@@ -38,6 +54,8 @@ def _operand(
         tile = tl.load(pointers, mask=(outer < A.size) & (inner < A.depth), other=0)
     if A.rounds:
         tile = nearest_tf32(tile)
+    if SHUFFLES:
+        tile = tl.trans(_dealt(tl.trans(_dealt(tile, M.tile_k // 4)), 4))
     return tile
 
 
@@ -59,12 +77,14 @@ def matmul(
     total = tl.full((M.a.tile, M.b.tile), 0, DTYPE)
     for step in range(M.steps):
         inner = (matrix % M.splits * M.steps + step) * M.tile_k
-        x = _operand(left, row, inner, M.a, M)
-        y = tl.trans(_operand(right, column, inner, M.b, M))
+        x = _operand(left, row, inner, M.a, M, False)
+        y = tl.trans(_operand(right, column, inner, M.b, M, M.shuffles))
         if DTYPE.is_floating():
             total = tl.dot(x, y, total, input_precision=M.precision, out_dtype=DTYPE)
         else:
             total += tl.sum(x[:, :, None] * y[None, :, :], 1).to(DTYPE)
+    if M.shuffles:
+        total = _dealt(total, M.b.tile // 4)
 
     rows = row + tl.arange(0, M.a.tile)[:, None]
     columns = column + tl.arange(0, M.b.tile)[None, :]

@@ -69,6 +69,11 @@ class Product:
     precision: str
     huge: bool
 
+    @property
+    def shuffles(self) -> bool:
+        """Whether the kernel transposes `b` on its way back to shared memory."""
+        return self.b.rounds and self.b.inner_stride != 1
+
 
 class _Operand(NamedTuple):
     array: jax.Array
