@@ -1,5 +1,6 @@
 """The launch plans for small arrays, odd widths and very long rows."""
 
+import re
 from functools import partial
 
 import flax.linen as nn
@@ -283,3 +284,11 @@ def test_groups_that_straddle_chunks(channels, groups, implementation):
 
     assert all(plan.straddles for plan in plans_of(ours, *args, tuning=tuning, name="G"))
     assert_right(ours, oracle, *args, implementation=implementation, tuning=tuning, slack=10)
+
+
+@needs_triton
+def test_a_transposed_tf32_operand_reaches_shared_memory_in_vectors():
+    args = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(512, 4096), (4096, 4096)]]
+    record = compiling.launches(partial(primitives.matmul, precision="default"), *args)[-1]
+    stores = re.findall(r"st\.shared\S*", compiling.compile_kernel(record, 90).ptx)
+    assert stores and all(".v4." in store for store in stores)
