@@ -68,13 +68,7 @@ def main() -> int:
     small = not options.static and not toolchain.has_nvidia_gpu()
     selected = [w for w in workloads(small) if re.search(options.pattern, f"{w.group}: {w.name}")]
     kind = jax.devices()[0].device_kind
-    file = re.sub(r"^NVIDIA ", "", kind).split()[0].lower()
-    common = {
-        "device": kind,
-        "versions": {name: toolchain.version(name) for name in ("jax", "jax-triton", "triton")},
-        "commit": options.commit
-        or subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], text=True).strip(),
-    }
+    file, common = store.file_for(kind), {"device": kind} | store.origin(options.commit)
     rows: Iterator[tuple[Workload, store.Row]]
     if options.static:
         file, common["device"] = "h100-static", "none"

@@ -68,13 +68,16 @@ class _Compiling:
 
 
 @dataclasses.dataclass
-class _Prepared:
+class Prepared:
     workload: Workload
     row: Row
     inputs: _Compiling
     check: _Compiling | None
     ours: _Compiling
     stock: dict[str, _Compiling]
+
+    def input_sets(self) -> list[list[jax.Array]]:
+        return programs.input_sets(self.workload, self.inputs.result())
 
 
 def _out_of_the_race(stored: Row) -> dict[str, Any]:
@@ -88,13 +91,14 @@ def _out_of_the_race(stored: Row) -> dict[str, Any]:
     }
 
 
-def _prepare(pool: ThreadPoolExecutor, workload: Workload, checks: bool, stored: Row) -> _Prepared:
+def prepare(pool: ThreadPoolExecutor, workload: Workload, checks: bool, stored: Row) -> Prepared:
     def start(lowered: Any, options: dict[str, Any] | None = None) -> _Compiling:
         return _Compiling(lowered, options, pool.submit(lowered.compile, options))
 
     on_gpu = jax.default_backend() != "cpu"
     kept = {name: t for name, t in _out_of_the_race(stored).items() if name in workload.stock}
     row: Row = {"least_bytes": programs.least_bytes(workload), "times": kept, "failures": {}}
+    row["array_bytes"] = programs.array_bytes(workload)
     ours = start(programs.lower(workload, workload.ours))
     if on_gpu:
         try:
@@ -111,14 +115,14 @@ def _prepare(pool: ThreadPoolExecutor, workload: Workload, checks: bool, stored:
         except Exception as error:
             row["failures"][name] = describe(error)
     check = start(programs.lower_error(workload)) if checks else None
-    return _Prepared(workload, row, start(programs.lower_floats(workload)), check, ours, stock)
+    return Prepared(workload, row, start(programs.lower_floats(workload)), check, ours, stock)
 
 
 def _temporaries(program: Any) -> dict[str, int]:
     return {"temporary_bytes": program.memory_analysis().temp_size_in_bytes}
 
 
-def _time_stock(prepared: _Prepared, sets: list[list[jax.Array]]) -> None:
+def _time_stock(prepared: Prepared, sets: list[list[jax.Array]], repeats: int) -> None:
     workload, times = prepared.workload, prepared.row["times"]
     slow = {*workload.slow, DETERMINISTIC}
     best, first_with = math.inf, dict[str, str]()
@@ -130,7 +134,7 @@ def _time_stock(prepared: _Prepared, sets: list[list[jax.Array]]) -> None:
                 times[name] = times[twin] | {"same_as": twin}
                 continue
             run = programs.stopwatch(workload, program, sets)
-            times[name] = timing.measure(run, rival=best, may_be_slow=name in slow)
+            times[name] = timing.measure(run, repeats, rival=best, may_be_slow=name in slow)
             times[name] |= _temporaries(program)
         except Exception as error:
             prepared.row["failures"][name] = describe(error)
@@ -139,29 +143,32 @@ def _time_stock(prepared: _Prepared, sets: list[list[jax.Array]]) -> None:
         best = min(best, times[name]["seconds"])
 
 
-def _error(prepared: _Prepared, check: Any, arrays: list[jax.Array]) -> float:
-    given = [jnp.copy(a) if prepared.workload.updates else a for a in arrays]
-    results = prepared.ours.result()(*given)
-    with jax.enable_x64():
-        return float(check(results, arrays))
+def check(prepared: Prepared, arrays: list[jax.Array]) -> None:
+    """Records in the row how far our results lie from those in float64."""
+    if not prepared.check:
+        return
+    row, updates = prepared.row, prepared.workload.updates
+    given = [jnp.copy(array) if i < updates else array for i, array in enumerate(arrays)]
+    results = jax.block_until_ready(prepared.ours.result()(*given))
+    try:
+        program = prepared.check.result()
+        with jax.enable_x64():
+            row["error"] = float(program(results, arrays))
+    except jax.errors.JaxRuntimeError as error:  # float64 may not fit where the op does
+        row["failures"]["the float64 check"] = describe(error)
+    if not row.get("error", 0) <= MOST_ERROR:
+        row["failure"] = f"the result is off by {row['error']:.2g} of its size"
 
 
-def _finish(prepared: _Prepared, profiles: bool) -> Row:
-    workload, row = prepared.workload, prepared.row
-    sets = programs.input_sets(workload, prepared.inputs.result())
-    if prepared.check:
-        try:
-            row["error"] = _error(prepared, prepared.check.result(), sets[0])
-        except jax.errors.JaxRuntimeError as error:  # float64 may not fit where the op does
-            row["failures"]["the float64 check"] = describe(error)
-        if not row.get("error", 0) <= MOST_ERROR:
-            row["failure"] = f"the result is off by {row['error']:.2g} of its size"
-    program = prepared.ours.result()
-    run = programs.stopwatch(workload, program, sets)
-    row["times"] = {"ours": timing.measure(run) | _temporaries(program)} | row["times"]
+def timed(
+    prepared: Prepared, sets: list[list[jax.Array]], profiles: bool = False, repeats: int = 7
+) -> Row:
+    row, program = prepared.row, prepared.ours.result()
+    run = programs.stopwatch(prepared.workload, program, sets)
+    row["times"] = {"ours": timing.measure(run, repeats) | _temporaries(program)} | row["times"]
     if profiles:
         row["kernels"] = kernel_times(run)
-    _time_stock(prepared, sets)
+    _time_stock(prepared, sets, repeats)
     return row
 
 
@@ -172,7 +179,7 @@ def rows(
 
     A stock spelling that was far behind in its `stored` row keeps that time.
     """
-    start, pending = time.perf_counter(), collections.deque[_Prepared]()
+    start, pending = time.perf_counter(), collections.deque[Prepared]()
 
     def report(stage: str) -> None:
         print(f"{stage} after {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
@@ -180,7 +187,7 @@ def rows(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for workload in selected:
             try:
-                pending.append(_prepare(pool, workload, checks, stored.get(workload.name, {})))
+                pending.append(prepare(pool, workload, checks, stored.get(workload.name, {})))
             except Exception as error:
                 yield workload, {"failure": describe(error)}
         report("Lowered")
@@ -188,8 +195,11 @@ def rows(
     while pending:
         prepared = pending.popleft()
         try:
-            row = _finish(prepared, profiles)
+            sets = prepared.input_sets()
+            check(prepared, sets[0])
+            row = timed(prepared, sets, profiles)
         except Exception as error:
             row = {"failure": describe(error)}
+        sets = []
         yield prepared.workload, row
     report("Timed")

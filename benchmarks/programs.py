@@ -133,6 +133,13 @@ def stopwatch(
     return run
 
 
+def array_bytes(workload: Workload) -> int:
+    """The memory that the inputs and the results take."""
+    inputs = types(workload)
+    results = jax.eval_shape(both_passes(workload, workload.ours), *inputs)
+    return nbytes(inputs) + nbytes(results[workload.updates :])
+
+
 def least_bytes(workload: Workload) -> float | None:
     """Inputs and cotangent read once, result and gradients written once, and the rereads."""
     if workload.rereads is None:

@@ -5,7 +5,9 @@ conditional counts as the branch that moves most.
 """
 
 import collections
+import math
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +16,11 @@ from benchmarks.hlo import Instruction
 from benchmarks.store import Row, describe
 from benchmarks.workloads import DETERMINISTIC, Workload
 from jaxgpuops._checks import compiling
+from jaxgpuops._triton import launch
 
 type Costs = list[tuple[str, int]]
 
+_HEAVY = 0.2  # of the bytes of the largest launch
 _FREE = (
     "add-dependency",
     "after-all",
@@ -113,3 +117,32 @@ def row(workload: Workload) -> Row:
         except Exception as error:
             failures[name] = describe(error)
     return {"least_bytes": programs.least_bytes(workload), "programs": found, "failures": failures}
+
+
+def _kernel_figures(record: launch.Record) -> Row:
+    kernel = compiling.compile_kernel(record, 90)
+    return {
+        "name": kernel.name,
+        "programs": math.prod(record.grid),
+        "registers": kernel.registers,
+        "spilled_bytes": kernel.spilled_bytes,
+        "widest_access": max(kernel.widest("ld"), kernel.widest("st")),
+    }
+
+
+def in_detail(workload: Workload) -> Row:
+    """Our program alone, with what the assembler makes of its heavy kernels."""
+    device, start = offline.absent_gpus()[0], time.process_time()
+    with launch.recording(90) as launches:
+        program = programs.lower(workload, workload.ours, device).compile()
+    seconds, launched = time.process_time() - start, kernels(program, launches)
+    sizes = list(map(traffic.touched, launches))
+    heavy = [record for record, size in zip(launches, sizes) if size >= _HEAVY * max(sizes)]
+    return {
+        "least_bytes": programs.least_bytes(workload),
+        "launches": len(launched),
+        "bytes": _total(launched),
+        "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
+        "compile_seconds": seconds,
+        "kernels": list(map(_kernel_figures, heavy)),
+    }

@@ -80,12 +80,14 @@ def _untouched(call: Instruction, launches: Sequence[Any]) -> int:
     sizes = {array.bytes for i in (call, *call.operands) for array in i.results}
     for launch in launches:
         if sizes == set(map(_nbytes, launch.arrays.values())):
-            indexed = _INDEXED.get(launch.kernel.__name__)
-            return _untouched_by(indexed, launch.arrays) if indexed else 0
+            return _untouched_by(launch)
     return 0
 
 
-def _untouched_by(indexed: _Indexed, arrays: dict[str, Any]) -> int:
+def _untouched_by(launch: Any) -> int:
+    indexed, arrays = _INDEXED.get(launch.kernel.__name__), launch.arrays
+    if not indexed:
+        return 0
     count = math.prod(arrays[indexed.indices].shape)
 
     def spared(names: tuple[str, ...]) -> int:
@@ -94,6 +96,11 @@ def _untouched_by(indexed: _Indexed, arrays: dict[str, Any]) -> int:
 
     unread = sum(_nbytes(arrays[name]) for name in indexed.written if name in arrays)
     return unread + spared(indexed.read) + spared(indexed.written) + 2 * spared(indexed.updated)
+
+
+def touched(launch: Any) -> int:
+    """About how many bytes a launch moves, from its record alone."""
+    return sum(map(_nbytes, launch.arrays.values())) - _untouched_by(launch)
 
 
 def is_triton(instruction: Instruction) -> bool:

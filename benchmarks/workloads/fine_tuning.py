@@ -97,23 +97,22 @@ def _mapped_log_probs(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax
     return jax.lax.map(of_row, (x, labels), batch_size=min(heads.CHUNK_ROWS, len(x) // 2))
 
 
-def workloads(scale: Scale) -> list[Workload]:
-    hidden = 2560 if scale is FULL else scale.side(256)
-    (rows, classes), dtype = scale.matrix(32768, 128_256), DTYPES[scale.half]
-    layer = Floats((rows, hidden), dtype), Floats((hidden, classes), dtype, hidden**-0.5)
-    teacher = [Floats(part.shape, dtype, part.scale, has_gradient=False) for part in layer]
+def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
+    x = Floats((rows, hidden), DTYPES[dtype])
+    layer = x, Floats((hidden, classes), x.dtype, hidden**-0.5)
+    teacher = [Floats(part.shape, x.dtype, part.scale, has_gradient=False) for part in layer]
     labels = losses.labels(rows, classes)
 
     def workload(name: str, peer: str, ours: Function, stock: Spellings, *more: Any) -> Workload:
         return Workload(
-            f"{name}, {scale.half} {rows} x {hidden} x {classes}",
+            f"{name}, {dtype} {rows} x {hidden} x {classes}",
             GROUP,
             ours,
             stock,
             (*layer, *more),
             rereads=None,
             reference=stock["map of checkpoints"],
-            peer=dict(op="head", kind=peer, shape=[rows, hidden, classes], dtype=scale.half),
+            peer=dict(op="head", kind=peer, shape=[rows, hidden, classes], dtype=dtype),
             optional=tuple(heads.TOKAMAX),
         )
 
@@ -156,3 +155,8 @@ def workloads(scale: Scale) -> list[Workload]:
             *teacher,
         ),
     ]
+
+
+def workloads(scale: Scale) -> list[Workload]:
+    rows, classes = scale.matrix(32768, 128_256)
+    return of_size(rows, 2560 if scale is FULL else scale.side(256), classes, scale.half)

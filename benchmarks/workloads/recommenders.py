@@ -70,6 +70,9 @@ def _by_sorting(size: int, rows: jax.Array, bags: jax.Array, gradient: jax.Array
     return distinct, sums
 
 
+ADDING_UP = {"jnp.unique": _by_unique, "sorted": _by_sorting}
+
+
 def _dlrm_step(scale: Scale) -> Workload:
     """Its tables are cut to 2**21 rows, so that the check in float64 fits beside them."""
     rows = tuple(min(count, scale.batch(2**21)) for count in DLRM_ROWS)
@@ -105,7 +108,7 @@ def _dlrm_step(scale: Scale) -> Workload:
         f"DLRM's 26 tables, {scale.half}{list(buffer.shape)}, {size} examples, row-wise Adagrad",
         GROUP,
         ours,
-        {"jnp.unique": partial(stock, _by_unique), "sorted": partial(stock, _by_sorting)},
+        {name: partial(stock, add_up) for name, add_up in ADDING_UP.items()},
         (
             Floats(buffer.shape, dtype, 0.1),
             Floats(buffer.shape[:1], jnp.float32, None),
@@ -116,10 +119,9 @@ def _dlrm_step(scale: Scale) -> Workload:
     )
 
 
-def _quantized_bags(scale: Scale, bits: int) -> Workload:
-    rows, bags = scale.batch(2**22), scale.batch(65536)
+def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag: int) -> Workload:
     numbers = np.dtype(np.float32 if bits == 8 else np.float16)
-    codes = 128 * bits // 8
+    codes = width * bits // 8
 
     def make_table() -> np.ndarray:
         rng = np.random.default_rng(0)
@@ -143,17 +145,18 @@ def _quantized_bags(scale: Scale, bits: int) -> Workload:
         return (steps * scale).reshape(*ids.shape, -1).sum(1) + bias.reshape(bags, -1, 1).sum(1)
 
     return Workload(
-        f"embedding_bag, {bits}-bit [{rows}, 128], {bags} bags of 32",
-        GROUP,
+        f"embedding_bag, {bits}-bit [{rows}, {width}], {bags} bags of {bag}",
+        group,
         lambda table, ids: jgo.embedding_bag(jgo.QuantizedRows.from_bytes(table, bits), ids),
         {"gather, decode": by_rows, "bias apart": bias_apart},
         (
             Ids((rows, codes + 2 * numbers.itemsize), make_table, np.uint8),
-            Ids((bags, 32), lambda: data.table_ids(32 * bags, rows).reshape(bags, 32)),
+            Ids((bags, bag), lambda: data.table_ids(bag * bags, rows).reshape(bags, bag)),
         ),
         rereads=None,
     )
 
 
 def workloads(scale: Scale) -> list[Workload]:
-    return [_dlrm_step(scale), _quantized_bags(scale, 8), _quantized_bags(scale, 4)]
+    sizes = scale.batch(2**22), 128, scale.batch(65536), 32
+    return [_dlrm_step(scale), *[quantized_bags(GROUP, bits, *sizes) for bits in (8, 4)]]

@@ -1,0 +1,162 @@
+"""Draws of the softmax family, norms, activations and primitives."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgpuops as jgo
+from benchmarks.draws.dice import Dice, labelled
+from benchmarks.workloads import activations, norms, primitives, softmaxes
+from benchmarks.workloads.spec import Floats, Ids, Shape, Workload, also_checkpointed, simple, widen
+
+
+def _any_shape(dice: Dice) -> Shape:
+    return dice.shape(*dice.choice([[(2, 2**16)], [(2, 2**16)], [(2, 512)] * 2, [(3, 128)] * 3]))
+
+
+def _softmax(dice: Dice, op: str) -> Workload:
+    shape = dice.shape((2, 2**22))
+    if dice.chance(0.25):
+        return softmaxes.rows_op("", op, dice.shape((2, 2**14), (2, 2**14)), dice.dtype, axis=1)
+    if op != "softmax" or not dice.chance(0.3):
+        return softmaxes.rows_op("", op, shape, dice.dtype)
+    shape = dice.shape((16, 512), (16, 4096))
+    return simple(
+        "",
+        "softmax, causal",
+        lambda x, mask: jgo.softmax(x, where=mask),
+        also_checkpointed({"jax": lambda x, mask: jax.nn.softmax(x, where=mask)}),
+        dice.dtype,
+        shape,
+        Ids(shape[1:], partial(np.tri, *shape[1:], dtype=bool), bool),
+    )
+
+
+def _row_norm(dice: Dice, op: str) -> Workload:
+    shape = dice.shape((8, 2**17))
+    if op == "rms_norm" and dice.chance(0.4):
+        return norms._with_residual(shape, dice.dtype)
+    return norms._rows(op, shape, dice.dtype)
+
+
+def _group_norm(dice: Dice, op: str) -> Workload:
+    groups, members = dice.choice([1, 8, 32, 32]), dice.size(1, 64)
+    channels, first = groups * members, dice.chance(0.3)
+    batch, positions = dice.shape((16, 2**18), elements=max(dice.elements / channels, 16))
+    options = {"layout": "channels_first"} if first else {}
+    options |= dice.options(0.5, activation="silu")
+
+    def stock(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+        split = (batch, groups, -1) if first else (batch, -1, groups, members)
+        grouped, axes = widen(x).reshape(split), 2 if first else (1, 3)
+        y = jax.nn.standardize(grouped, axes, epsilon=norms.EPSILON).reshape(x.shape)
+        y = y * scale[:, None] + bias[:, None] if first else y * scale + bias
+        return (jax.nn.silu(y) if "activation" in options else y).astype(x.dtype)
+
+    return simple(
+        "",
+        labelled(op, {"num_groups": groups} | options),
+        lambda x, scale, bias: jgo.group_norm(x, groups, scale, bias, **options),
+        also_checkpointed({"jnp": stock}),
+        dice.dtype,
+        (batch, channels, positions) if first else (batch, positions, channels),
+        *[Floats((channels,), jnp.float32, None)] * 2,
+    )
+
+
+def _activation(dice: Dice, op: str) -> Workload:
+    if dice.chance(0.5):
+        return activations.with_bias("", op, dice.shape((2, 2**16)), dice.dtype)
+    return activations.activation("", op, _any_shape(dice), dice.dtype)
+
+
+def _gated(dice: Dice, op: str) -> Workload:
+    rows, width = dice.shape((8, 2**15), elements=dice.elements / 2)
+    name, is_whole = dice.choice(["silu", "gelu", "relu"]), dice.chance(0.6)
+
+    def stock(*arrays: jax.Array) -> jax.Array:
+        gate, up = jnp.split(arrays[0], 2, -1) if is_whole else arrays
+        return getattr(jax.nn, name)(gate) * up
+
+    return simple(
+        "",
+        f"{op} {name}{' halves' * is_whole}",
+        partial(jgo.gated, activation=name),
+        also_checkpointed({"jax": stock}),
+        dice.dtype,
+        *([(rows, 2 * width)] if is_whole else [(rows, width)] * 2),
+    )
+
+
+def _name(op: str) -> str:
+    return op.removeprefix("primitives.")
+
+
+def _unary(dice: Dice, op: str) -> Workload:
+    return primitives._arithmetic(_name(op), dice.dtype, _any_shape(dice))
+
+
+def _with_ones(dice: Dice, shape: Shape) -> Shape:
+    return tuple(1 if dice.chance(0.5) else side for side in shape)
+
+
+def _binary(dice: Dice, op: str) -> Workload:
+    shape = _any_shape(dice)
+    other, dtype = _with_ones(dice, shape), "bf16" if dice.dtype == "f16" else dice.dtype
+    drawn = primitives._arithmetic(_name(op), dtype, shape, other)  # its sums overflow float16
+    return dataclasses.replace(drawn, name=f"{drawn.name} and {list(other)}")
+
+
+def _rearranging(dice: Dice, op: str) -> Workload:
+    shape, name = _any_shape(dice), _name(op)
+    axes = list(range(len(shape)))
+    options: dict[str, Any] = {"shape": -1}
+    if name == "sum":
+        options = {"axis": tuple(sorted(dice.rng.sample(axes, dice.between(1, len(axes)))))}
+    elif name == "transpose":
+        order = dice.rng.sample(axes, len(axes))
+        options = {"axes": tuple(order[::-1] if order == axes else order)}
+    elif name == "broadcast_to":
+        options, shape = {"shape": shape}, _with_ones(dice, shape)
+    drawn = primitives.linear("", name, dice.dtype, shape, **options)
+    return dataclasses.replace(drawn, name=f"{labelled(name, options)} {dice.dtype}{list(shape)}")
+
+
+def _creation(dice: Dice, op: str) -> Workload:
+    shape = _any_shape(dice)
+    return next(w for w in primitives._creation(shape, dice.dtype) if w.name.startswith(_name(op)))
+
+
+def _matmul(dice: Dice, _op: str) -> Workload:
+    longest = math.isqrt(dice.elements)
+    inner, columns = dice.size(16, longest), dice.size(16, longest)
+    left, right = (dice.elements // max(inner, columns), inner), (inner, columns)
+    if dice.chance(0.3):
+        batch, rows = dice.shape((16, 2048), elements=left[0])
+        batch = min(batch, dice.elements // (inner * columns))
+        left, right = (batch, rows, inner), (batch, *right)
+    drawn = primitives.matmul("", dice.dtype, left, right)
+    return dataclasses.replace(drawn, name=f"{drawn.name} @ {list(right)}")
+
+
+def _primitives(*names: str) -> tuple[str, ...]:
+    return tuple(f"primitives.{name}" for name in names)
+
+
+DRAWERS = {
+    _softmax: ("softmax", "softmax", "softmax", "log_softmax", "logsumexp"),
+    _row_norm: ("rms_norm", "layer_norm") * 2,
+    _group_norm: ("group_norm",) * 2,
+    _activation: ("tanh", "sigmoid", "relu", "silu", "softplus", "elu", "gelu", "leaky_relu"),
+    _gated: ("gated",),
+    _unary: _primitives("abs", "cos", "exp", "negative", "rsqrt", "sign", "sin", "sqrt", "square"),
+    _binary: _primitives("add", "subtract", "multiply", "divide"),
+    _rearranging: _primitives("sum", "sum", "transpose", "transpose", "broadcast_to", "reshape"),
+    _creation: _primitives("full", "arange", "normal"),
+    _matmul: _primitives("matmul", "matmul"),
+}

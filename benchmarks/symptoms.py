@@ -1,0 +1,83 @@
+"""What a draw's figures say is wrong with it, each as a factor that is 1 where all is well.
+
+The factors only order the draws. Those from a compiled program are no estimates of time.
+"""
+
+from typing import NamedTuple
+
+from benchmarks.store import Row
+
+MULTIPROCESSORS = 132
+LARGE_BYTES = 2**25  # a program that moves less is bound by its launches
+BYTES_PER_LAUNCH = 2**24  # what a launch should move at least, beyond one for each pass
+WIDEST_ACCESS, COMPILE_SECONDS, SPILLED_BYTES = 16, 8, 64
+LONG_SECONDS, SHARE_OF_COPY, SHARE_ON_A_CPU = 100e-6, 0.7, 0.9
+NOTABLE = 1.1
+
+
+class Symptom(NamedTuple):
+    factor: float
+    text: str
+
+
+def _of_kernel(kernel: Row) -> list[Symptom]:
+    name, programs, spilled = kernel["name"], kernel["programs"], kernel["spilled_bytes"]
+    width = kernel["widest_access"]
+    return [
+        Symptom(MULTIPROCESSORS / programs, f"{name} runs {programs} programs"),
+        Symptom(1 + min(spilled / SPILLED_BYTES, 7), f"{name} spills {spilled} bytes"),
+        Symptom((WIDEST_ACCESS / width) ** 0.5, f"{name} moves {width} bytes at a time"),
+    ]
+
+
+def _of_program(row: Row) -> list[Symptom]:
+    launches, moved, seconds = row["launches"], row["bytes"], row["compile_seconds"]
+    found = [
+        Symptom(launches / (2 + moved / BYTES_PER_LAUNCH), f"{launches} launches"),
+        Symptom(seconds / COMPILE_SECONDS, f"{seconds:.0f} s to compile"),
+    ]
+    if moved > LARGE_BYTES:
+        found += [symptom for kernel in row["kernels"] for symptom in _of_kernel(kernel)]
+        if least := row["least_bytes"]:
+            found.append(Symptom(moved / least, f"{moved / least:.1f} times the least bytes"))
+    return found
+
+
+def over_stock(row: Row) -> tuple[float, float]:
+    """The fastest stock spelling's time over ours, and its memory over ours."""
+    ours, *others = row["times"].values()
+    best = min(others, key=lambda times: times["least"])
+    stock_bytes, our_bytes = (row["array_bytes"] + t["temporary_bytes"] for t in (best, ours))
+    return best["least"] / ours["least"], stock_bytes / our_bytes
+
+
+def of_copy(row: Row) -> float | None:
+    """None where the least bytes are unknown, or the host's dispatch sets the time."""
+    seconds = row["times"]["ours"]["least"]
+    if not row["least_bytes"] or seconds < LONG_SECONDS:
+        return None
+    return row["least_bytes"] / seconds / row["copy_bytes_per_second"]
+
+
+def _of_times(row: Row) -> list[Symptom]:
+    if len(row["times"]) < 2:
+        return [Symptom(NOTABLE, "no stock spelling ran")]
+    speed, memory = over_stock(row)
+    time = f"{speed:.2f}x stock in {row['times']['ours']['least'] * 1e6:,.0f} µs"
+    if row["device"] == "cpu":
+        return [
+            Symptom(SHARE_ON_A_CPU / speed, f"CPU {time}"),
+            Symptom(SHARE_ON_A_CPU / memory, f"CPU {1 / memory:.1f} times stock's memory"),
+        ]
+    found = [Symptom(1 / speed, time)]
+    if share := of_copy(row):
+        found.append(Symptom(SHARE_OF_COPY / share, f"{share:.0%} of copy"))
+    return found
+
+
+def symptoms(row: Row) -> list[Symptom]:
+    """Those worth a look, worst first."""
+    if "failure" in row:
+        return [Symptom(float("inf"), row["failure"])]
+    found = _of_times(row) if "times" in row else _of_program(row)
+    return sorted({symptom for symptom in found if symptom.factor >= NOTABLE}, reverse=True)
