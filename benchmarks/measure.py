@@ -21,6 +21,7 @@ from benchmarks.workloads import DETERMINISTIC, Workload
 
 MOST_ERROR = 0.03  # bfloat16 operands give about 0.003, and a wrong kernel about 1
 CLOSE = 1.3  # a stock spelling within this factor of the best may win the next run
+_UNTUNED = {"xla_gpu_autotune_level": 0}  # for programs that are not timed
 
 
 def copy_bandwidth(small: bool) -> float:
@@ -63,8 +64,19 @@ class _Compiling:
 
     def result(self) -> Any:
         if self.future.exception():  # tuning beside other compilations can run out of memory
-            return self.lowered.compile(self.options)
+            self.future = Future()
+            self.future.set_result(
+                self.lowered.compile(None if self.options is _UNTUNED else self.options)
+            )
         return self.future.result()
+
+
+@dataclasses.dataclass
+class _Check:
+    workload: Workload
+    inputs: _Compiling
+    ours: _Compiling
+    error: _Compiling
 
 
 @dataclasses.dataclass
@@ -72,7 +84,7 @@ class Prepared:
     workload: Workload
     row: Row
     inputs: _Compiling
-    check: _Compiling | None
+    check: _Check | None
     ours: _Compiling
     stock: dict[str, _Compiling]
 
@@ -114,8 +126,15 @@ def prepare(pool: ThreadPoolExecutor, workload: Workload, checks: bool, stored: 
             stock[name] = start(programs.lower(workload, function), options)
         except Exception as error:
             row["failures"][name] = describe(error)
-    check = start(programs.lower_error(workload)) if checks else None
-    return Prepared(workload, row, start(programs.lower_floats(workload)), check, ours, stock)
+    inputs, check = start(programs.lower_floats(workload), _UNTUNED), None
+    if checks and (smaller := workload.checked_as):
+        with jax.default_matmul_precision("highest"):
+            lowered = programs.lower_floats(smaller), programs.lower(smaller, smaller.ours)
+        lowered += (programs.lower_error(smaller),)
+        check = _Check(smaller, *[start(program, _UNTUNED) for program in lowered])
+    elif checks:
+        check = _Check(workload, inputs, ours, start(programs.lower_error(workload), _UNTUNED))
+    return Prepared(workload, row, inputs, check, ours, stock)
 
 
 def _temporaries(program: Any) -> dict[str, int]:
@@ -143,15 +162,16 @@ def _time_stock(prepared: Prepared, sets: list[list[jax.Array]], repeats: int) -
         best = min(best, times[name]["seconds"])
 
 
-def check(prepared: Prepared, arrays: list[jax.Array]) -> None:
+def check(prepared: Prepared) -> None:
     """Records in the row how far our results lie from those in float64."""
-    if not prepared.check:
+    if not (parts := prepared.check):
         return
-    row, updates = prepared.row, prepared.workload.updates
+    row, updates = prepared.row, parts.workload.updates
+    [arrays] = programs.input_sets(parts.workload, parts.inputs.result(), copies=1)
     given = [jnp.copy(array) if i < updates else array for i, array in enumerate(arrays)]
-    results = jax.block_until_ready(prepared.ours.result()(*given))
+    results = jax.block_until_ready(parts.ours.result()(*given))
     try:
-        program = prepared.check.result()
+        program = parts.error.result()
         with jax.enable_x64():
             row["error"] = float(program(results, arrays))
     except jax.errors.JaxRuntimeError as error:  # float64 may not fit where the op does
@@ -195,11 +215,9 @@ def rows(
     while pending:
         prepared = pending.popleft()
         try:
-            sets = prepared.input_sets()
-            check(prepared, sets[0])
-            row = timed(prepared, sets, profiles)
+            check(prepared)
+            row = timed(prepared, prepared.input_sets(), profiles)
         except Exception as error:
             row = {"failure": describe(error)}
-        sets = []
         yield prepared.workload, row
     report("Timed")

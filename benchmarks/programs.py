@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from benchmarks import timing
 from benchmarks.workloads import Floats, Workload
 
+_HUGE = 2**25  # elements
+
 
 def nbytes(tree: Any) -> int:
     return sum(math.prod(a.shape) * jnp.dtype(a.dtype).itemsize for a in jax.tree.leaves(tree))
@@ -67,24 +69,40 @@ def lower(workload: Workload, function: Callable[..., Any], device: Any = None) 
 
 def lower_floats(workload: Workload) -> Any:
     """The program that draws the float inputs."""
-
-    def draw(spec: Floats, key: jax.Array) -> jax.Array:
-        if spec.scale is None:
-            return jax.random.uniform(key, spec.shape, jnp.float32, 0.05, 0.95).astype(spec.dtype)
-        return (spec.scale * jax.random.normal(key, spec.shape, jnp.float32)).astype(spec.dtype)
-
     floats = [spec for spec in specs(workload) if isinstance(spec, Floats)]
-    return jax.jit(
-        lambda seed: list(map(draw, floats, jax.random.split(jax.random.key(seed), len(floats))))
-    ).lower(0)
+    # Arrays that are not huge are cut from one draw, since each draw takes long to compile.
+    together: dict[Any, list[int]] = {}
+    for i, spec in enumerate(floats):
+        is_huge = math.prod(spec.shape) > _HUGE
+        together.setdefault((i if is_huge else -1, spec.scale is None), []).append(i)
+
+    def draw(seed: jax.Array) -> list[jax.Array]:
+        drawn = {}
+        for key, members in zip(
+            jax.random.split(jax.random.key(seed), len(together)), together.values()
+        ):
+            sizes = [math.prod(floats[i].shape) for i in members]
+            if floats[members[0]].scale is None:
+                numbers = jax.random.uniform(key, (sum(sizes),), jnp.float32, 0.05, 0.95)
+            else:
+                numbers = jax.random.normal(key, (sum(sizes),), jnp.float32)
+            if len(members) > 1:
+                numbers = jax.lax.optimization_barrier(numbers)
+            drawn |= dict(zip(members, jax.lax.split(numbers, sizes)))
+        return [
+            (drawn[i] * (spec.scale or 1)).reshape(spec.shape).astype(spec.dtype)
+            for i, spec in enumerate(floats)
+        ]
+
+    return jax.jit(draw).lower(0)
 
 
 def input_sets(
-    workload: Workload, draw: Callable[[int], Sequence[jax.Array]]
+    workload: Workload, draw: Callable[[int], Sequence[jax.Array]], copies: int | None = None
 ) -> list[list[jax.Array]]:
     wanted = specs(workload)
     sets = []
-    for seed in range(timing.copies_for(nbytes(types(workload)))):
+    for seed in range(copies or timing.copies_for(nbytes(types(workload)))):
         floats = iter(draw(seed))
         sets.append(
             [next(floats) if isinstance(s, Floats) else jnp.asarray(s.make()) for s in wanted]
@@ -104,11 +122,13 @@ def lower_error(workload: Workload) -> Any:
         ]
         expected = reference(*wide)
         errors = []
-        for got, want in zip(results, expected, strict=True):
+        for i, (got, want) in enumerate(zip(results, expected, strict=True)):
+            # A step would hide behind the values that it changes, unless rounding is as large.
+            start = wide[i] if i < workload.updates and got.dtype == jnp.float32 else 0
             want = jax.lax.optimization_barrier(want.astype(got.dtype))  # the best that fits
             got, want = got.astype(jnp.float64), want.astype(jnp.float64)
             miss = jnp.where(got == want, 0, got - want)  # equal infinities are no error
-            size = jnp.where(jnp.isfinite(want), want, 0)
+            size = jnp.where(jnp.isfinite(want), want - start, 0)
             errors.append(jnp.sqrt(jnp.sum(miss**2) / jnp.maximum(jnp.sum(size**2), 1e-300)))
         return jnp.max(jnp.stack(errors))
 

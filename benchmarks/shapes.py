@@ -101,7 +101,7 @@ class _Team:
             try:
                 with ThreadPoolExecutor(2) as pool:
                     prepared = measure.prepare(pool, workload, checks=True, stored={})
-                measure.check(prepared, prepared.input_sets()[0])
+                measure.check(prepared)
             except Exception as error:
                 self.rows.put(_named(workload, {"failure": describe(error)}))
             else:

@@ -103,7 +103,7 @@ TARGETS = [
     Target("RMS norm and layer norm: ahead of tokamax", "^norms: (rms|layer)", over("tokamax"), 1),
     Target("`group_norm`: 2x stock", "^norms: group", over_stock, 2),
     Target("Norms: ahead of Liger", "^norms", over("liger"), 1),
-    Target("A transformer's step: ahead of stock", "^training steps: transformer", over_stock, 1),
+    Target("A transformer's step: ahead of stock", "^whole steps: fine", over_stock, 1),
     Target(
         "`segment_sum` float32: 85% of copy",
         f"^segments: segment_sum f32.*{_SORTED}",

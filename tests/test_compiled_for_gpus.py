@@ -19,7 +19,8 @@ from tests.support import needs_compiler, needs_triton, some
 TUNED = [
     w
     for w in workloads(small=False)
-    if w.group not in ("other shapes", "recommenders", "training steps") and "reshape" not in w.name
+    if w.group not in ("other shapes", "recommenders", "training steps", "whole steps")
+    and "reshape" not in w.name
 ]
 
 over_workloads = partial(pytest.mark.parametrize, "workload", ids=lambda w: w.name)

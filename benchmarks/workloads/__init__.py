@@ -2,6 +2,7 @@
 
 from benchmarks.workloads import (
     activations,
+    dlrm,
     fine_tuning,
     graphs,
     heads,
@@ -11,6 +12,7 @@ from benchmarks.workloads import (
     pools,
     primitives,
     recommenders,
+    resnet,
     segments,
     softmaxes,
     statistics,
@@ -26,6 +28,9 @@ from benchmarks.workloads.spec import DETERMINISTIC, Floats, Ids, Workload
 __all__ = ["DETERMINISTIC", "Floats", "Ids", "Workload", "at_scale", "workloads"]
 
 _FAMILIES = (
+    resnet,
+    transformer,
+    dlrm,
     pools,
     losses,
     heads,
@@ -43,7 +48,6 @@ _FAMILIES = (
     primitives,
     untuned,
     steps,
-    transformer,
 )
 
 

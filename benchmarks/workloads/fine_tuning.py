@@ -6,12 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.workloads import heads, losses
+from benchmarks.workloads import heads, losses, softmaxes
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Spellings, Workload, widen
+from benchmarks.workloads.spec import (
+    DTYPES,
+    Floats,
+    Function,
+    Ids,
+    Spellings,
+    Workload,
+    widen,
+    with_backward,
+)
 
 GROUP = "heads"
 CLIP, ENTROPY_WEIGHT, ACCURACY_WEIGHT = 0.2, 0.01, 1e-3
@@ -33,8 +43,7 @@ def _stats(logits: jax.Array, labels: jax.Array) -> jgo.TokenStats:
 
 def _spellings(of_inputs: Function) -> Spellings:
     """`of_inputs(head, *inputs)` with each way to run a mean loss over the logits."""
-    found: Spellings = {name: partial(of_inputs, head) for name, head in _HEADS.items()}
-    return found | {"whole, checkpoint": jax.checkpoint(found["whole"])}
+    return {name: partial(of_inputs, head) for name, head in _HEADS.items()}
 
 
 def _with_tokamax(of_log_probs: Function) -> Spellings:
@@ -50,6 +59,30 @@ def _answers_only(head: Function, x: jax.Array, kernel: jax.Array, labels: jax.A
         return -jnp.where(labels >= 0, _stats(logits, labels).log_prob, 0).mean()
 
     return head(loss, x, kernel, labels) * len(labels) / (labels >= 0).sum()
+
+
+def _optax_ignoring(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+    each = optax.softmax_cross_entropy_with_integer_labels(x @ kernel, labels.clip(0))
+    return widen(each).mean(where=labels >= 0)
+
+
+def _online_ignoring(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+    def forward(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
+        total = softmaxes.in_one_pass(logits, -1)
+        picked = jnp.take_along_axis(logits, labels, -1, mode="clip")
+        return (total - picked).mean(where=labels >= 0), (logits, labels, total)
+
+    def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
+        logits, labels, total = saved
+        slopes = jnp.exp(logits - total) - (jnp.arange(logits.shape[-1]) == labels)
+        shares = jnp.where(labels >= 0, cotangent / (labels >= 0).sum(), 0)
+        return (slopes * shares).astype(logits.dtype), None
+
+    return with_backward(forward, backward)(x @ kernel, labels[:, None])
+
+
+# The fastest spellings of the plain head, with a mask for the labels that are ignored.
+IGNORING: Spellings = {"optax": _optax_ignoring, "online custom_vjp": _online_ignoring}
 
 
 def _metrics(stats: jgo.TokenStats, labels: jax.Array) -> jax.Array:
@@ -121,7 +154,9 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             "linear_cross_entropy, half ignored",
             "half ignored",
             partial(jgo.linear_cross_entropy, reduction="mean"),
-            _spellings(_answers_only) | _with_tokamax(lambda p, y: -p.mean(where=y >= 0)),
+            _spellings(_answers_only)
+            | IGNORING
+            | _with_tokamax(lambda p, y: -p.mean(where=y >= 0)),
             Ids((rows,), partial(data.half_ignored, rows, classes)),
         ),
         workload(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.workloads import graphs, statistics
+from benchmarks.workloads import graphs, segments, statistics
 from benchmarks.workloads.graphs import Size
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS, Scatters
@@ -61,7 +61,7 @@ class _Stock:
         return (self._at(queries, self.receivers) * self.gather(keys)).sum(-1)
 
     def edge_softmax(self, scores: jax.Array) -> jax.Array:
-        return self.scatters.softmax(scores, self.receivers)
+        return segments._softmax_by_hand(self.scatters)(scores, self.receivers)
 
     def attention(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
         scores = self.edge_dot(queries, keys) * queries.shape[-1] ** -0.5

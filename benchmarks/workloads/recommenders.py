@@ -1,7 +1,4 @@
-"""Steps on a collection of tables, and bags of quantised rows."""
-
-import itertools
-from functools import partial
+"""The parts of a step on a collection of tables, and bags of quantised rows."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +8,7 @@ import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Workload, widen
+from benchmarks.workloads.spec import Ids, Workload, widen
 from jaxgpuops._ops.tables import layout
 from jaxgpuops.tables import Collection, Feature, Optimizer, Table
 
@@ -50,10 +47,6 @@ def step(collection: Collection, state: dict, batch: dict) -> dict:
     )
 
 
-def _by_feature(ids: jax.Array) -> list[jax.Array]:
-    return jnp.split(ids, list(itertools.accumulate(DLRM_BAGS[:-1])), axis=1)
-
-
 # Each of these adds up the gradients of each distinct row, and pads the rows with `size`.
 
 
@@ -71,52 +64,6 @@ def _by_sorting(size: int, rows: jax.Array, bags: jax.Array, gradient: jax.Array
 
 
 ADDING_UP = {"jnp.unique": _by_unique, "sorted": _by_sorting}
-
-
-def _dlrm_step(scale: Scale) -> Workload:
-    """Its tables are cut to 2**21 rows, so that the check in float64 fits beside them."""
-    rows = tuple(min(count, scale.batch(2**21)) for count in DLRM_ROWS)
-    size, dtype = scale.batch(8192), DTYPES[scale.half]
-    example = dlrm(rows, dtype)
-    [buffer] = layout.buffers_for(example.tables, example.stripes)
-
-    def ours(table: jax.Array, squares: jax.Array, ids: jax.Array) -> tuple:
-        collection = dlrm(rows, table.dtype)
-        state = as_state(collection, rows=table, squares=squares)
-        state = step(collection, state, dict(zip(collection.features, _by_feature(ids))))
-        [arrays] = state["buffers"].values()
-        return arrays["rows"], arrays["squares"]
-
-    def stock(add_up: Function, table: jax.Array, squares: jax.Array, ids: jax.Array) -> tuple:
-        """All the tables share one array here too, which spares it 25 sorts."""
-        ids = buffer.stored_row(ids + np.repeat(np.int32([*buffer.starts.values()]), DLRM_BAGS))
-        pooled = [widen(table[own]).sum(1).astype(table.dtype) for own in _by_feature(ids)]
-        gradient = through_a_model(pooled).reshape(-1, buffer.width)
-        features = np.repeat(np.arange(len(rows), dtype=np.int32), DLRM_BAGS)
-        bags = jnp.arange(size, dtype=jnp.int32)[:, None] * len(rows) + features
-        used, sums = add_up(len(table), ids.ravel(), bags.ravel(), gradient)
-        squares = squares.at[used].add(jnp.square(sums).mean(1), indices_are_sorted=True)
-        steps = -LEARNING_RATE * sums / (jnp.sqrt(squares[used])[:, None] + EPS)
-        promises = dict(indices_are_sorted=True, unique_indices=True)
-        return table.at[used].add(steps.astype(table.dtype), **promises), squares
-
-    def make_ids() -> np.ndarray:
-        parts = [data.table_ids(size * bag, count) for count, bag in zip(rows, DLRM_BAGS)]
-        return np.concatenate([part.reshape(size, -1) for part in parts], 1)
-
-    return Workload(
-        f"DLRM's 26 tables, {scale.half}{list(buffer.shape)}, {size} examples, row-wise Adagrad",
-        GROUP,
-        ours,
-        {name: partial(stock, add_up) for name, add_up in ADDING_UP.items()},
-        (
-            Floats(buffer.shape, dtype, 0.1),
-            Floats(buffer.shape[:1], jnp.float32, None),
-            Ids((size, sum(DLRM_BAGS)), make_ids),
-        ),
-        rereads=None,
-        updates=2,
-    )
 
 
 def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag: int) -> Workload:
@@ -159,4 +106,4 @@ def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag:
 
 def workloads(scale: Scale) -> list[Workload]:
     sizes = scale.batch(2**22), 128, scale.batch(65536), 32
-    return [_dlrm_step(scale), *[quantized_bags(GROUP, bits, *sizes) for bits in (8, 4)]]
+    return [quantized_bags(GROUP, bits, *sizes) for bits in (8, 4)]

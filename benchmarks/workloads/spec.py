@@ -13,6 +13,7 @@ type Function = Callable[..., Any]
 type Spellings = dict[str, Function]
 
 DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
+WHOLE_STEPS = "whole steps"  # a group
 DETERMINISTIC = "deterministic"  # the name of a stock spelling that XLA compiles in that mode
 
 
@@ -49,6 +50,7 @@ class Workload:
     peer: dict[str, Any] | None = None  # what `peers.py` needs to run the same thing
     slow: tuple[str, ...] = ()  # spellings that can take seconds a call on a GPU
     optional: tuple[str, ...] = ()  # spellings from a library that need not be installed
+    checked_as: "Workload | None" = None  # a smaller one, if this cannot be compared in float64
 
     @property
     def right_answer(self) -> Function:

@@ -1,6 +1,7 @@
 """Parts of real training steps, in which the ops stand beside code that XLA can fuse."""
 
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -18,13 +19,18 @@ from benchmarks.workloads.spec import (
     Ids,
     Spellings,
     Workload,
-    also_checkpointed,
     widen,
 )
 from jaxgpuops.tables import Collection, Feature, Table
 
 GROUP = "training steps"
 LEARNING_RATE = 1e-6
+STEM_POOL: dict[str, Any] = dict(window_shape=(3, 3), strides=(2, 2), padding="SAME")
+STEM_WINDOWS = windows.Windows((1, 2), size=3, stride=2, low=0, high=1)  # the same, on even sides
+
+convolve = partial(
+    jax.lax.conv_general_dilated, padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+)
 
 
 def _weights(scale: Scale, *shape: int) -> Floats:
@@ -32,29 +38,19 @@ def _weights(scale: Scale, *shape: int) -> Floats:
 
 
 def _stem(scale: Scale) -> Workload:
-    convolve = partial(
-        jax.lax.conv_general_dilated, padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-
     def loss(pool: Function, images: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-        x = pool(convolve(images, first, (2, 2)))
+        x = jax.nn.relu(pool(convolve(images, first, (2, 2))))  # the same as a ReLU before the pool
         return jnp.square(widen(convolve(x, second, (1, 1)))).mean()
 
-    def after_relu(pool: Function) -> Function:
-        return lambda x: pool(jax.nn.relu(x))
-
-    same = windows.Windows((1, 2), size=3, stride=2, low=0, high=1)
-    pools = also_checkpointed(
-        {
-            "flax": after_relu(lambda x: nn.max_pool(x, (3, 3), (2, 2), "SAME")),
-            "custom_vjp": after_relu(partial(windows.by_gathering, "max", same)),
-        }
-    )
+    pools = {
+        "flax": partial(nn.max_pool, **STEM_POOL),
+        "custom_vjp": partial(windows.by_gathering, "max", STEM_WINDOWS),
+    }
     shape, channels = scale.images(256, 224, 224, 3), scale.side(64)
     return Workload(
-        f"CNN stem, {shape[0]} images of {shape[1]} x {shape[2]}",
+        f"CNN stem, {shape[0]} images of {shape[1]} x {shape[2]}, ReLU last",
         GROUP,
-        partial(loss, after_relu(lambda x: jgo.max_pool(x, (3, 3), (2, 2), "SAME"))),
+        partial(loss, partial(jgo.max_pool, **STEM_POOL)),
         {name: partial(loss, pool) for name, pool in pools.items()},
         (
             Floats(shape, DTYPES[scale.half], has_gradient=False),

@@ -1,117 +1,163 @@
-"""A whole training step of a Llama-style decoder: every op of ours against the best stock."""
+"""A fine-tuning step of Llama 3.2 1B: the loss on the answers, and every weight's gradient."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.workloads import activations, heads, norms, steps
+from benchmarks.workloads import activations, fine_tuning, norms
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Workload, widen
+from benchmarks.workloads.spec import (
+    DTYPES,
+    WHOLE_STEPS,
+    Floats,
+    Function,
+    Ids,
+    Workload,
+    widen,
+)
 
-LAYERS = 2
+QUERIES_PER_KEY, ROTATION_BASE = 4, 500_000
+
+
+class Size(NamedTuple):
+    layers: int
+    batch: int
+    length: int
+    width: int
+    hidden: int
+    classes: int
+    head_width: int
+
+
+LLAMA = Size(16, 4, 2048, 2048, 8192, 128_256, 64)
 
 
 class Parts(NamedTuple):
     lookup: Function
-    norm: Function  # (x, residual, scale) -> (normed, x + residual)
+    norm: Function  # (x, scale)
+    add_and_norm: Function  # (x, residual, scale) -> (normed, x + residual)
     gated: Function  # of one array with the gate and `up`
     head: Function
 
 
 class Layer(NamedTuple):
-    attention_scale: Any
     qkv: Any
     out: Any
     mlp_scale: Any
     gate_and_up: Any
     down: Any
+    next_scale: Any  # of the norm before the next layer, or before the head
 
 
-def _attention(qkv: jax.Array, head_width: int, implementation: Any) -> jax.Array:
+def _rotated(x: jax.Array) -> jax.Array:
+    half = x.shape[-1] // 2
+    rates = np.float32(ROTATION_BASE ** -(np.arange(half) / half))
+    angles = jnp.arange(x.shape[1], dtype=jnp.float32)[:, None, None] * rates
+    cos, sin, (real, imaginary) = jnp.cos(angles), jnp.sin(angles), jnp.split(widen(x), 2, -1)
+    turned = real * cos - imaginary * sin, real * sin + imaginary * cos
+    return jnp.concatenate(turned, -1).astype(x.dtype)
+
+
+def _attention(size: Size, qkv: jax.Array) -> jax.Array:
     """The same for every contender."""
-    split = qkv.reshape(*qkv.shape[:-1], 3, -1, head_width)
-    queries, keys, values = jnp.moveaxis(split, -3, 0)
-    attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation=implementation)
-    return attend(queries, keys, values).reshape(*qkv.shape[:-1], -1)
+    heads = size.width // size.head_width
+    split = qkv.reshape(*qkv.shape[:-1], -1, size.head_width)
+    queries, keys, values = jnp.split(split, [heads, heads + heads // QUERIES_PER_KEY], -2)
+    on_cudnn = qkv.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
+    attended = jax.nn.dot_product_attention(
+        _rotated(queries),
+        _rotated(keys),
+        values,
+        is_causal=True,
+        implementation="cudnn" if on_cudnn else "xla",
+    )
+    return attended.reshape(*qkv.shape[:-1], -1)
 
 
-def _loss(parts: Parts, attention: Function, tokens: Any, table: Any, *weights: Any) -> jax.Array:
-    *flat, last_scale, kernel = weights
-    stream = parts.lookup(table, tokens[:, :-1])
-    update = stream  # the first sum doubles the embedding, so that every norm has a residual
-    for start in range(0, len(flat), len(Layer._fields)):
-        layer = Layer(*flat[start : start + len(Layer._fields)])
-        x, stream = parts.norm(update, stream, layer.attention_scale)
-        x, stream = parts.norm(attention(x @ layer.qkv) @ layer.out, stream, layer.mlp_scale)
+def _loss(parts: Parts, size: Size, tokens: Any, labels: Any, table: Any, *weights: Any) -> Any:
+    @jax.jit  # so that it is traced and lowered once
+    def apply(layer: Layer, x: jax.Array, stream: jax.Array) -> tuple[jax.Array, jax.Array]:
+        update = _attention(size, x @ layer.qkv) @ layer.out
+        x, stream = parts.add_and_norm(update, stream, layer.mlp_scale)
         update = parts.gated(x @ layer.gate_and_up) @ layer.down
-    x, _ = parts.norm(update, stream, last_scale)
-    return parts.head(x.reshape(-1, x.shape[-1]), kernel, tokens[:, 1:].ravel())
+        return parts.add_and_norm(update, stream, layer.next_scale)
+
+    first_scale, *flat = weights
+    stream = parts.lookup(table, tokens)
+    x = parts.norm(stream, first_scale)
+    for start in range(0, len(flat), len(Layer._fields)):
+        x, stream = apply(Layer(*flat[start : start + len(Layer._fields)]), x, stream)
+    return parts.head(x.reshape(-1, size.width), table.T, labels.ravel())
 
 
-def _stock(classes: int) -> dict[str, Parts]:
-    def widened(table: jax.Array, indices: jax.Array) -> jax.Array:
-        return widen(table)[indices].astype(table.dtype)
+def _stock() -> dict[str, Parts]:
+    """What is usual, and what is fastest in the rows of each op."""
 
-    head, split = heads.spellings(classes), activations.split_and_gate
-    norm = {name: norms.after_residual(f) for name, f in norms.spellings("rms_norm").items()}
-    lookup, gated = partial(jnp.take, axis=0), jax.checkpoint(split)
-    by_hand = Parts(lookup, norm["custom_vjp"], gated, head["online custom_vjp"])
+    def with_norm(name: str) -> tuple[Function, Function]:
+        norm = norms.spellings("rms_norm")[name]
+        return norm, norms.after_residual(norm)
+
+    lookup, split = partial(jnp.take, axis=0), activations.split_and_gate
+    heads = fine_tuning.IGNORING
     return {
-        "flax and optax": Parts(lookup, norm["flax"], split, head["optax upcast"]),
-        "checkpoints": Parts(lookup, norm["flax, checkpoint"], gated, head["map of checkpoints"]),
-        "custom_vjp": by_hand,
-        "custom_vjp, chunked head": by_hand._replace(head=head["online scan custom_vjp"]),
-        "custom_vjp, widened table": by_hand._replace(lookup=widened),
-        "tokamax": by_hand._replace(norm=norm["tokamax"], head=head["tokamax chunked"]),
+        "flax and optax": Parts(lookup, *with_norm("flax"), split, heads["optax"]),
+        "custom_vjp": Parts(
+            lookup, *with_norm("custom_vjp"), jax.checkpoint(split), heads["online custom_vjp"]
+        ),
     }
 
 
-def workloads(scale: Scale) -> list[Workload]:
-    """At full size, two layers of Llama 3 8B with all its vocabulary, but 32 heads of keys."""
-    if scale is FULL:
-        batch, length, width, hidden, classes, head_width = 4, 2048, 4096, 14336, 128_256, 128
-    else:
-        batch, length, width, hidden = 2, scale.batch(8192), scale.side(256), scale.side(896)
-        classes, head_width = scale.width(8192), scale.side(128)
-
+def _step(size: Size, dtype: str) -> Workload:
     def matrix(rows: int, columns: int) -> Floats:
-        return Floats((rows, columns), DTYPES[scale.half], rows**-0.5)
+        return Floats((rows, columns), DTYPES[dtype], rows**-0.5)
 
-    def attention(qkv: jax.Array) -> jax.Array:
-        on_cudnn = scale is FULL and qkv.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
-        return _attention(qkv, head_width, "cudnn" if on_cudnn else "xla")
+    def make_tokens() -> np.ndarray:
+        return data.table_ids(size.batch * size.length, size.classes).reshape(shape)
 
+    def make_labels() -> np.ndarray:
+        """Prompts take from 30% to 70% of their sequences."""
+        is_prompt = np.arange(size.length) < np.linspace([0.3], [0.7], size.batch) * size.length
+        return np.where(is_prompt, np.int32(-100), np.roll(make_tokens(), -1, 1))
+
+    shape, width = (size.batch, size.length), size.width
     gain = Floats((width,), jnp.float32, None)
     layer = Layer(
-        attention_scale=gain,
-        qkv=matrix(width, 3 * width),
+        qkv=matrix(width, width + 2 * width // QUERIES_PER_KEY),
         out=matrix(width, width),
         mlp_scale=gain,
-        gate_and_up=matrix(width, 2 * hidden),
-        down=matrix(hidden, width),
+        gate_and_up=matrix(width, 2 * size.hidden),
+        down=matrix(size.hidden, width),
+        next_scale=gain,
     )
-    shape = (batch, length + 1)
-    tokens = Ids(shape, lambda: data.table_ids(shape[0] * shape[1], classes).reshape(shape))
-    table = Floats((classes, width), DTYPES[scale.half])
+    table = Floats((size.classes, width), DTYPES[dtype], width**-0.5)
     ours = Parts(
         lookup=jgo.embedding_lookup,
-        norm=lambda x, residual, scale: jgo.rms_norm(x, scale, residual=residual),
+        norm=jgo.rms_norm,
+        add_and_norm=lambda x, residual, scale: jgo.rms_norm(x, scale, residual=residual),
         gated=jgo.gated,
         head=partial(jgo.linear_cross_entropy, reduction="mean"),
     )
-    stock = _stock(classes)
-    step = Workload(
-        f"transformer, {LAYERS} layers, {batch} x {length} x {width} x {classes}",
-        steps.GROUP,
-        partial(_loss, ours, attention),
-        {name: partial(_loss, parts, attention) for name, parts in stock.items()},
-        (tokens, table, *layer * LAYERS, gain, matrix(width, classes)),
+    return Workload(
+        f"fine-tuning, {dtype}, {size.layers} layers of {width}, {size.classes} classes, "
+        f"{size.batch} x {size.length} tokens, half ignored",
+        WHOLE_STEPS,
+        partial(_loss, ours, size),
+        {name: partial(_loss, parts, size) for name, parts in _stock().items()},
+        (Ids(shape, make_tokens), Ids(shape, make_labels), table, gain, *layer * size.layers),
         rereads=None,
-        reference=partial(_loss, stock["checkpoints"], attention),
-        optional=("tokamax",),
     )
-    return [step]
+
+
+def workloads(scale: Scale) -> list[Workload]:
+    if scale is not FULL:
+        width, hidden = 4 * scale.side(64), scale.side(1024)
+        small = Size(2, 2, scale.batch(8192), width, hidden, scale.width(8192), width // 4)
+        return [_step(small, scale.half)]
+    one_layer = _step(LLAMA._replace(layers=1, batch=2, length=1024), scale.half)
+    return [dataclasses.replace(_step(LLAMA, scale.half), checked_as=one_layer)]
