@@ -21,6 +21,7 @@ from benchmarks.workloads import DETERMINISTIC, Workload
 
 MOST_ERROR = 0.03  # bfloat16 operands give about 0.003, and a wrong kernel about 1
 CLOSE = 1.3  # a stock spelling within this factor of the best may win the next run
+CPU_ROUNDS = 20
 _UNTUNED = {"xla_gpu_autotune_level": 0}  # for programs that are not timed
 
 
@@ -141,25 +142,34 @@ def _temporaries(program: Any) -> dict[str, int]:
     return {"temporary_bytes": program.memory_analysis().temp_size_in_bytes}
 
 
-def _time_stock(prepared: Prepared, sets: list[list[jax.Array]], repeats: int) -> None:
-    workload, times = prepared.workload, prepared.row["times"]
-    slow = {*workload.slow, DETERMINISTIC}
-    best, first_with = math.inf, dict[str, str]()
+def _distinct_stock(prepared: Prepared) -> tuple[dict[str, Any], dict[str, str]]:
+    """The programs, slow ones last; and for each spelling that compiles to one of them, which."""
+    slow = {*prepared.workload.slow, DETERMINISTIC}
+    found, twins, first_with = {}, {}, dict[str, str]()
     for name in sorted(prepared.stock, key=slow.__contains__):
         try:
             program = prepared.stock[name].result()
-            fingerprint = name if name == DETERMINISTIC else hlo.fingerprint(program)
-            if twin := first_with.get(fingerprint):
-                times[name] = times[twin] | {"same_as": twin}
-                continue
-            run = programs.stopwatch(workload, program, sets)
-            times[name] = timing.measure(run, repeats, rival=best, may_be_slow=name in slow)
-            times[name] |= _temporaries(program)
         except Exception as error:
             prepared.row["failures"][name] = describe(error)
             continue
-        first_with[fingerprint] = name
-        best = min(best, times[name]["seconds"])
+        fingerprint = name if name == DETERMINISTIC else hlo.fingerprint(program)
+        if (first := first_with.setdefault(fingerprint, name)) == name:
+            found[name] = program
+        else:
+            twins[name] = first
+    return found, twins
+
+
+def _one_by_one(prepared: Prepared, runs: dict[str, timing.Run], repeats: int) -> dict[str, Any]:
+    slow = {*prepared.workload.slow, DETERMINISTIC}
+    times, best = {"ours": timing.measure(runs["ours"], repeats)}, math.inf
+    for name, run in list(runs.items())[1:]:
+        try:
+            times[name] = timing.measure(run, repeats, rival=best, may_be_slow=name in slow)
+            best = min(best, times[name]["seconds"])
+        except Exception as error:
+            prepared.row["failures"][name] = describe(error)
+    return times
 
 
 def check(prepared: Prepared) -> None:
@@ -183,13 +193,22 @@ def check(prepared: Prepared) -> None:
 def timed(
     prepared: Prepared, sets: list[list[jax.Array]], profiles: bool = False, repeats: int = 7
 ) -> Row:
-    row, program = prepared.row, prepared.ours.result()
-    run = programs.stopwatch(prepared.workload, program, sets)
-    row["times"] = {"ours": timing.measure(run, repeats) | _temporaries(program)} | row["times"]
+    row, (stock, twins) = prepared.row, _distinct_stock(prepared)
+    contenders = {"ours": prepared.ours.result()} | stock
+    runs = {name: programs.stopwatch(prepared.workload, p, sets) for name, p in contenders.items()}
+    if jax.default_backend() == "cpu":
+        times = timing.in_turns(runs, CPU_ROUNDS)
+    else:
+        times = _one_by_one(prepared, runs, repeats)
+    times = {name: found | _temporaries(contenders[name]) for name, found in times.items()}
+    for name, first in twins.items():
+        if first in times:
+            times[name] = times[first] | {"same_as": first}
+        else:
+            row["failures"][name] = row["failures"][first]
     if profiles:
-        row["kernels"] = kernel_times(run)
-    _time_stock(prepared, sets, repeats)
-    return row
+        row["kernels"] = kernel_times(runs["ours"])
+    return row | {"times": times | row["times"]}
 
 
 def rows(

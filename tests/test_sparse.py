@@ -60,6 +60,32 @@ def test_a_bad_index_spoils_its_bag_and_writes_nowhere(implementation):
     assert_close(updated, TABLE - (np.arange(50) == 0)[:, None])
 
 
+@pytest.mark.parametrize("rows", [30, 3000], ids=["by marking", "by sorting"])
+@pytest.mark.parametrize("size", [None, 0, 7, 40])
+def test_select_is_numpy_s_unique_and_rows_beyond_its_size_are_nan(rows, size):
+    table, bags = np.float32(np.arange(rows))[:, None], np.where(BAGS == 7, rows, BAGS)
+    selected = jgo.sparse.select(table, bags, ignore_index=5, size=size)
+    kept = np.unique(bags[(bags != 5) & (bags < rows)])[:size]
+    assert len(selected.ids) == (min(rows, bags.size) if size is None else size)
+    np.testing.assert_array_equal(selected.ids, [*kept, *[rows] * (len(selected.ids) - len(kept))])
+    found = jgo.embedding_lookup(selected.values, selected.indices, ignore_index=-1)[..., 0]
+    expected = np.where(bags == 5, 0, np.where(np.isin(bags, kept), bags, np.nan))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("rows", [4, 400], ids=["by marking", "by sorting"])
+def test_a_row_that_is_named_twice_becomes_nan(rows):
+    named = jgo.sparse.Rows(np.int32([3, 0, -1, 2, rows, 3, -1]), None, None)
+    updated = jgo.sparse.sgd(np.zeros(rows, np.float32), named, np.ones(7, np.float32), 1.0)
+    np.testing.assert_array_equal(updated, [-1, 0, -1, np.nan, *[0] * (rows - 4)])
+
+
+@pytest.mark.parametrize("size", [-1, 2.0, True])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ValueError, match="select: size="):
+        jgo.sparse.select(TABLE, BAGS, size=size)
+
+
 def test_a_step_on_100_million_rows_allocates_only_for_its_batch():
     def step(table, accumulator, bags):
         return jgo.sparse.adagrad(table, accumulator, *sparse_gradient(table, bags), 0.1)

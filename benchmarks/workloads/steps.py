@@ -102,10 +102,15 @@ def _fused_step(table: jax.Array, indices: jax.Array) -> jax.Array:
     return arrays["rows"]
 
 
-def _sparse_step(table: jax.Array, indices: jax.Array) -> jax.Array:
-    rows = jgo.sparse.select(table, indices)
+def _sparse_step(table: jax.Array, indices: jax.Array, size: int | None = None) -> jax.Array:
+    rows = jgo.sparse.select(table, indices, size=size)
     gradient = jax.grad(lambda values: _score(jgo.embedding_bag(values, rows.indices)))(rows.values)
     return jgo.sparse.sgd(table, rows, gradient, LEARNING_RATE)
+
+
+def _bounded_step(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """A quarter to a third of Zipf's ids are distinct."""
+    return _sparse_step(table, indices, size=indices.size * 3 // 8)
 
 
 def _dense_step(table: jax.Array, indices: jax.Array) -> jax.Array:
@@ -170,6 +175,7 @@ def workloads(scale: Scale) -> list[Workload]:
         _language_model(scale),
         _recommender(scale, _fused_step),
         _recommender(scale, _sparse_step, ", with jgo.sparse"),
+        _recommender(scale, _bounded_step, ", with jgo.sparse and a size"),
         _mlp(scale, "gelu"),
         _mlp(scale, "relu"),
     ]

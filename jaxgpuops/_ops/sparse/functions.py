@@ -11,11 +11,13 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public, wide, widen
 from jaxgpuops._engines.segments import rounding
-from jaxgpuops._engines.segments.jobs import DROPPED
+from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED
 from jaxgpuops._ops.embeddings.functions import checked_picks
 from jaxgpuops._ops.embeddings.passes import LOOKUP
+from jaxgpuops._ops.sparse import distinct
 from jaxgpuops._ops.sparse.passes import ADD_ROWS, TAKE_ROWS
 from jaxgpuops._ops.tables.optimizers import ROWWISE_ADAGRAD
+from jaxgpuops._ops.tables.specs import MOST_ROWS, is_integer
 
 
 class Rows(NamedTuple):
@@ -82,15 +84,21 @@ def _add_rows(
     return lax.collapse(result, 0, ids.ndim)
 
 
-@public("ignore_index")
+@public("ignore_index", "size")
 def select(
     table: ArrayLike,
     indices: ArrayLike,
     *,
     ignore_index: int | None = None,
+    size: int | None = None,
     implementation: str | None = None,
 ) -> Rows:
     """The rows of `table` that `indices` names, and the indices renumbered to match.
+
+    Args:
+      size: The most distinct rows that a batch may use; by default, one for each index. A step's
+        time and memory grow with it, so a bound pays where indices repeat. If a batch uses more,
+        the indices of its last rows become bad ones, which give NaN.
 
     Example:
       >>> table, indices = jnp.ones((1000, 2)), jnp.array([[7, 500], [7, 7]])
@@ -101,30 +109,20 @@ def select(
     """
     table = arguments.as_real("select", table)
     picks = meshes.replicated(checked_picks("select", table, indices, ignore_index))
-    ordered, order = lax.sort((picks.ravel(), lax.iota(jnp.int32, picks.size)), num_keys=1)
-    is_new = (ordered >= 0) & (ordered != jnp.append(DROPPED, ordered[:-1]))
-    slots = jnp.where(ordered >= 0, jnp.cumsum(is_new, dtype=jnp.int32) - 1, ordered)
-    is_symbolic = any(map(jax.export.is_symbolic_dim, (picks.size, table.shape[0])))
-    size = picks.size if is_symbolic else min(picks.size, len(table))
-    size += 0 if is_symbolic else -size % _blocks(table)
-    ids = (
-        jnp.full(size, DROPPED, jnp.int32)
-        .at[jnp.where(is_new, slots, size)]
-        .set(ordered, mode="drop")
-    )
-    renumbered = jnp.zeros_like(slots).at[order].set(slots, unique_indices=True)
-    values = _take_rows(table, ids, implementation)
+    if size is not None and not (
+        is_integer(size, 0, MOST_ROWS) or jax.export.is_symbolic_dim(size)
+    ):
+        raise ValueError(f"select: size={size!r} is not valid. Pass None, or an integer from 0 up.")
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (picks.size, table.shape[0], size)))
+    if size is None:
+        size = picks.size if is_symbolic else min(picks.size, len(table))
+    ids, ranks = distinct.numbered(picks.ravel(), table.shape[0], size)
+    ids = jnp.pad(ids, (0, 0 if is_symbolic else -size % _blocks(table)), constant_values=DROPPED)
     return Rows(
-        jnp.where(ids == DROPPED, table.shape[0], ids), values, renumbered.reshape(picks.shape)
+        jnp.where(ids == DROPPED, table.shape[0], ids),
+        _take_rows(table, ids, implementation),
+        jnp.where(ranks < size, ranks, SPOILED).reshape(picks.shape),
     )
-
-
-def _is_repeated(ids: jax.Array) -> jax.Array:
-    """Whether another slot names the same row. The two updates would race."""
-    ordered, order = lax.sort((ids, lax.iota(jnp.int32, ids.size)), num_keys=1)
-    padded = jnp.pad(ordered, 1, constant_values=DROPPED)
-    has_twin = (ordered >= 0) & ((ordered == padded[:-2]) | (ordered == padded[2:]))
-    return jnp.zeros_like(has_twin).at[order].set(has_twin, unique_indices=True)
 
 
 def _checked(
@@ -139,7 +137,8 @@ def _checked(
         raise ValueError(f"{op}: rows.ids has shape {ids.shape}. Pass one id for each row.")
     shape = (ids.size, *table.shape[1:])
     arguments.same_shape(op, "gradient", gradient, shape, "that of rows.values")
-    return table, gradient, ids, jnp.where(_is_repeated(ids), jnp.nan, 1).astype(wide(table.dtype))
+    would_race = distinct.is_repeated(ids, table.shape[0])
+    return table, gradient, ids, jnp.where(would_race, jnp.nan, 1).astype(wide(table.dtype))
 
 
 @public()
