@@ -159,5 +159,5 @@ def workloads(scale: Scale) -> list[Workload]:
         width, hidden = 4 * scale.side(64), scale.side(1024)
         small = Size(2, 2, scale.batch(8192), width, hidden, scale.width(8192), width // 4)
         return [_step(small, scale.half)]
-    one_layer = _step(LLAMA._replace(layers=1, batch=2, length=1024), scale.half)
+    one_layer = _step(LLAMA._replace(layers=1, batch=2, length=512), "f32")
     return [dataclasses.replace(_step(LLAMA, scale.half), checked_as=one_layer)]
