@@ -53,7 +53,8 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
         kernel = compiling.compile_kernel(record, architecture)
         assert not kernel.spilled_bytes
         largest = max(reversed(record.arrays), key=lambda name: record.arrays[name].size)
-        if not re.search(r"7, 7\] NCHW|, 3\] into", workload.name):  # 49 or 3 elements: unaligned
+        # Rows of 49, 3 or 4 elements are not aligned.
+        if not re.search(r"7, 7\] NCHW|, 3\] into|edge_softmax", workload.name):
             assert kernel.widest("st" if re.match("out|dx", largest) else "ld") == 16
             assert kernel.widest("ld") == 16 or not {"x", "values", "a"} & record.arrays.keys()
 
