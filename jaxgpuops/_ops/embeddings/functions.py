@@ -114,7 +114,7 @@ def _checked_bag(
             f"{op}: indices has shape {picks.shape}. Pass [*batch, bag] alone, or a flat array "
             "with one of lengths, offsets and segment_ids."
         )
-    is_coded_sum = coding is not None and combiner == "sum" and not location.is_given
+    length, has_length = picks.shape[-1], combiner != "max" and not location.is_given
     return passes.BAGS[combiner](
         table=table,
         indices=picks,
@@ -123,7 +123,7 @@ def _checked_bag(
         combiner=combiner,
         coding=coding,
         dtype=dtype,
-        is_short=is_coded_sum and passes.are_short(picks.shape[-1], implementation),
+        length=length if has_length and passes.are_short(length, implementation) else None,
         implementation=implementation,
     )
 

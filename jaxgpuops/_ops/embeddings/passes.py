@@ -13,19 +13,21 @@ from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.table import REFERENCE
 from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
-from jaxgpuops._engines.segments.indexing import SHORT
+from jaxgpuops._engines.segments.indexing import SHORT, take
 from jaxgpuops._engines.segments.jobs import (
     DROPPED,
     Backend,
     Dots,
     Over,
     Reduce,
+    Rows,
     Spread,
     flat,
     flat_weights,
     heads_of,
 )
 from jaxgpuops._engines.segments.locating import Segments
+from jaxgpuops._ops.embeddings import equal_bags
 from jaxgpuops._ops.embeddings.codings import Coding
 from jaxgpuops.extend import Op, Saved, define_op_over
 
@@ -92,6 +94,15 @@ def _bags(indices: jax.Array, segments: Segments | None, over: Over) -> tuple[Se
     return Segments(ids, None, math.prod(batch), "sorted"), batch
 
 
+def _widened_after_picking(job: Reduce) -> Rows:
+    assert job.picks is not None
+    return readers.weighted(job, widen(take(job.values, job.picks)))
+
+
+# XLA would move a cast of the table out of the loop, and so copy all of it.
+_IN_A_LOOP = readers.ROWS._replace(reference=_widened_after_picking)
+
+
 def _bag(
     backend: Backend,
     *,
@@ -106,9 +117,11 @@ def _bag(
     dtype: Any = None,
     is_covered: bool = False,
     is_short: bool = False,
+    length: int | None = None,
 ) -> dict[str, jax.Array]:
     segments, shape = _bags(indices, segments, mesh_axes.get(_ENTRIES, ()))
-    reading = coding.for_a_job(flat(table), weights) if coding else dict(reader=readers.ROWS)
+    reader = _IN_A_LOOP if is_short or length else readers.ROWS
+    reading = coding.for_a_job(flat(table), weights) if coding else dict(reader=reader)
     job = Reduce(
         COMBINERS[combiner],
         values=flat(table),
@@ -123,6 +136,7 @@ def _bag(
         **segments.for_a_job(),
         **reading,
     )
+    backend = equal_bags.for_length(backend, None if mesh_axes.get(_ENTRIES) else length)
     state = shards.reduce(backend, job, mesh_axes.get(TABLE, ()) + mesh_axes.get(_ENTRIES, ()))
     features = job.row.shape if coding and coding.needs_whole_rows else table.shape[1:]
     outputs = {"result": state.value.reshape(*shape, *features)}
@@ -220,6 +234,6 @@ BAGS = {"sum": _LINEAR_BAG, "mean": _LINEAR_BAG, "max": _define_bag("embedding_m
 
 
 def are_short(longest: Any, implementation: str | None) -> bool:
-    """The option `is_short` for sums. "xla" gets no loop, which JAX would have to differentiate."""
+    """Whether sums may be added in a loop. "xla" gets none, as JAX would have to differentiate it."""
     is_plain = _LINEAR_BAG.backends.select(implementation) == REFERENCE
     return not is_plain and not jax.export.is_symbolic_dim(longest) and longest <= SHORT

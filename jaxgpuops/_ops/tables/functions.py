@@ -312,6 +312,8 @@ def _pooled(group: Group, place: Placement, implementation: Any, rows: Any, pack
     """On one device: pools the rows that it holds, and exchanges the sums."""
     table, coding, decoded = codings.stored("Collection.lookup", rows)
     dtype, uses = decoded or table.dtype, uses_of(group, packed, implementation)
+    lengths = {member.longest_bag for member in group.members}
+    is_short = all(are_short(length, implementation) for length in lengths)
     sums = BAGS["sum"](
         table=table,
         indices=shards.local_rows(uses.rows, len(table), place.axes),
@@ -320,7 +322,8 @@ def _pooled(group: Group, place: Placement, implementation: Any, rows: Any, pack
         combiner="sum",
         coding=coding,
         is_covered=not group.ragged and all(member.columns for member in group.members),
-        is_short=all(are_short(member.longest_bag, implementation) for member in group.members),
+        is_short=is_short,
+        length=min(lengths) if is_short and len(lengths) == 1 and not group.ragged else None,
         dtype=wide(dtype) if place.devices > 1 else dtype,
         implementation=implementation,
     )
