@@ -113,6 +113,21 @@ def test_ignored_rows_take_no_product(name, computed_rows):
         assert computed_rows == chunks
 
 
+@pytest.mark.parametrize("rows, kept", [(16, [16, 12, 7, 6]), (32, [32, 25, 8])])
+def test_a_half_chunk_stands_in_for_several_small_ones(rows, kept, computed_rows):
+    chunks = {32: [16, 16], 25: [8, 16, 2], 16: [16], 12: [16], 8: [8], 7: [8], 6: [2, 2, 2]}
+    (ours, oracle), (x, kernel, labels, extra) = HEADS["cross_entropy"], problem(rows, ignored=0)
+    function = jax.jit(with_gradients(ours))
+    for count in kept:
+        args = x, kernel, np.where(np.arange(rows) * 5 % rows < count, labels, -100), extra
+        computed_rows.clear()
+        with jgo.extend.tuning({"linear.rows": 16, "linear.tail": 2, "linear.half": 1}):
+            found = jax.block_until_ready(function(*args))
+        jax.effects_barrier()
+        assert computed_rows == chunks[count]
+        assert_close(found, right_answer(oracle, *args))
+
+
 def test_a_weight_of_zero_is_skipped_unless_it_needs_its_gradient(computed_rows):
     x, kernel, labels, _ = problem(rows=16, ignored=0)
     weights = np.float32(np.arange(16) % 2)

@@ -72,7 +72,11 @@ def over_rows_that_count(step: Step, plan: Plan, per_row: Arrays, zeros: Found) 
     order, total = _order(per_row["counts"], plan.size), per_row["counts"].sum(dtype=jnp.int32)
     promises: Arrays = dict(unique_indices=True, indices_are_sorted=True)
 
-    def run(start: jax.Array, chunks: jax.Array, size: int, found: Found) -> Found:
+    def run(
+        start: jax.Array, chunks: jax.Array, size: int, found: Found, is_first: bool = False
+    ) -> Found:
+        """A lone first chunk sets the sums, which spares a pass over the kernel's gradient."""
+
         def one(number: jax.Array, found: Found) -> Found:
             picks = lax.dynamic_slice_in_dim(order, start + number * size, size)
 
@@ -83,17 +87,23 @@ def over_rows_that_count(step: Step, plan: Plan, per_row: Arrays, zeros: Found) 
                 return array.at[picks].set(part, mode="drop", **promises)
 
             of_rows, terms = step(jax.tree.map(taken, per_row))
-            return jax.tree.map(put, found[0], of_rows), jax.tree.map(jnp.add, found[1], terms)
+            sums = terms if is_first else jax.tree.map(jnp.add, found[1], terms)
+            return jax.tree.map(put, found[0], of_rows), sums
 
         return lax.fori_loop(jnp.zeros_like(chunks), chunks, one, found)
 
     # A remainder that nearly fills a chunk is done sooner by one.
     spare = min(plan.size // 4, plan.size - plan.tail) if plan.tail else plan.size - 1
     whole = (total + spare) // plan.size
-    found = run(jnp.zeros_like(whole), whole, plan.size, zeros)
+    found, done = zeros, jnp.zeros_like(whole)
+    if plan.half:
+        halves = (total - whole * plan.size > plan.half - plan.tail).astype(whole.dtype)
+        found, done = run(done, halves, plan.half, found, is_first=True), halves * plan.half
+    # Of a single chunk either the half runs or the whole.
+    found = run(done, whole, plan.size, found, is_first=plan.is_one_chunk)
     if not plan.tail:
         return found
-    done = whole * plan.size
+    done += whole * plan.size
     return run(done, (total - done + plan.tail - 1) // plan.tail, plan.tail, found)
 
 

@@ -7,7 +7,7 @@ import jax
 from jaxgpuops._triton.tiling import cdiv
 from jaxgpuops.extend import declare_settings, setting
 
-declare_settings("linear", "rows", "tail", "pad_from")
+declare_settings("linear", "rows", "tail", "half", "pad_from")
 
 
 class _Figures(NamedTuple):
@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     size: int  # their rows
     tail: int  # the rows of the small chunks that take a remainder; 0 if there are none
     classes: int  # with the masked ones that align the products
+    half: int = 0  # the rows of one chunk that stands in for several small ones; 0 if there is none
 
     @property
     def is_one_chunk(self) -> bool:
@@ -58,4 +59,7 @@ def plan(on_gpu: bool, rows: int, hidden: int, classes: int, logit_bytes: int) -
     tail = setting("linear.tail", max(part, figures.least_tail))
     pads = on_gpu and classes % _ALIGNED_CLASSES and rows >= setting("linear.pad_from", 1024)
     padded = cdiv(classes, _PADDED_CLASSES) * _PADDED_CLASSES if pads else classes
-    return Plan(count, size, tail if 2 * tail <= size else 0, padded)
+    # A GPU adds to the kernel's gradient within the product, but a CPU in a pass of its own.
+    has_half = setting("linear.half", int(not on_gpu and tail >= figures.least_tail))
+    half = size // 2 if has_half and 4 * tail <= size else 0
+    return Plan(count, size, tail if 2 * tail <= size else 0, padded, half)
