@@ -25,7 +25,6 @@ from jaxgpuops._checks.comparing import with_gradients
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 TODAY = store.RESULTS / "device-code.jsonl"
-TESTED, TIMED = store.RESULTS / "h100-tests.jsonl", store.RESULTS / "h100.jsonl"
 
 _KERNEL = re.compile(rb"\.version \d.*?// -- End function\n}", re.DOTALL)
 _LINE_NUMBERS = re.compile(r"//.*|\.loc\s.*|\$L__(tmp|func_begin|func_end)\d+:|\.reg \S+\s+%\w+<.*")
@@ -114,10 +113,15 @@ def _rows(names: list[str], jobs: int) -> Iterator[dict[str, Any]]:
             yield from pool.imap(row, names, chunksize=len(DTYPES))
 
 
+def _results(gpu: str) -> list[store.Row]:
+    files = (store.RESULTS / f"{gpu}{kind}.jsonl" for kind in ("-tests", ""))
+    return [row for file in files for row in store.read(file).values()]
+
+
 def changed(today: dict[str, dict[str, Any]]) -> list[str]:
     """The programs whose device code has no GPU result."""
-    ran = store.read(TESTED) | store.read(TIMED)
-    return [n for n, r in today.items() if r["device_code"] != ran.get(n, {}).get("device_code")]
+    ran = {(row["name"], row.get("device_code")) for gpu in store.GPUS for row in _results(gpu)}
+    return [name for name, row in today.items() if (name, row["device_code"]) not in ran]
 
 
 def statement() -> str:
@@ -126,7 +130,8 @@ def statement() -> str:
     stale = changed(today)
     every = {op for found in today.values() for op in found.get("ops", [])}
     untested = {op for name in stale for op in today[name].get("ops", [])}
-    passed = "passed the tests against float64 on an H100, in all four float types"
+    gpus = " or ".join(gpu.upper() for gpu in store.GPUS if _results(gpu))
+    passed = f"passed the tests against float64 on an {gpus}, in all four float types"
     if not untested:
         tested = f"Today's kernels of every op have {passed}."
     elif len(untested) <= len(every) / 2:

@@ -1,22 +1,22 @@
-"""The picture of the H100's results."""
+"""The picture of the GPU's results."""
 
 from matplotlib.figure import Figure
 
 from benchmarks import ratios
 from benchmarks.store import Row
 
-GROUPS = "^(pooling|losses|softmax|segments|training steps):"
+GROUPS = "^(whole steps|pooling|losses|softmax|segments|training steps):"
 LONGEST_BAR = 4
 
 
 def _label(row: Row) -> str:
-    if row["missing"]:
+    if not ratios.each(ratios.over_stock, [row]):
         return "not measured"
     return f"{ratios.over_stock(row):.2f}x {ratios.best_stock(row)}"
 
 
 def figure(found: dict[str, Row]) -> Figure:
-    shown = ratios.matching(found, GROUPS)
+    shown = ratios.timed(ratios.matching(found, GROUPS))
     names = [row["name"] for row in shown]
     speeds, shares = (
         [sum(ratios.each(measure, [row])) for row in shown]
@@ -36,5 +36,7 @@ def figure(found: dict[str, Row]) -> Figure:
     speed.tick_params("y", labelsize=8)
     share.barh(names, [100 * fraction for fraction in shares], color="C2")
     share.set(xlabel="% of copy, where defined")
-    picture.suptitle("Forward plus backward on an H100")
+    picture.suptitle(
+        f"Forward plus backward: {', '.join(sorted({row['device'] for row in shown}))}"
+    )
     return picture

@@ -23,7 +23,7 @@ import jax
 from benchmarks import measure, static, store
 from benchmarks.draws import Draw, draws
 from benchmarks.store import Row, describe
-from benchmarks.symptoms import symptoms
+from benchmarks.symptoms import ranked
 from benchmarks.workloads import Workload
 from jaxgpuops._triton import toolchain
 
@@ -160,16 +160,6 @@ def _timed(options: argparse.Namespace, on_gpu: bool) -> Iterator[Row]:
         print(f"Not finished: {name}")
 
 
-def ranking(rows: list[Row]) -> str:
-    found = [(symptoms(row), row["name"]) for row in rows]
-    lines = [
-        f"{listed[0].factor:5.1f}  {name}: {'; '.join(symptom.text for symptom in listed)}"
-        for listed, name in sorted(found, reverse=True)
-        if listed
-    ]
-    return "\n".join([*lines, f"{len(rows) - len(lines)} of {len(rows)} draws show nothing."])
-
-
 def main() -> int:
     options, rows = _arguments(), []
     common = store.origin(options.commit)
@@ -180,7 +170,9 @@ def main() -> int:
     for row in _compiled(options) if options.static else _timed(options, on_gpu):
         store.write(options.output / f"{file}-shapes.jsonl", common | row)
         rows.append(row)
-    print(ranking(rows))
+    for factor, name, symptoms in (found := ranked(rows)):
+        print(f"{factor:5.1f}  {name}: {symptoms}")
+    print(f"{len(rows) - len(found)} of {len(rows)} draws show nothing.")
     return any("failure" in row for row in rows)
 
 

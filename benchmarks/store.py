@@ -10,6 +10,7 @@ from jaxgpuops._triton import toolchain
 type Row = dict[str, Any]
 
 RESULTS = Path(__file__).parent / "results"
+GPUS = ("h100", "h200")  # whose files the report reads. They run the same device code.
 
 
 def describe(error: Exception) -> str:

@@ -5,13 +5,14 @@ The factors only order the draws. Those from a compiled program are no estimates
 
 from typing import NamedTuple
 
+from benchmarks import ratios
 from benchmarks.store import Row
 
 MULTIPROCESSORS = 132
 LARGE_BYTES = 2**25  # a program that moves less is bound by its launches
 BYTES_PER_LAUNCH = 2**24  # what a launch should move at least, beyond one for each pass
 WIDEST_ACCESS, COMPILE_SECONDS, SPILLED_BYTES = 16, 8, 64
-LONG_SECONDS, SHARE_OF_COPY, SHARE_ON_A_CPU = 100e-6, 0.7, 0.9
+SHARE_OF_COPY, SHARE_ON_A_CPU = 0.7, 0.9
 NOTABLE = 1.1
 
 
@@ -43,34 +44,18 @@ def _of_program(row: Row) -> list[Symptom]:
     return found
 
 
-def over_stock(row: Row) -> tuple[float, float]:
-    """The fastest stock spelling's time over ours, and its memory over ours."""
-    ours, *others = row["times"].values()
-    best = min(others, key=lambda times: times["least"])
-    stock_bytes, our_bytes = (row["array_bytes"] + t["temporary_bytes"] for t in (best, ours))
-    return best["least"] / ours["least"], stock_bytes / our_bytes
-
-
-def of_copy(row: Row) -> float | None:
-    """None where the least bytes are unknown, or the host's dispatch sets the time."""
-    seconds = row["times"]["ours"]["least"]
-    if not row["least_bytes"] or seconds < LONG_SECONDS:
-        return None
-    return row["least_bytes"] / seconds / row["copy_bytes_per_second"]
-
-
 def _of_times(row: Row) -> list[Symptom]:
-    if len(row["times"]) < 2:
+    if not ratios.each(ratios.over_stock, [row]):
         return [Symptom(NOTABLE, "no stock spelling ran")]
-    speed, memory = over_stock(row)
-    time = f"{speed:.2f}x stock in {row['times']['ours']['least'] * 1e6:,.0f} µs"
+    speed, memory = ratios.over_stock(row), ratios.leaner_than_stock(row)
+    time = f"{speed:.2f}x stock in {ratios.seconds(row) * 1e6:,.0f} µs"
     if row["device"] == "cpu":
         return [
             Symptom(SHARE_ON_A_CPU / speed, f"CPU {time}"),
             Symptom(SHARE_ON_A_CPU / memory, f"CPU {1 / memory:.1f} times stock's memory"),
         ]
     found = [Symptom(1 / speed, time)]
-    if share := of_copy(row):
+    if share := ratios.of_copy_if_long(row):
         found.append(Symptom(SHARE_OF_COPY / share, f"{share:.0%} of copy"))
     return found
 
@@ -78,6 +63,16 @@ def _of_times(row: Row) -> list[Symptom]:
 def symptoms(row: Row) -> list[Symptom]:
     """Those worth a look, worst first."""
     if "failure" in row:
-        return [Symptom(float("inf"), row["failure"])]
+        return [Symptom(float("inf"), " ".join(row["failure"].split()))]
     found = _of_times(row) if "times" in row else _of_program(row)
     return sorted({symptom for symptom in found if symptom.factor >= NOTABLE}, reverse=True)
+
+
+def ranked(rows: list[Row]) -> list[tuple[float, str, str]]:
+    """The worst factor, the name and the symptoms of each draw that has any, worst first."""
+    found = [(symptoms(row), row["name"]) for row in rows]
+    return [
+        (listed[0].factor, name, "; ".join(symptom.text for symptom in listed))
+        for listed, name in sorted(found, reverse=True)
+        if listed
+    ]

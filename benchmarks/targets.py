@@ -2,12 +2,21 @@
 
 from typing import NamedTuple
 
-from benchmarks.ratios import Measure, of_copy, over, over_stock
+from benchmarks.ratios import (
+    Measure,
+    leaner_than_stock,
+    of_copy,
+    of_copy_if_long,
+    over,
+    over_peer,
+    over_stock,
+    times,
+)
 from benchmarks.workloads import DETERMINISTIC
 
 
 def _within(gigabytes: float) -> Measure:
-    return lambda row: gigabytes * 1e9 / row["times"]["ours"]["temporary_bytes"]
+    return lambda row: gigabytes * 1e9 / times(row)["temporary_bytes"]
 
 
 class Target(NamedTuple):
@@ -16,7 +25,7 @@ class Target(NamedTuple):
     measure: Measure
     least: float
     cause: str = ""  # of a miss
-    device: str = "h100"
+    source: str = "gpu"  # or "cpu", "gpu draws", "cpu draws"
 
 
 _MAX, _LOSS = r"^pooling: max_pool .*112", "^losses: cross_entropy"
@@ -25,11 +34,32 @@ _IGNORED = "^heads: .*half ignored"
 _MEANS = r"^pooling: (avg|adaptive|max_pool .*16, 56)"
 _LONGEST = "A row of 262,144 is shared between programs, which wait for each other's sums."
 _UNTUNED = "Not profiled; these launches have not been tuned."
+_OPS = "^(?!whole steps|training steps)"
+_SMALL = "Small arrays take more launches than stock, and an op at the roofline can only tie."
+_ON_A_CPU = "Checks of bad ids, more accurate sums and formulas, and sorts that stock does without."
 TARGETS = [
+    Target(
+        "ResNet-50: 1x stock",
+        "^whole steps: ResNet",
+        over_stock,
+        1,
+        "Convolutions and batch norms are XLA's in both, and stock fuses a norm into its pool.",
+    ),
+    Target("Fine-tuning and DLRM: 1x stock", "^whole steps: (fine|DLRM)", over_stock, 1),
+    Target("Every op above 100 µs: 70% of copy", _OPS, of_copy_if_long, 0.7),
+    Target("Every op: 1x stock", _OPS, over_stock, 1, _SMALL),
+    Target("Random shapes above 100 µs: 70% of copy", "", of_copy_if_long, 0.7, source="gpu draws"),
+    Target("Random shapes: 1x stock", "", over_stock, 1, _SMALL, "gpu draws"),
+    Target("CPU, every op: 0.9x stock", _OPS, over_stock, 0.9, _ON_A_CPU, "cpu"),
+    Target("CPU, every op: 0.9x stock in memory", _OPS, leaner_than_stock, 0.9, source="cpu"),
+    Target("CPU, random shapes: 0.9x stock", "", over_stock, 0.9, _ON_A_CPU, "cpu draws"),
+    Target(
+        "CPU, random shapes: 0.9x stock in memory", "", leaner_than_stock, 0.9, source="cpu draws"
+    ),
     Target(
         "`max_pool`: 3x stock", _MAX, over_stock, 3, "A `custom_vjp` in jnp moves the same bytes."
     ),
-    Target("`max_pool`: 2x PyTorch", _MAX, over("torch"), 2),
+    Target("`max_pool`: 2x PyTorch", _MAX, over_peer("torch"), 2),
     Target("`max_pool`: 85% of copy", _MAX, of_copy, 0.85),
     Target(
         "Average, adaptive and 3-D pooling: 1x stock",
@@ -56,7 +86,7 @@ TARGETS = [
         1.8,
         "An online softmax in jnp makes three passes over the logits, and we make two.",
     ),
-    Target("`cross_entropy`: ahead of Liger", _LOSS, over("liger"), 1),
+    Target("`cross_entropy`: ahead of Liger", _LOSS, over_peer("liger"), 1),
     Target("`linear_cross_entropy`: 2.6 GB over its temporaries", _HEAD, _within(2.6), 1),
     Target(
         "`linear_cross_entropy`: 1.1x stock",
@@ -68,7 +98,7 @@ TARGETS = [
     Target(
         "`linear_cross_entropy`: 2x Liger",
         _HEAD,
-        over("liger"),
+        over_peer("liger"),
         2,
         "Liger is bound by the same products.",
     ),
@@ -76,13 +106,13 @@ TARGETS = [
     Target("Heads: 2.6 GB over their temporaries", "^heads: linear_(?!kl)", _within(2.6), 1),
     Target("Distillation: 3.6 GB over its temporaries", "^heads: linear_kl", _within(3.6), 1),
     Target("Heads: 1x stock", "^heads", over_stock, 1),
-    Target("Heads: ahead of Liger", "^heads", over("liger"), 1),
+    Target("Heads: ahead of Liger", "^heads", over_peer("liger"), 1),
     Target(
         "CPU, half the labels ignored: 1.9x stock",
         _IGNORED,
         over_stock,
         1.9,
-        "Not profiled.",
+        "The kernel is read, and its gradient written, however few rows count.",
         "cpu",
     ),
     Target("`softmax`: 85% of copy", "^softmax: softmax", of_copy, 0.85, _LONGEST),
@@ -102,8 +132,7 @@ TARGETS = [
     ),
     Target("RMS norm and layer norm: ahead of tokamax", "^norms: (rms|layer)", over("tokamax"), 1),
     Target("`group_norm`: 2x stock", "^norms: group", over_stock, 2),
-    Target("Norms: ahead of Liger", "^norms", over("liger"), 1),
-    Target("A transformer's step: ahead of stock", "^whole steps: fine", over_stock, 1),
+    Target("Norms: ahead of Liger", "^norms", over_peer("liger"), 1),
     Target(
         "`segment_sum` float32: 85% of copy",
         f"^segments: segment_sum f32.*{_SORTED}",
@@ -133,8 +162,15 @@ TARGETS = [
     Target(
         "A recommender, float32 SGD: 1.5x stock", "^training.*recommender.*SGD$", over_stock, 1.5
     ),
+    Target(
+        "A recommender with `jgo.sparse`: 1x stock",
+        "^training.*jgo.sparse",
+        over_stock,
+        1,
+        "Without a `size` it writes a row and a gradient for every index, and most are zeros.",
+    ),
     Target("8-bit and 4-bit bags: 2x stock", "^recommenders: embedding_bag", over_stock, 2),
-    Target("Bags and lookups: 2x PyTorch", "^segments: embedding", over("torch"), 2),
+    Target("Bags and lookups: 2x PyTorch", "^segments: embedding", over_peer("torch"), 2),
     Target("GAT: 2x stock", "^graphs: GAT", over_stock, 2),
     Target("GAT, 2.5M edges: 3 GB over its temporaries", "^graphs: GAT.* 169343", _within(3), 1),
     Target("GAT, 126M edges: 32 GB over its temporaries", "^graphs: GAT.* 2450000", _within(32), 1),
@@ -177,26 +213,11 @@ TARGETS = [
         "At 8192 cubed; the kernel is not persistent and uses no TMA.",
     ),
     Target(
-        "Untuned shapes: 0.9x stock",
-        "^other shapes",
-        over_stock,
-        0.9,
-        "Small arrays take several launches; unsorted ids a sort; `matmul` has small odd sizes.",
-    ),
-    Target(
         "CPU, `max_pool`: 3x stock",
         _MAX,
         over_stock,
         3,
         "A `custom_vjp` in jnp does the same work.",
-        "cpu",
-    ),
-    Target(
-        "CPU, every op: 0.9x stock",
-        "^(?!training)",
-        over_stock,
-        0.9,
-        "Checks of bad ids, more accurate formulas and recomputation. The pools are not profiled.",
         "cpu",
     ),
 ]

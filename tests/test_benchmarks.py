@@ -1,5 +1,6 @@
 """The benchmark's contenders, its stopwatch, its count of bytes, and what it reports."""
 
+import dataclasses
 import importlib.util
 import re
 import shutil
@@ -12,11 +13,26 @@ import numpy as np
 import pytest
 
 import jaxgpuops as jgo
-from benchmarks import measure, offline, plot, programs, ratios, report, static, store, timing
-from benchmarks.workloads import Floats, Workload, at_scale, workloads
+from benchmarks import (
+    digests,
+    listing,
+    measure,
+    offline,
+    plot,
+    programs,
+    ratios,
+    report,
+    static,
+    store,
+    symptoms,
+    timing,
+)
+from benchmarks.draws import draws
+from benchmarks.workloads import Floats, Workload, activations, at_scale, workloads
 from benchmarks.workloads.scales import TINY
+from benchmarks.workloads.spec import WHOLE_STEPS
 from jaxgpuops._checks import compiling
-from tests.support import needs_compiler, needs_devices
+from tests.support import needs_compiler, needs_devices, some
 
 HAS_TOKAMAX = importlib.util.find_spec("tokamax") is not None
 QUICK_COMPILE = {"xla_backend_optimization_level": 0}
@@ -51,8 +67,7 @@ def what_it_runs(workload):
 DISTINCT = {repr(what_it_runs(workload)): workload for workload in at_scale(TINY)}.values()
 
 
-@pytest.mark.parametrize("workload", DISTINCT, ids=lambda w: w.name)
-def test_every_contender_gives_the_right_value_and_gradients(workload):
+def assert_every_contender_is_right(workload):
     arrays = tiny_inputs(workload)
     contenders = {"ours": workload.ours} | {
         name: function
@@ -75,6 +90,68 @@ def test_every_contender_gives_the_right_value_and_gradients(workload):
             size = np.abs(want[np.isfinite(want)]).max()
             allowed = 1e-3 if workload.updates else 1e-5
             np.testing.assert_allclose(got, want, rtol=0, atol=allowed * size, err_msg=name)
+
+
+@pytest.mark.parametrize("workload", DISTINCT, ids=lambda w: w.name)
+def test_every_contender_gives_the_right_value_and_gradients(workload):
+    assert_every_contender_is_right(workload)
+
+
+@pytest.mark.parametrize("draw", some(draws(0), 12), ids=lambda d: f"{d.number} {d.op}")
+def test_every_contender_of_a_draw_is_right(draw):
+    assert_every_contender_is_right(draw.workload(times=1e-4, has_halves=False))
+
+
+def ops_called_by(make_workloads, monkeypatch):
+    """The public functions that the workloads of ours call, and all those that there are."""
+    called, public = set(), set()
+
+    def watched(function, name, *args, **options):
+        called.add(name)
+        return function(*args, **options)
+
+    for module in (jgo, jgo.graph, jgo.primitives, jgo.sparse, jgo.tables):
+        for name in set(module.__all__) - {"swish", "use_implementation"}:
+            function, label = getattr(module, name), f"{module.__name__}.{name}"
+            if callable(function) and name.islower():
+                public.add(label)
+                monkeypatch.setattr(module, name, partial(watched, function, label))
+    for workload in make_workloads():
+        if workload.group != WHOLE_STEPS:
+            programs.result_types(workload)
+    return called, public
+
+
+@pytest.mark.parametrize(
+    "make_workloads",
+    [lambda: at_scale(TINY), lambda: [draw.workload() for draw in draws(0)]],
+    ids=["a row", "a draw"],
+)
+def test_every_op_has(make_workloads, monkeypatch):
+    called, public = ops_called_by(make_workloads, monkeypatch)
+    assert len(public) > 70 and public - called == set()
+
+
+def test_a_seed_repeats_its_draws_and_another_does_not():
+    def names(seed, times=1):
+        return [draw.workload(times).name.partition(" ")[2] for draw in draws(seed)[:20]]
+
+    assert names(3) == names(3)
+    assert not set(names(3)) & {*names(4), *names(3, times=10)} - {"full bf16[]", "full f32[]"}
+
+
+@needs_compiler
+def test_the_static_ranking_finds_an_idle_gpu():
+    gelu = activations.activation("", "gelu", (2**24,), "f32")
+    row = static.in_detail(gelu)
+    assert (row["launches"], row["bytes"]) == (2, row["least_bytes"])
+    row["compile_seconds"] = 0  # which depends on the machine
+    idle = row | {"name": "idle", "kernels": [row["kernels"][0] | {"programs": 4}]}
+    twice = row | {"name": "twice", "bytes": 2 * row["bytes"]}
+    assert symptoms.ranked([row | {"name": "fine"}, twice, idle]) == [
+        (33, "idle", "pointwise runs 4 programs"),
+        (2, "twice", "2.0 times the least bytes"),
+    ]
 
 
 def f32(*shape):
@@ -181,6 +258,31 @@ def timed(stock, stored=None):
     return row
 
 
+def test_on_a_cpu_contenders_take_turns_and_one_far_behind_drops_out():
+    made = []
+
+    def run(name, seconds, _calls):
+        made.append(name)
+        time.sleep(seconds)
+
+    seconds = {"o": 0.02, "a": 0.003, "b": 0.2}
+    found = timing.in_turns({n: partial(run, n, s) for n, s in seconds.items()}, rounds=20)
+    assert "".join(made).startswith("oaboaboaboaoa")
+    assert all(seconds[name] <= times["seconds"] == times["least"] for name, times in found.items())
+
+
+def test_the_check_sees_a_wrong_step_behind_large_values_and_takes_the_smaller_workload():
+    def stepping(size):
+        inputs = (Floats((8,), np.float32),)
+        return Workload("", "", lambda x: x + size, {"": lambda x: x + 1e-3}, inputs, updates=1)
+
+    right, wrong = stepping(1e-3), stepping(2e-3)
+    found = measure.rows(
+        [right, wrong, dataclasses.replace(right, checked_as=wrong)], True, False, {}
+    )
+    assert [round(row["error"], 2) for _, row in found] == [0, 1, 1]
+
+
 def test_a_row_outlives_a_contender_that_fails_and_times_a_program_once():
     def absent(x):
         raise ImportError("no such library")
@@ -206,6 +308,9 @@ def store_row(tmp_path, monkeypatch):
     """Makes one row the only result of a device. Ours takes 1 s, and stock 7 s or more."""
     shutil.copytree(store.RESULTS, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(store, "RESULTS", tmp_path)
+    monkeypatch.setattr(digests, "TODAY", tmp_path / "no digests")
+    for gpu in store.GPUS:
+        (tmp_path / f"{gpu}.jsonl").write_text("")
 
     def write(device, prefix, without=(), failures=None):
         workload = next(w for w in workloads(device == "cpu") if w.name.startswith(prefix))
@@ -215,7 +320,8 @@ def store_row(tmp_path, monkeypatch):
             if name not in without
         }
         times["ours"] = {"seconds": 1.0, "spread": 0, "temporary_bytes": 1e9}
-        row = dict(name=workload.name, group=workload.group, device=device, versions={}, commit="")
+        row = dict(name=workload.name, group=workload.group, versions={}, commit="")
+        row |= dict(device=device if device == "cpu" else device.upper(), array_bytes=1e9)
         row |= dict(copy_bytes_per_second=100, least_bytes=93, failures=failures or {}, times=times)
         (tmp_path / f"{device}.jsonl").unlink()
         store.write(tmp_path / f"{device}.jsonl", row)
@@ -234,15 +340,17 @@ def line(text, start):
 def test_a_row_shows_a_ratio_only_against_all_of_its_contenders(store_row, is_complete):
     without = [] if is_complete else ["custom_vjp"]
     gpu, cpu = (store_row(device, "max_pool", without) for device in ("h100", "cpu"))
-    page = report.page()
+    page, summary = listing.page(), report.page()
     ratio, winner = ("7.00x", "flax") if is_complete else ("not measured", "")
-    assert line(page, gpu)[1:4] == line(page, cpu)[1:] == [ratio, winner, "93%"]
+    assert line(page, gpu)[1:4] == line(page, cpu)[1:4] == [ratio, winner, "93%"]
     assert ("torch" in line(page, gpu)[4]) == is_complete
-    assert line(report.headline(), "`max_pool`") == [ratio, "93%"]
+    assert line(summary, "`max_pool`") == [ratio + " (1 of 5 rows)" * is_complete, "93%"]
+    missed, met, unknown = summary.split("## Targets")[1:]
     for target in ("`max_pool`: 3x stock", "CPU, `max_pool`: 3x stock"):
-        assert line(page, target)[:2] == (["met", ratio] if is_complete else [ratio, ""])
-    assert line(page, "`max_pool`: 85% of copy")[0] == "met"
-    speed, share = plot.figure(ratios.rows("h100")).axes
+        assert target not in missed and (f"- {target}" in unknown) != is_complete
+        assert not is_complete or line(met, target) == [ratio, "1; 3 not measured"]
+    assert line(met, "`max_pool`: 85% of copy")[0] == "93%"
+    speed, share = plot.figure(ratios.gpu_rows()).axes
     assert [text.get_text() for text in speed.texts] == [f"{ratio} {winner}".strip()]
     assert (speed.patches[0].get_width() > 0) == is_complete
     assert share.patches[0].get_width() == pytest.approx(93)
@@ -263,11 +371,38 @@ def test_which_failures_leave_a_row_its_ratio(store_row, name, why, is_excused):
 
 def test_a_head_s_memory_stands_beside_the_fastest_and_the_leanest_stock(store_row):
     head = store_row("h100", "linear_cross_entropy")
-    _, fastest, leanest = line(report.page().partition("### Temporary memory")[2], head)
+    _, fastest, leanest = line(listing.page().partition("### Temporary memory")[2], head)
     assert fastest.endswith("(optax upcast)") and leanest.endswith("(tokamax chunked)")
 
 
+def test_a_row_from_another_gpu_is_marked_and_gives_way_to_one_from_an_h100(store_row):
+    label = next(iter(report.STEPS))
+    store_row("h200", "ResNet")
+    assert line(report.headline(), f"{label} ‡") == [
+        "7.00x",
+        "1000.0 ms, 1.0 GB",
+        "7000.0 ms, 20.0 GB",
+    ]
+    store_row("h100", "ResNet")
+    assert "‡" not in report.headline() and line(report.headline(), label)[0] == "7.00x"
+
+
+def test_a_slow_draw_is_named_and_misses_its_target(store_row):
+    store_row("h100", "ResNet")
+    for file in store.RESULTS.glob("*-shapes.jsonl"):
+        file.unlink()
+    for name, seconds in [("0.0 fast", 0.5), ("0.1 slow", 4)]:
+        times = {n: dict(seconds=s, temporary_bytes=0) for n, s in [("ours", seconds), ("jnp", 1)]}
+        row = dict(name=name, group="", device="H100", times=times, error=0, least_bytes=None)
+        store.write(store.RESULTS / "h100-shapes.jsonl", row | dict(array_bytes=1))
+    page = report.page()
+    assert line(page, "GPU") == ["2", "2", "0", "0.25x to 2.00x, median 1.12x"]
+    assert line(page, "0.1 slow") == ["0.25x stock in 4,000,000 µs"] and "0.0 fast" not in page
+    assert line(page.split("## Targets")[1], "Random shapes: 1x stock")[1] == "1 of 2"
+
+
 def test_every_target_and_headline_selects_a_workload():
-    patterns = [(t.pattern, t.device == "cpu") for t in report.targets.TARGETS]
-    for pattern, small in patterns + [(pattern, False) for pattern in report.HEADLINES.values()]:
-        assert ratios.matching({w.name: vars(w) for w in workloads(small)}, pattern), pattern
+    patterns = [(t.pattern, t.source == "cpu") for t in report.TARGETS]
+    for pattern, small in patterns + [(p, False) for p in (report.STEPS | report.OPS).values()]:
+        rows = {w.name: vars(w) for w in ratios.todays_workloads(small)}
+        assert ratios.matching(rows, pattern), pattern

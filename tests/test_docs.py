@@ -19,7 +19,6 @@ import pytest
 
 import jaxgpuops as jgo
 from benchmarks import report, store
-from benchmarks.workloads import workloads
 from docs import build
 from jaxgpuops._checks.comparing import assert_close
 from tests import graph_oracles, oracles
@@ -42,7 +41,7 @@ def test_docstring_examples():
 
 
 def test_generated_pages_are_current():
-    for file, text in (build.pages() | {"results.md": report.page()}).items():
+    for file, text in (build.pages() | report.pages()).items():
         assert (ROOT / "docs" / file).read_text() == text, f"run the command that writes {file}"
 
 
@@ -147,7 +146,7 @@ def test_notebook(path, monkeypatch):
     assert "image/png" in json.dumps(notebook.cells)
 
 
-def test_the_benchmark_runs_and_every_result_has_its_workload(tmp_path):
+def test_the_benchmark_runs(tmp_path):
     command = [
         sys.executable,
         "-m",
@@ -159,4 +158,12 @@ def test_the_benchmark_runs_and_every_result_has_its_workload(tmp_path):
     subprocess.run([*command, "--output", tmp_path], cwd=ROOT, check=True)
     [rows] = [store.read(path) for path in tmp_path.iterdir()]
     assert len(rows) == 2 and all(row["error"] < 1e-5 for row in rows.values())
-    assert {w.name for w in workloads(small=False)} >= report.rows("h100").keys()
+
+
+def test_the_sweep_of_shapes_checks_and_times_its_draws_in_several_processes(tmp_path):
+    options = ["primitives.(exp|abs)", "--workers", "2", "--commit", "test", "--output", tmp_path]
+    options += ["--times", "0.01"]
+    subprocess.run([sys.executable, "-m", "benchmarks.shapes", *options], cwd=ROOT, check=True)
+    [rows] = [store.read(path).values() for path in tmp_path.iterdir()]
+    assert sorted(row["group"] for row in rows) == ["primitives.abs", "primitives.exp"]
+    assert all(row["error"] < 0.01 and len(row["times"]) == 3 for row in rows)

@@ -234,6 +234,6 @@ BAGS = {"sum": _LINEAR_BAG, "mean": _LINEAR_BAG, "max": _define_bag("embedding_m
 
 
 def are_short(longest: Any, implementation: str | None) -> bool:
-    """Whether sums may be added in a loop. "xla" gets none, as JAX would have to differentiate it."""
+    """Whether sums may be added in a loop. "xla" gets none, which JAX would differentiate."""
     is_plain = _LINEAR_BAG.backends.select(implementation) == REFERENCE
     return not is_plain and not jax.export.is_symbolic_dim(longest) and longest <= SHORT
