@@ -25,6 +25,8 @@ def _segments(dice: Dice, op: str) -> Workload:
     name, shape = op.removeprefix("segment_"), _rows(dice)
     count = max(shape[0] // dice.between(2, 2000), 1)
     skew = dice.choice(["power law", "power law", "uniform", "one giant", "mostly empty"])
+    if name == "prod":  # of many rows would underflow
+        count, skew = max(shape[0] // dice.between(2, 8), 1), "power law"
     if name in statistics.NAMES:
         given = dice.choice(["sorted", "sorted", "unsorted"])
         return statistics.statistic("", name, shape, count, dice.dtype, skew, given)
@@ -35,7 +37,7 @@ def _segments(dice: Dice, op: str) -> Workload:
 def _graph(dice: Dice, op: str) -> Workload:
     name, heads = op.removeprefix("graph."), dice.choice([1, 1, 2, 3, 4, 8])
     edges, width = _rows(dice, 4 * heads, 512)
-    size = Size(max(edges // dice.between(3, 200), 2), edges, max(width // heads, 1))
+    size = Size(max(edges // dice.between(3, 200), 16), edges, max(width // heads, 1))
     skew = dice.choice(["power law", "uniform"])
     if name != "aggregate":
         return messages.message_op("", name, size, heads, dice.dtype, skew)

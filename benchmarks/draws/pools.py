@@ -104,7 +104,8 @@ def _adaptive(dice: Dice, op: str) -> Workload:
     shape, first = _images(dice)
     side = shape[1]
     out = dice.choice([1, dice.between(2, min(side, 16))])
-    starts, ends = np.arange(out) * side // out, -(-np.arange(1, out + 1) * side // out)
+    bounds = np.arange(out + 1, dtype=np.int32) * side
+    starts, ends = bounds[:-1] // out, -(-bounds[1:] // out)
 
     def windows_along(x: jax.Array, axis: int) -> jax.Array:
         """A short window repeats its last cell."""
