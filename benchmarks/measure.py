@@ -21,6 +21,8 @@ from benchmarks.workloads import DETERMINISTIC, Workload
 
 MOST_ERROR = 0.03  # bfloat16 operands give about 0.003, and a wrong kernel about 1
 CLOSE = 1.3  # a stock spelling within this factor of the best may win the next run
+CPU_ROUNDS = 20
+_UNTUNED = {"xla_gpu_autotune_level": 0}  # for programs that are not timed
 
 
 def copy_bandwidth(small: bool) -> float:
@@ -63,18 +65,32 @@ class _Compiling:
 
     def result(self) -> Any:
         if self.future.exception():  # tuning beside other compilations can run out of memory
-            return self.lowered.compile(self.options)
+            self.future = Future()
+            self.future.set_result(
+                self.lowered.compile(None if self.options is _UNTUNED else self.options)
+            )
         return self.future.result()
 
 
 @dataclasses.dataclass
-class _Prepared:
+class _Check:
+    workload: Workload
+    inputs: _Compiling
+    ours: _Compiling
+    error: _Compiling
+
+
+@dataclasses.dataclass
+class Prepared:
     workload: Workload
     row: Row
     inputs: _Compiling
-    check: _Compiling | None
+    check: _Check | None
     ours: _Compiling
     stock: dict[str, _Compiling]
+
+    def input_sets(self) -> list[list[jax.Array]]:
+        return programs.input_sets(self.workload, self.inputs.result())
 
 
 def _out_of_the_race(stored: Row) -> dict[str, Any]:
@@ -88,13 +104,14 @@ def _out_of_the_race(stored: Row) -> dict[str, Any]:
     }
 
 
-def _prepare(pool: ThreadPoolExecutor, workload: Workload, checks: bool, stored: Row) -> _Prepared:
+def prepare(pool: ThreadPoolExecutor, workload: Workload, checks: bool, stored: Row) -> Prepared:
     def start(lowered: Any, options: dict[str, Any] | None = None) -> _Compiling:
         return _Compiling(lowered, options, pool.submit(lowered.compile, options))
 
     on_gpu = jax.default_backend() != "cpu"
     kept = {name: t for name, t in _out_of_the_race(stored).items() if name in workload.stock}
     row: Row = {"least_bytes": programs.least_bytes(workload), "times": kept, "failures": {}}
+    row["array_bytes"] = programs.array_bytes(workload)
     ours = start(programs.lower(workload, workload.ours))
     if on_gpu:
         try:
@@ -110,59 +127,88 @@ def _prepare(pool: ThreadPoolExecutor, workload: Workload, checks: bool, stored:
             stock[name] = start(programs.lower(workload, function), options)
         except Exception as error:
             row["failures"][name] = describe(error)
-    check = start(programs.lower_error(workload)) if checks else None
-    return _Prepared(workload, row, start(programs.lower_floats(workload)), check, ours, stock)
+    inputs, check = start(programs.lower_floats(workload), _UNTUNED), None
+    if checks and (smaller := workload.checked_as):
+        with jax.default_matmul_precision("highest"):
+            lowered = programs.lower_floats(smaller), programs.lower(smaller, smaller.ours)
+        lowered += (programs.lower_error(smaller),)
+        check = _Check(smaller, *[start(program, _UNTUNED) for program in lowered])
+    elif checks:
+        check = _Check(workload, inputs, ours, start(programs.lower_error(workload), _UNTUNED))
+    return Prepared(workload, row, inputs, check, ours, stock)
 
 
 def _temporaries(program: Any) -> dict[str, int]:
     return {"temporary_bytes": program.memory_analysis().temp_size_in_bytes}
 
 
-def _time_stock(prepared: _Prepared, sets: list[list[jax.Array]]) -> None:
-    workload, times = prepared.workload, prepared.row["times"]
-    slow = {*workload.slow, DETERMINISTIC}
-    best, first_with = math.inf, dict[str, str]()
+def _distinct_stock(prepared: Prepared) -> tuple[dict[str, Any], dict[str, str]]:
+    """The programs, slow ones last; and for each spelling that compiles to one of them, which."""
+    slow = {*prepared.workload.slow, DETERMINISTIC}
+    found, twins, first_with = {}, {}, dict[str, str]()
     for name in sorted(prepared.stock, key=slow.__contains__):
         try:
             program = prepared.stock[name].result()
-            fingerprint = name if name == DETERMINISTIC else hlo.fingerprint(program)
-            if twin := first_with.get(fingerprint):
-                times[name] = times[twin] | {"same_as": twin}
-                continue
-            run = programs.stopwatch(workload, program, sets)
-            times[name] = timing.measure(run, rival=best, may_be_slow=name in slow)
-            times[name] |= _temporaries(program)
         except Exception as error:
             prepared.row["failures"][name] = describe(error)
             continue
-        first_with[fingerprint] = name
-        best = min(best, times[name]["seconds"])
+        fingerprint = name if name == DETERMINISTIC else hlo.fingerprint(program)
+        if (first := first_with.setdefault(fingerprint, name)) == name:
+            found[name] = program
+        else:
+            twins[name] = first
+    return found, twins
 
 
-def _error(prepared: _Prepared, check: Any, arrays: list[jax.Array]) -> float:
-    given = [jnp.copy(a) if prepared.workload.updates else a for a in arrays]
-    results = prepared.ours.result()(*given)
-    with jax.enable_x64():
-        return float(check(results, arrays))
-
-
-def _finish(prepared: _Prepared, profiles: bool) -> Row:
-    workload, row = prepared.workload, prepared.row
-    sets = programs.input_sets(workload, prepared.inputs.result())
-    if prepared.check:
+def _one_by_one(prepared: Prepared, runs: dict[str, timing.Run], repeats: int) -> dict[str, Any]:
+    slow = {*prepared.workload.slow, DETERMINISTIC}
+    times, best = {"ours": timing.measure(runs["ours"], repeats)}, math.inf
+    for name, run in list(runs.items())[1:]:
         try:
-            row["error"] = _error(prepared, prepared.check.result(), sets[0])
-        except jax.errors.JaxRuntimeError as error:  # float64 may not fit where the op does
-            row["failures"]["the float64 check"] = describe(error)
-        if not row.get("error", 0) <= MOST_ERROR:
-            row["failure"] = f"the result is off by {row['error']:.2g} of its size"
-    program = prepared.ours.result()
-    run = programs.stopwatch(workload, program, sets)
-    row["times"] = {"ours": timing.measure(run) | _temporaries(program)} | row["times"]
+            times[name] = timing.measure(run, repeats, rival=best, may_be_slow=name in slow)
+            best = min(best, times[name]["seconds"])
+        except Exception as error:
+            prepared.row["failures"][name] = describe(error)
+    return times
+
+
+def check(prepared: Prepared) -> None:
+    """Records in the row how far our results lie from those in float64."""
+    if not (parts := prepared.check):
+        return
+    row, updates = prepared.row, parts.workload.updates
+    [arrays] = programs.input_sets(parts.workload, parts.inputs.result(), copies=1)
+    given = [jnp.copy(array) if i < updates else array for i, array in enumerate(arrays)]
+    results = jax.block_until_ready(parts.ours.result()(*given))
+    try:
+        program = parts.error.result()
+        with jax.enable_x64():
+            row["error"] = float(program(results, arrays))
+    except jax.errors.JaxRuntimeError as error:  # float64 may not fit where the op does
+        row["failures"]["the float64 check"] = describe(error)
+    if not row.get("error", 0) <= MOST_ERROR:
+        row["failure"] = f"the result is off by {row['error']:.2g} of its size"
+
+
+def timed(
+    prepared: Prepared, sets: list[list[jax.Array]], profiles: bool = False, repeats: int = 7
+) -> Row:
+    row, (stock, twins) = prepared.row, _distinct_stock(prepared)
+    contenders = {"ours": prepared.ours.result()} | stock
+    runs = {name: programs.stopwatch(prepared.workload, p, sets) for name, p in contenders.items()}
+    if jax.default_backend() == "cpu":
+        times = timing.in_turns(runs, CPU_ROUNDS)
+    else:
+        times = _one_by_one(prepared, runs, repeats)
+    times = {name: found | _temporaries(contenders[name]) for name, found in times.items()}
+    for name, first in twins.items():
+        if first in times:
+            times[name] = times[first] | {"same_as": first}
+        else:
+            row["failures"][name] = row["failures"][first]
     if profiles:
-        row["kernels"] = kernel_times(run)
-    _time_stock(prepared, sets)
-    return row
+        row["kernels"] = kernel_times(runs["ours"])
+    return row | {"times": times | row["times"]}
 
 
 def rows(
@@ -172,7 +218,7 @@ def rows(
 
     A stock spelling that was far behind in its `stored` row keeps that time.
     """
-    start, pending = time.perf_counter(), collections.deque[_Prepared]()
+    start, pending = time.perf_counter(), collections.deque[Prepared]()
 
     def report(stage: str) -> None:
         print(f"{stage} after {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
@@ -180,7 +226,7 @@ def rows(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for workload in selected:
             try:
-                pending.append(_prepare(pool, workload, checks, stored.get(workload.name, {})))
+                pending.append(prepare(pool, workload, checks, stored.get(workload.name, {})))
             except Exception as error:
                 yield workload, {"failure": describe(error)}
         report("Lowered")
@@ -188,7 +234,8 @@ def rows(
     while pending:
         prepared = pending.popleft()
         try:
-            row = _finish(prepared, profiles)
+            check(prepared)
+            row = timed(prepared, prepared.input_sets(), profiles)
         except Exception as error:
             row = {"failure": describe(error)}
         yield prepared.workload, row
