@@ -48,7 +48,7 @@ def reduce(job: Reduce) -> State:
         state = State(value, None)
     else:
         state = _whole(job)
-    if job.keeps_count and not job.reduction.weighs:
+    if not job.reduction.weighs:
         ids = job.reader.reference(job).ids
         state = state._replace(count=total(jnp.ones((*ids.shape, 1), jnp.int32), ids, job.count))
     return finished(job, state)
