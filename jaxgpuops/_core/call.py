@@ -139,7 +139,7 @@ class Call:
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         """Traces this pass as plain jnp code, on whole arrays."""
-        with _traced_for(Target(), self.tuning):
+        with _traced_for(Target(), self.tuning), settings.is_final(False):
             return self.under_its_vmaps(functools.partial(self._in_jnp, Share()))(*arrays)
 
     def in_ops(self, *arrays: jax.Array) -> list[jax.Array]:

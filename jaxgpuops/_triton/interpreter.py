@@ -139,6 +139,11 @@ def _cast(value: Any, type_: Any, *_rounding: Any) -> Any:
     return TensorHandle(value.data.astype(_numpy_type(type_)), type_.scalar)
 
 
+def _splat(type_: Any, scalar: Any) -> Any:
+    """Triton's own would give the result of a comparison the type of what was compared."""
+    return TensorHandle(np.full(type_.shape, scalar.data, _numpy_type(type_)), type_.scalar)
+
+
 def _dot(a: Any, b: Any, accumulator: Any, precision: Any, *_options: Any) -> Any:
     """As on tensor cores, TF32 reads only the upper 19 bits of a float32."""
     left, right, dtype = a.data, b.data, accumulator.data.dtype
@@ -208,6 +213,7 @@ def _patched(memory: _Memory) -> Iterator[None]:
                     "create_atomic_rmw": memory.atomic,
                     "cast_impl": _cast,
                     "create_fp_to_fp": _cast,
+                    "create_splat": _splat,
                     "create_dot": _dot,
                 },
             ),

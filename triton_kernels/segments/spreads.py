@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import exp, program, shift, store, times, widen
+from ..common import exp, program, reciprocal, shift, store, times, widen
 from .rounding import load_seed, rounded
 
 
@@ -104,7 +104,8 @@ def to_the_peaks(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def shares(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
-    return 1.0 / _of_segment(operands.divisors, cells) * _exponential(operands, cells)
+    total = _of_segment(operands.divisors, cells)  # at least 1, unless the exponentials are all 0
+    return reciprocal(total + 0 * total) * _exponential(operands, cells)
 
 
 @triton.jit
@@ -172,24 +173,3 @@ def add_rows(
     if seed is not None:
         after = rounded(after, load_seed(seed), cells.segment, cells.column, table.dtype.element_ty)
     store(table + cells.shared, after, cells.mask)
-
-
-@triton.jit
-def segment_ids(
-    starts: tl.tensor,
-    ends: tl.tensor,
-    outside: tl.tensor,
-    ids: tl.tensor,
-    ROWS: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    BITS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """Finds each row's segment by bisection: the first that ends after it, if that has begun."""
-    row = program(False) * TILE + tl.arange(0, TILE)
-    passed = tl.zeros((TILE,), tl.int32)
-    for bit in tl.static_range(BITS - 1, -1, -1):
-        trial = tl.minimum(passed + (1 << bit), SEGMENTS)
-        passed = tl.where(tl.load(ends + trial - 1) <= row, trial, passed)
-    start = tl.load(starts + passed, mask=passed < SEGMENTS, other=ROWS)
-    tl.store(ids + row, tl.where(start <= row, passed, tl.load(outside)), mask=row < ROWS)

@@ -16,7 +16,7 @@ declare_settings("blanks", "tile", "search_from")
 declare_settings("sift", "work")
 declare_settings("spread", "warps", "tile")
 declare_settings("dots", "warps", "tile")
-declare_settings("segment_ids", "tile")
+declare_settings("segment_ids", "tile", "few_rows")
 declare_settings("order", "tile")
 
 PLANS = LazyModule("jaxgpuops._engines.segments.plans")

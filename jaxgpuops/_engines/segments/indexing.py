@@ -20,6 +20,8 @@ from jax import lax
 from jax.interpreters import ad, batching, mlir
 
 from jaxgpuops._core import jax_private, meshes
+from jaxgpuops._core.arguments import within
+from jaxgpuops._engines.segments import row_masks
 
 # Adding this many float32 terms one by one leaves a relative error of at most 4e-6.
 SHORT = 128
@@ -60,6 +62,13 @@ def _gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     if table.shape[0] == 0:
         return jnp.zeros((*ids.shape, *table.shape[1:]), table.dtype)
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _cpu_gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+    if table.shape[0] == 0 or table.dtype != jnp.float32:
+        return _gather(table, ids)
+    rows = table.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)  # XLA clamps
+    return row_masks.on_a_cpu(~within(ids, table.shape[0]), rows, 0)
 
 
 def _plain_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
@@ -170,8 +179,8 @@ def _lower(function: Callable[..., jax.Array], context: Any, *values: Any) -> An
     return meshes.lower_untyped(lambda *arrays: [function(*arrays)], context, values)
 
 
-def _lower_take(context: Any, *values: Any, batch: int) -> Any:
-    return _lower(_mapped(_gather, batch), context, *values)
+def _lower_take(context: Any, *values: Any, batch: int, gather: Any = _gather) -> Any:
+    return _lower(_mapped(gather, batch), context, *values)
 
 
 def _lower_total(context: Any, *values: Any, count: int, batch: int, platform: str | None) -> Any:
@@ -247,6 +256,7 @@ for _primitive, _transpose in ((_take, _transpose_take), (_total, _transpose_tot
     ad.primitive_transposes[_primitive] = _transpose
     batching.primitive_batchers[_primitive] = functools.partial(_vmap, _primitive)
 mlir.register_lowering(_take, _lower_take)
+mlir.register_lowering(_take, functools.partial(_lower_take, gather=_cpu_gather), "cpu")
 # Other platforms have no float64.
 for _platform in ("cpu", "cuda", "rocm", None):
     mlir.register_lowering(_total, functools.partial(_lower_total, platform=_platform), _platform)

@@ -13,6 +13,7 @@ import jax
 from jaxgpuops._core.lazy import Lazy
 
 DROPPED, SPOILED = -1, -2
+MOST_ROWS = 2**31 - 2**24
 type Over = tuple[str, ...]  # the mesh axes that the rows are split over
 
 

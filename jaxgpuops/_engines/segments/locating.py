@@ -14,13 +14,10 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
-from jaxgpuops._engines.segments import PLANS
-from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Over, Sorting
+from jaxgpuops._engines.segments.bounds import CHECK_BOUNDS, clipped
+from jaxgpuops._engines.segments.jobs import MOST_ROWS, Over, Sorting
 from jaxgpuops._engines.segments.orders import IN_ORDER, kept
 from jaxgpuops._engines.segments.sorting import SORT
-from jaxgpuops.extend import define_op
-
-MOST_ROWS = 2**31 - 2**24
 
 
 @functools.partial(
@@ -138,52 +135,6 @@ class Segments:
         )
 
 
-def _ids_reference(
-    *, starts: jax.Array, ends: jax.Array, outside: jax.Array, rows: int
-) -> jax.Array:
-    passed = jnp.cumsum(jnp.zeros(rows, jnp.int32).at[ends].add(1, mode="drop"), dtype=jnp.int32)
-    start = jnp.append(starts, jnp.asarray(rows, jnp.int32))[passed]
-    return jnp.where(start <= lax.iota(jnp.int32, rows), passed, outside)
-
-
-SEGMENT_IDS = define_op(
-    "segment_ids",
-    _ids_reference,
-    axes="starts: _, ends: _, outside: -> ids: _",
-    forward=PLANS.segment_ids,
-)
-
-
-def _clipped(values: jax.Array, rows: int) -> jax.Array:
-    """As int32, with -1 for all that is negative and rows + 1 for all that is too large."""
-    outside = jnp.where(values < 0, jnp.int32(-1), jnp.asarray(rows + 1, jnp.int32))
-    return jnp.where(arguments.within(values, rows + 1), values.astype(jnp.int32), outside)
-
-
-def _from_lengths(lengths: jax.Array, rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    lengths = _clipped(lengths, rows)
-    steps = jnp.maximum(lengths, 0)
-    totals = jnp.cumsum(steps.astype(jnp.uint32), dtype=jnp.uint32)
-    # The total passes `rows` before it can wrap around, and all that follows is past the data.
-    position, count = lax.iota(jnp.int32, lengths.size), jnp.asarray(lengths.size, jnp.int32)
-    is_over = totals > jnp.asarray(rows, jnp.uint32)
-    is_past = position >= jnp.min(jnp.where(is_over, position, count), initial=MOST_ROWS)
-    ends = jnp.where(is_past, rows, totals.astype(jnp.int32))
-    return ends - steps, ends, is_past | (lengths < 0)
-
-
-def _from_offsets(offsets: jax.Array, rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    offsets = _clipped(offsets, rows)
-    starts, ends = offsets[:-1], offsets[1:]
-    bad = (starts < 0) | (ends < starts) | (ends > rows)
-    reach = lax.cummax(jnp.append(jnp.int32(0), jnp.where(bad | (starts == ends), 0, ends)))
-    # A row has one segment, so one that reaches back into an earlier segment is bad too.
-    return starts, reach[1:], bad | ((starts < reach[:-1]) & (starts < ends))
-
-
-BOUNDS = {"lengths": _from_lengths, "offsets": _from_offsets}  # to starts, ends and bad segments
-
-
 def _count_from_ids(op: str, segment_ids: Any) -> int:
     if isinstance(segment_ids, jax.core.Tracer):
         raise ValueError(
@@ -268,13 +219,10 @@ def locate(op: str, location: Location, rows: int, implementation: str | None) -
             "num_segments out, and note that n segments have n + 1 offsets."
         )
     check_rows(op, name, count)
-    starts, ends, bad = BOUNDS[name](meshes.replicated(values), rows)
-    outside = jnp.where(bad.any(), jnp.int32(SPOILED), jnp.int32(DROPPED))
-    starts = jnp.where(bad, rows, starts)
-    ids = SEGMENT_IDS(
-        starts=starts, ends=ends, outside=outside, rows=rows, implementation=implementation
-    )
-    return Segments(ids, bad, count, is_sorted=True)
+    bounds = meshes.replicated(values)
+    bounds = bounds if bounds.dtype == jnp.int32 else clipped(bounds, rows)
+    found = CHECK_BOUNDS(bounds=bounds, given=name, rows=rows, implementation=implementation)
+    return Segments(found["ids"], found["bad"], count, is_sorted=True)
 
 
 @public("op", "rows")

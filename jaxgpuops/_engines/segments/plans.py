@@ -11,14 +11,18 @@ from jax import lax
 
 from jaxgpuops._core.arguments import spoiled_value, wide
 from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._engines.segments.bounds import Spans
 from jaxgpuops._engines.segments.jobs import Dots, Spread, heads_of
 from jaxgpuops._engines.segments.orders import id_before
 from jaxgpuops._engines.segments.sorting import ENTRIES
+from jaxgpuops._kernels.segments import bounds as bound_kernels
 from jaxgpuops._kernels.segments import dots as dot_kernels
 from jaxgpuops._kernels.segments import orders, spreads
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2
 from jaxgpuops.extend import InPlace, launch, setting
+
+_FEW_SEGMENTS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +139,7 @@ def add_rows(
 def segment_ids(*, starts: jax.Array, ends: jax.Array, outside: jax.Array, rows: int) -> jax.Array:
     tile = setting("segment_ids.tile", 512)
     return launch(
-        spreads.segment_ids,
+        bound_kernels.segment_ids,
         cdiv(rows, tile),
         starts=starts,
         ends=ends,
@@ -146,6 +150,28 @@ def segment_ids(*, starts: jax.Array, ends: jax.Array, outside: jax.Array, rows:
         BITS=len(ends).bit_length(),
         TILE=tile,
     )["ids"]
+
+
+def check_bounds(*, bounds: jax.Array, given: str, rows: int) -> dict[str, jax.Array]:
+    count = len(bounds) - (given == "offsets")
+    if not 0 < count <= _FEW_SEGMENTS or rows > setting("segment_ids.few_rows", 2**13):
+        starts, ends, bad, outside = Spans.of(bounds, given, rows)
+        return {
+            "ids": segment_ids(starts=starts, ends=ends, outside=outside, rows=rows),
+            "bad": bad,
+        }
+    tile = min(8 * _FEW_SEGMENTS // ceil_pow2(count), ceil_pow2(rows))
+    return launch(
+        bound_kernels.few_segment_ids,
+        cdiv(rows, tile),
+        bounds=bounds,
+        ids=jax.ShapeDtypeStruct((rows,), jnp.int32),
+        bad=jax.ShapeDtypeStruct((count,), jnp.bool_),
+        ROWS=rows,
+        SEGMENTS=count,
+        TILE=tile,
+        SPANS=bound_kernels.from_lengths if given == "lengths" else bound_kernels.from_offsets,
+    )
 
 
 def in_order(*, given: jax.Array, count: int, mesh_axes: MeshAxes) -> dict[str, jax.Array]:

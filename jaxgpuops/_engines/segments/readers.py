@@ -36,7 +36,7 @@ def _rows(job: Reduce) -> Rows:
 
 
 def _deviations(job: Reduce) -> Rows:
-    values, ids, _ = _rows(job)
+    values, ids, *_ = _rows(job)
     deviations = jnp.where(ids[:, None] >= 0, values - take(job.operands["per_segment"], ids), 0)
     return Rows(product(deviations, deviations), ids, companions=deviations)
 

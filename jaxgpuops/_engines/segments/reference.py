@@ -2,10 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxgpuops._core.arguments import spoiled_value, widen
+from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, slope_by
 from jaxgpuops._engines.segments import chunks
 from jaxgpuops._engines.segments.indexing import take, total
@@ -19,10 +18,7 @@ from jaxgpuops._engines.segments.jobs import (
     flat,
 )
 from jaxgpuops._engines.segments.rounding import rounded
-
-
-def _spoiled(is_bad: jax.Array, array: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.where(is_bad[:, None], np.array(spoiled_value(dtype), array.dtype), array)
+from jaxgpuops._engines.segments.row_masks import spoiled
 
 
 def finished(job: Reduce, state: State) -> State:
@@ -31,9 +27,9 @@ def finished(job: Reduce, state: State) -> State:
         state = job.reduction.finish.reference(state)
     value, companion, count = state
     if job.bad is not None:
-        value = _spoiled(job.bad, value, value.dtype)
+        value = spoiled(job.bad, value, value.dtype)
         if job.reduction.has_positions:
-            companion = _spoiled(job.bad, companion, companion.dtype)
+            companion = spoiled(job.bad, companion, companion.dtype)
     return State(value.astype(job.dtype), companion, count)
 
 
@@ -57,7 +53,7 @@ def reduce(job: Reduce) -> State:
 def spread(job: Spread) -> jax.Array:
     value = job.formula.reference(job)
     if job.spoils:
-        value = _spoiled(job.ids == SPOILED, value, job.dtype)
+        value = spoiled(job.ids == SPOILED, value, job.dtype)
     return value.astype(job.dtype)
 
 
@@ -85,7 +81,7 @@ def _dots(job: Dots) -> jax.Array:
     group = x.shape[1] // job.heads if job.heads != 0 else 0
     sums = jnp.where(is_live[:, None], terms.reshape(x.shape[0], job.heads, group).sum(2), 0)
     if job.spoils and job.picks is not None:
-        sums = _spoiled(job.picks == SPOILED, sums, job.dtype)
+        sums = spoiled(job.picks == SPOILED, sums, job.dtype)
     return sums.astype(job.dtype)
 
 

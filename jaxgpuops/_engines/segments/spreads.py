@@ -1,20 +1,24 @@
 """The formulas of a spread. `source`, `divisors` and `peaks` are those of a row's segment."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
+from jaxgpuops._core import settings
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, product
 from jaxgpuops._engines.segments import products, tangents
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import Formula, Spread, by_heads
+from jaxgpuops._engines.segments.row_masks import cleared
 from jaxgpuops.extend import LazyModule
 
 _KERNELS = LazyModule("jaxgpuops._kernels.segments.spreads")
 
 
 def _kept(job: Spread, values: jax.Array) -> jax.Array:
-    return jnp.where(job.ids[:, None] >= 0, values, 0)
+    return cleared(job.ids < 0, values)
 
 
 def _x(job: Spread) -> jax.Array:
@@ -41,7 +45,14 @@ def _to_the_peaks(job: Spread) -> jax.Array:
 
 
 def _shares(job: Spread) -> jax.Array:
-    return tangents.shares(_x(job), job.ids, job.peaks, job.divisors)
+    # Only a derivative needs the dropped rows cleared. Without that, XLA reuses the exponentials.
+    x = widen(job.x) if settings.is_final.value else _x(job)
+    return tangents.shares(x, job.ids, job.peaks, job.divisors)
+
+
+def _softmax(job: Spread) -> jax.Array:
+    divisors = job.divisors * jnp.where(job.divisors == jnp.inf, jnp.nan, 1)
+    return _shares(dataclasses.replace(job, divisors=divisors))
 
 
 def _by_shares(job: Spread) -> jax.Array:
@@ -66,8 +77,8 @@ def _by_the_others(job: Spread) -> jax.Array:
 COPY = Formula(_copy, _KERNELS.copy)
 # `source / divisors` where `x` equals `peaks`
 TO_THE_PEAKS = Formula(_to_the_peaks, _KERNELS.to_the_peaks)
-# `exp(x - shift(peaks)) / divisors`
-SHARES = Formula(_shares, _KERNELS.shares)
+# `exp(x - shift(peaks)) / divisors`, or NaN if that is infinite
+SHARES = Formula(_softmax, _KERNELS.shares)
 # `source` times those shares
 BY_SHARES = Formula(_by_shares, _KERNELS.by_shares)
 # `x * (weights - source)`, with a weight for each value

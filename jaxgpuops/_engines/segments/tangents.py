@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jaxgpuops._core.numerics import chain, product, shifted
 from jaxgpuops._engines.segments import cancelling
 from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments.row_masks import cleared
 
 
 def shares(x: jax.Array, ids: jax.Array, peaks: jax.Array, totals: jax.Array) -> jax.Array:
     """Each row's part of its segment's sum of exponentials, and 0 for a row that has none."""
     found = cancelling.share(shifted(x, take(peaks, ids)), take(totals, ids))
-    return jnp.where(ids[:, None] >= 0, found, 0)
+    return cleared(ids < 0, found)
 
 
 @jax.custom_jvp

@@ -269,7 +269,6 @@ ARGMAX = _define(
 
 def _softmax(share: _Share, **_: Any) -> Arrays:
     x, (peaks, totals, _sizes) = share.x, share.reduce(reductions.LOGSUMEXP, wide(share.dtype))
-    totals = totals * jnp.where(jnp.isnan(peaks) | (peaks == jnp.inf), jnp.nan, 1)
     result = share.spread(
         spreads.SHARES, dtype=x.dtype, divisors=totals, peaks=peaks, x=x, spoils=True
     )

@@ -17,7 +17,7 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
     found: dict[str, Any] = {
         name: (partial(getattr(functions, name), num_segments=24), [x, ids]) for name in names
     }
-    found["segment_ids"] = lambda x, n: functions.segment_sum(x, lengths=n), [x, ids[:6] % 5]
+    found["check_bounds"] = lambda x, n: functions.segment_sum(x, lengths=n), [x, ids[:6] % 5]
     found["sort_segments"] = (
         lambda x, i: functions.segment_sum(x, Segments.from_ids(i, 24)),
         [x, ids],

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgpuops._ops.tables import optimizers
 from jaxgpuops._ops.tables.functions import Collection
-from jaxgpuops._ops.tables.specs import Feature, Table
+from jaxgpuops._ops.tables.specs import Bags, Feature, Table
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
@@ -22,4 +22,8 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
         state = collection.update(state, batch, collection.lookup(state, batch))
         return collection.to_arrays(state)["x"]
 
-    return {"update_rows": (step, [x, ids])}
+    def ragged(table: jax.Array, ids: jax.Array) -> jax.Array:
+        bags = Bags(ids.ravel(), lengths=ids[:, 0] % 4)
+        return collection.lookup(collection.from_arrays({"x": table}), {"ids": bags})["ids"]
+
+    return {"update_rows": (step, [x, ids]), "segment_ids": (ragged, [x, ids])}

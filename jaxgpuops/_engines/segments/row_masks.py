@@ -1,0 +1,47 @@
+"""Sets whole rows to 0, or spoils them."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core import settings
+from jaxgpuops._core.arguments import spoiled_value
+
+_WIDE = 32  # columns
+
+
+def _selected(is_set: jax.Array, rows: jax.Array, value: Any) -> jax.Array:
+    is_set = jnp.expand_dims(is_set, range(is_set.ndim, rows.ndim))
+    return jnp.where(is_set, np.array(value, rows.dtype), rows)
+
+
+def on_a_cpu(is_set: jax.Array, rows: jax.Array, value: Any) -> jax.Array:
+    """A test for each short row would keep XLA's loop scalar, and a mask of bits does not."""
+    width = math.prod(rows.shape[is_set.ndim :])
+    if rows.dtype != jnp.float32 or jax.export.is_symbolic_dim(width) or not 1 < width < _WIDE:
+        return _selected(is_set, rows, value)
+    ones = lax.optimization_barrier(-is_set.astype(jnp.int32))
+    ones = jnp.expand_dims(ones, range(is_set.ndim, rows.ndim))
+    bits = lax.bitcast_convert_type(rows, jnp.int32)
+    return lax.bitcast_convert_type(bits & ~ones if value == 0 else bits | ones, rows.dtype)
+
+
+def _set(is_set: jax.Array, rows: jax.Array, value: Any) -> jax.Array:
+    if not settings.is_final.value:  # bits have no derivative
+        return _selected(is_set, rows, value)
+    cpu, default = (functools.partial(way, value=value) for way in (on_a_cpu, _selected))
+    return lax.platform_dependent(is_set, rows, cpu=cpu, default=default)
+
+
+def cleared(is_dropped: jax.Array, rows: jax.Array) -> jax.Array:
+    return _set(is_dropped, rows, 0)
+
+
+def spoiled(is_bad: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
+    """With the value that stands for bad input once the rows have been cast to `dtype`."""
+    return _set(is_bad, rows, spoiled_value(dtype))
