@@ -107,6 +107,21 @@ def _log_softmax_gradient(
 
 
 @triton.jit
+def _gather_cotangent(piece: Piece, R: tl.constexpr) -> Stats:
+    total_weight = row_sum(_masked(piece.paired, piece, 0.0, R))
+    unused = tl.zeros_like(total_weight)
+    return Stats(unused, unused, unused, total_weight)
+
+
+@triton.jit
+def _gradient_from_logs(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.constexpr) -> tl.tensor:
+    """`dy - total * exp(y)`. Near a lone peak the 1 in `exp(y)` is taken off `dy` first."""
+    y, dy, total = piece.x, piece.paired, stats.total_weight
+    dx = tl.where(y > -0.125, (dy - total) - total * libdevice.expm1(y), dy - total * exp(y))
+    return _masked(tl.where(total == 0, dy, dx), piece, 0.0, R)
+
+
+@triton.jit
 def _logsumexp_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr) -> tl.tensor:
     shifted, cotangent = _shifted(piece, stats, R), per_row.factor
     return tl.where(cotangent == 0, 0, exp(shifted) * (cotangent / (1 + stats.excess)))
@@ -119,4 +134,5 @@ RECOMPUTED_GRADIENT = Formula(
 )
 LOG_SOFTMAX = Formula(_gather_exponentials, _log_softmax)
 LOG_SOFTMAX_GRADIENT = Formula(_gather_log_softmax_gradient, _log_softmax_gradient)
+GRADIENT_FROM_LOGS = Formula(_gather_cotangent, _gradient_from_logs)
 LOGSUMEXP = Formula(_gather_exponentials, _logsumexp_gradient, summarise=logsumexp)

@@ -32,7 +32,9 @@ def forward(use: Use, operands: Arrays, wanted: Collection[str]) -> tuple[jax.Ar
     if not wanted:
         return _result(use, operands), {}
     result, pullback = _vjp(use, operands, wanted)
-    [gradients] = pullback(jnp.ones_like(result))
+    # With the sum first, a CPU can store its terms where a gradient will go.
+    result, one = jax.lax.optimization_barrier((result, jnp.ones_like(result)))
+    [gradients] = pullback(one)
     return result, gradients
 
 

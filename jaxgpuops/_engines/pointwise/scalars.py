@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpuops._engines.pointwise.respelling import respelt
+
 type Scalar = Callable[[jax.Array], jax.Array]
 
 _GELU_LINEAR = math.sqrt(8 / math.pi)
@@ -22,6 +24,7 @@ _GELU_CUBIC = _GELU_LINEAR * 0.044715
 # the products with a gate or its slope.
 _FAR = 1000.0
 _LEAST_LOG = -100.0
+_LAST_POWER = 13  # of the series for atanh, whose argument is at most 1/3
 _LIFT = 2.0**24  # makes every subnormal float32 normal
 
 
@@ -61,15 +64,28 @@ def tanh(x: jax.Array) -> jax.Array:
     return lax.tanh(x)
 
 
+def softplus_excess(x: jax.Array) -> jax.Array:
+    """`log1p(exp(-|x|))`. A CPU takes `log1p` one element at a time, so float32 has a series."""
+    excess = jnp.log1p(jnp.exp(-jnp.abs(x)))
+    if x.dtype != jnp.float32:
+        return excess
+    decay = jnp.exp(jnp.minimum(x, -x))
+    ratio = 2 / (2 + decay)  # log1p(d) is 2 * atanh(d / (2 + d))
+    square, series = jnp.square(0.5 * decay * ratio), 1 / _LAST_POWER
+    for power in range(_LAST_POWER - 2, 0, -2):
+        series = series * square + 1 / power
+    return respelt(excess, decay * ratio * series)
+
+
 @_with_slope(sigmoid)
 def softplus(x: jax.Array) -> jax.Array:
-    return jnp.where(x < 0, 0, x) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.where(x < 0, 0, x) + softplus_excess(x)
 
 
 @jax.custom_jvp
 def surprises(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`-log(sigmoid(x))` and `-log(1 - sigmoid(x))`, from one logarithm."""
-    excess = jnp.log1p(jnp.exp(-jnp.abs(x)))
+    excess = softplus_excess(x)
     return jnp.where(x < 0, -x, 0) + excess, jnp.where(x < 0, 0, x) + excess
 
 
@@ -78,7 +94,11 @@ def _surprises_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
     [x], [dx] = primals, tangents
-    return surprises(x), (-dx * sigmoid(-x), dx * sigmoid(x))
+    decay = jnp.exp(-jnp.abs(x))
+    larger = 1 / (1 + decay)
+    no = respelt(sigmoid(-x), jnp.where(x < 0, larger, decay * larger))
+    yes = respelt(sigmoid(x), jnp.where(x < 0, decay * larger, larger))
+    return surprises(x), (-dx * no, dx * yes)
 
 
 @jax.custom_jvp
@@ -111,7 +131,9 @@ def _gelu_slope(x: jax.Array) -> jax.Array:
 
 @_with_slope(_gelu_slope)
 def gelu(x: jax.Array) -> jax.Array:
-    return jnp.maximum(x, -_FAR) * sigmoid(_gelu_logit(_bounded(x)))
+    above = jnp.maximum(x, -_FAR)
+    quick = above / (1 + jnp.exp(x * (-_GELU_LINEAR - _GELU_CUBIC * x * x)))
+    return respelt(above * sigmoid(_gelu_logit(_bounded(x))), quick)
 
 
 def _normal_below(x: jax.Array) -> jax.Array:

@@ -87,7 +87,7 @@ class Job:
     result_dtype: DTypeLike | None = field(default=None, metadata=_STATIC)  # if it is not x's
     # Whether x is a temporary that the result may replace.
     overwrites: bool = field(default=False, metadata=_STATIC)
-    # For the jnp sweep to set: whether there is a result, in whose place XLA can store terms.
+    # Whether there is a result or a gradient, in whose place XLA can store terms.
     has_room: bool = field(default=False, metadata=_STATIC)
 
     def but(self, **changes: Any) -> "Job":

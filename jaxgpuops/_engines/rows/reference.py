@@ -34,21 +34,53 @@ def _apply_rule(rule: TangentRule, primals: Any, tangents: Any) -> tuple[jax.Arr
     return value, rule(value, job, stats, tangents[1])
 
 
+def if_any(is_needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
+    """A value for each row that few arrays need. A CPU gives 0 without the work, if none does.
+
+    It has no derivative, so `compute` must read constants. A GPU would stall on the branch.
+    """
+
+    def skipping() -> jax.Array:
+        return lax.cond(is_needed.any(), compute, lambda: jnp.zeros_like(like))
+
+    return lax.platform_dependent(cpu=skipping, default=compute)
+
+
+def peak_of(job: Job, logits: jax.Array) -> jax.Array:
+    return lax.stop_gradient(logits).max(job.axis, initial=-jnp.inf)
+
+
 def exponential_stats(
-    job: Job, logits: jax.Array, shifted: Callable[[Job, jax.Array], jax.Array]
+    job: Job,
+    logits: jax.Array,
+    shifted: Callable[[Job, jax.Array], jax.Array],
+    matters: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Stats:
-    """The peak and excess of rows. `shifted(job, peak)` is `logits - shift(peak)`."""
-    peak = lax.stop_gradient(logits).max(job.axis, initial=-jnp.inf)
+    """The peak and excess of rows. `shifted(job, peak)` is `logits - shift(peak)`.
+
+    `matters(peak)` tells which rows need an exact excess, if few do.
+    """
+    peak = peak_of(job, logits)
     total = jnp.exp(shifted(job, peak)).sum(job.axis)
     excess = total - 1
     if job.formula.needs_exact_excess:
-        # A second sum, in which a lone peak's term is 0, spelt so that a CPU stores nothing more:
-        # no `where`, no constant, and terms that XLA shares with the first sum only if it has room.
         is_dominated = (total > 0.5) & (total < _DOMINATED)
-        terms = jnp.exp(shifted(job, peak if job.has_room else jnp.where(is_dominated, peak, 0)))
-        one = job.along(jnp.minimum(total, 1))
-        others = lax.stop_gradient(jnp.minimum(terms, one - terms)).sum(job.axis)
-        excess = jnp.where(is_dominated, others + zero_with_derivative(excess), excess)
+        if matters is not None:
+            is_dominated &= matters(peak)
+        fixed, one = lax.stop_gradient((job, job.along(jnp.minimum(total, 1))))
+
+        def others() -> jax.Array:
+            """A second sum, in which a lone peak's term is 0.
+
+            It is spelt so that a CPU stores nothing more: no `where`, no constant, and terms that
+            XLA shares with the first sum only if it has room.
+            """
+            top = peak if job.has_room else jnp.where(is_dominated, peak, 0)
+            terms = jnp.exp(shifted(fixed, top))
+            return jnp.minimum(terms, one - terms).sum(job.axis)
+
+        exact = others() if matters is None else if_any(is_dominated, others, peak)
+        excess = jnp.where(is_dominated, exact + zero_with_derivative(excess), excess)
     return Stats(peak, excess, jnp.zeros_like(peak), jnp.zeros_like(peak))
 
 
@@ -95,7 +127,7 @@ def sweep(
     # If x is a product, the barrier has it rounded before its peak is subtracted. The `where` of
     # `numerics.shifted` does that too, but on a CPU it costs a copy of x.
     # Widened once, so that the derivative does not round to half precision between two uses.
-    job = job.but(x=lax.optimization_barrier(job.x), has_room=emits).widened()
+    job = job.but(x=lax.optimization_barrier(job.x), has_room=emits or job.has_room).widened()
     if stats is None:
         stats = merge_devices(job, job.formula.gather(job))
     return stats, job.formula.emit(job, stats).astype(dtype) if emits else None

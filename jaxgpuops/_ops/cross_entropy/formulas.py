@@ -84,18 +84,46 @@ def _surprise(job: Job, stats: Stats) -> jax.Array:
     return job.along(jnp.log1p(stats.defined_excess)) - shifted
 
 
+def _has_labels(job: Job) -> bool:
+    return job.labels is not None and job.label_weights is not None and job.x.size != 0
+
+
+def _label_gap(job: Job, peak: jax.Array) -> jax.Array:
+    """How far the label's logit is below the peak."""
+    picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
+    return -numerics.shifted(capped(job, picked).squeeze(job.axis), peak)
+
+
+def _is_label_here(job: Job) -> jax.Array:
+    assert job.labels is not None
+    return (job.labels >= 0) & (job.labels < job.x.shape[job.axis])
+
+
+def _terms_apart(job: Job, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The exponential of each row's label, and the others with 0 in its place."""
+    own = jnp.where(_is_label_here(job), jnp.exp(-_label_gap(job, peak)), 0)
+    return own, jnp.where(is_label(job), 0, jnp.exp(_shifted(job, peak)))
+
+
+def _exponential_stats(job: Job) -> Stats:
+    """A hard label's loss is near 0 only if the label is the peak. So one sum without it will do."""
+    if _has_soft_target(job) or not _has_labels(job) or not job.has_room:
+        return reference.exponential_stats(job, _logits(job), _shifted)
+    peak = reference.peak_of(job, _logits(job))
+    own, others = _terms_apart(job, peak)
+    unused = jnp.zeros_like(peak)
+    return Stats(peak, others.sum(job.axis) + (own - 1), unused, unused)
+
+
 def _gather(job: Job) -> Stats:
-    stats = reference.exponential_stats(job, _logits(job), _shifted)
+    stats = _exponential_stats(job)
     peak, shifted = stats.peak, _shifted(job, stats.peak)
     weighted_sum = total_weight = jnp.zeros_like(peak)
     if _has_soft_target(job):
         target = job.masked(_smoothed(job) * _class_weights(job))
         weighted_sum, total_weight = times(target, -shifted).sum(job.axis), target.sum(job.axis)
-    if job.labels is not None and job.label_weights is not None and job.x.size:
-        is_here = (job.labels >= 0) & (job.labels < job.x.shape[job.axis])
-        share = jnp.where(is_here, job.label_weights, 0)
-        picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
-        gap = -numerics.shifted(capped(job, picked).squeeze(job.axis), peak)
+    if _has_labels(job):
+        share, gap = jnp.where(_is_label_here(job), job.label_weights, 0), _label_gap(job, peak)
         weighted_sum, total_weight = weighted_sum + times(share, gap), total_weight + share
     return stats._replace(weighted_sum=weighted_sum, total_weight=total_weight)
 
@@ -106,15 +134,27 @@ def _rebase(part: Stats, peak: jax.Array) -> jax.Array:
 
 def _logit_slopes(job: Job, stats: Stats) -> jax.Array:
     """`total_weight * softmax - target`, spelt so that the two do not cancel at a lone peak."""
-    options, terms = job.options, jnp.exp(_shifted(job, stats.peak))
+    options = job.options
     excess, weight = job.along(stats.defined_excess), job.along(stats.total_weight)
     scale = 1 / (1 + excess)
-    target = _smoothed(job) * _class_weights(job) if _has_soft_target(job) else 0
-    if job.labels is not None:
-        target += jnp.where(is_label(job), job.along(job.label_weights), 0)
-    slopes = (terms * weight - target) * scale - target * (excess * scale)
-    if options.z_loss:
-        slopes += terms * (job.along(2 * _z_loss(job) * stats.logsumexp) * scale)
+
+    def of_terms(terms: jax.Array, target: Any) -> jax.Array:
+        slopes = terms * (weight * scale)
+        if target is not None:
+            slopes = (terms * weight - target) * scale - target * (excess * scale)
+        if options.z_loss:
+            slopes += terms * (job.along(2 * _z_loss(job) * stats.logsumexp) * scale)
+        return slopes
+
+    if _has_labels(job) and not _has_soft_target(job):
+        own, others = _terms_apart(job, stats.peak)
+        of_label = of_terms(job.along(own), job.along(job.label_weights))
+        slopes = jnp.where(is_label(job), of_label, of_terms(others, None))
+    else:
+        target = _smoothed(job) * _class_weights(job)
+        if job.labels is not None:
+            target += jnp.where(is_label(job), job.along(job.label_weights), 0)
+        slopes = of_terms(jnp.exp(_shifted(job, stats.peak)), target)
     if options.softcap is not None:
         slopes *= 1 - jnp.square(capped(job, job.x) / options.softcap)
     return job.masked(slopes)

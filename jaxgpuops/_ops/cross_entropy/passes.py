@@ -68,7 +68,7 @@ def _forward(
         stats = Stats(**{name: found[name] for name in GATHERED})
         unweighted = formulas.unweighted_loss(job, stats)
         return found | dict(logits_gradient=found.get("gradient"), unweighted=unweighted)
-    stats, gradient = backend.sweep(job, emits=emits)
+    stats, gradient = backend.sweep(job.but(has_room="peak" in wanted), emits=emits)
     unweighted = formulas.unweighted_loss(job, stats)
     losses = weighing.weighted(factors, unweighted)
     loss = losses.sum() if reduces else losses

@@ -48,10 +48,12 @@ def forward(
 ) -> Arrays:
     total = x if residual is None else x + residual
     apart, found = widen(total), {"total": total}
+    distance = apart
     if norm.is_centred:
         mean = _set_mean(norm, sets, _over_positions(norm, apart))
-        apart, found["mean"] = apart - mean, mean.squeeze(norm.within)
-    variance = _set_mean(norm, sets, _over_positions(norm, jnp.square(apart)))
+        # A CPU would store a difference that the variance and the result shared.
+        apart, distance, found["mean"] = apart - mean, apart + -mean, mean.squeeze(norm.within)
+    variance = _set_mean(norm, sets, _over_positions(norm, jnp.square(distance)))
     inverse = lax.rsqrt(variance + norm.epsilon)
     y = _affine(norm, apart * inverse, scale, bias)
     if norm.activation is not None:

@@ -4,23 +4,31 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._engines.pointwise import Formula, Pointwise, scalars
+from jaxgpuops._engines.pointwise.respelling import respelt
 from jaxgpuops.extend import LazyModule
 
 _kernels = LazyModule("jaxgpuops._kernels.pointwise_losses.formulas")
 
 
 def _binary(p: jax.Array, t: jax.Array, floor: jax.Array) -> jax.Array:
-    return -t * scalars.log(p, floor) - (1 - t) * scalars.log_complement(p, floor)
+    if_yes, if_no = scalars.log(p, floor), scalars.log_complement(p, floor)
+    return respelt(-(t * if_yes + (1 - t) * if_no), (t - 1) * if_no - t * if_yes)
 
 
 def _multiclass(p: jax.Array, t: jax.Array, floor: jax.Array) -> jax.Array:
-    return -t * scalars.log(p, floor)
+    return -(t * scalars.log(p, floor))
 
 
 def _sigmoid_binary(x: jax.Array, t: jax.Array, pos_weight: jax.Array) -> jax.Array:
     if_yes, if_no = scalars.surprises(x)
     yes, no = pos_weight * t, 1 - t
-    return yes * scalars.unless_cancelled(yes, if_yes) + no * scalars.unless_cancelled(no, if_no)
+    if_yes = jnp.where((yes == 0) & (x == -jnp.inf), 0, if_yes)
+    if_no = jnp.where((no == 0) & (x == jnp.inf), 0, if_no)
+    # One `where` around it all, so that a CPU stores the terms and none of their parts.
+    weight, size = jnp.where(x < 0, yes, no), jnp.abs(x)
+    quick = weight * size + (yes + no) * scalars.softplus_excess(x)
+    is_cancelled = (weight == 0) & (size == jnp.inf)
+    return respelt(yes * if_yes + no * if_no, jnp.where(is_cancelled, 0, quick))
 
 
 squared_error = Pointwise(

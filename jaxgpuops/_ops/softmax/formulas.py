@@ -14,6 +14,9 @@ from jaxgpuops.extend import LazyModule
 
 _device = LazyModule("jaxgpuops._kernels.softmax.formulas")
 
+_NEAR_ZERO = 1.0
+_SERIES_RANGE = 1 / 16  # within which four terms give a float32 expm1
+
 
 @dataclasses.dataclass(frozen=True)
 class SavedSoftmax:
@@ -31,9 +34,28 @@ def _gather_exponentials(job: Job) -> Stats:
     return reference.exponential_stats(job, job.masked(job.x, -jnp.inf), _shifted)
 
 
+def _floored(job: Job, peak: jax.Array) -> jax.Array:
+    """As `_shifted`, but +inf gives NaN. With no `where`, a CPU takes it along with the peak."""
+    least = jnp.finfo(peak.dtype).min
+    return job.masked(job.x, -jnp.inf) - job.along(jnp.maximum(peak, least))
+
+
+def _gather_softmax(job: Job) -> Stats:
+    return reference.exponential_stats(job, job.masked(job.x, -jnp.inf), _floored)
+
+
+def _gather_logsumexp(job: Job) -> Stats:
+    """The excess shows in the result only if the peak is near 0, on this device or on another."""
+    matters = None if job.split_over else lambda peak: jnp.abs(peak) < _NEAR_ZERO
+    return reference.exponential_stats(job, job.masked(job.x, -jnp.inf), _shifted, matters)
+
+
 def _excess(job: Job, stats: Stats) -> jax.Array:
     """The excess to divide by. A row that is all masked gets 0, so that it makes no NaN."""
-    excess = job.along(stats.defined_excess)
+    return _unless_all_masked(job, job.along(stats.defined_excess))
+
+
+def _unless_all_masked(job: Job, excess: jax.Array) -> jax.Array:
     if job.where is None:
         return excess
     return jnp.where(job.where.any(job.axis, keepdims=True), excess, 0)
@@ -45,7 +67,7 @@ def _cotangent(job: Job) -> jax.Array:
 
 
 def _softmax(job: Job, stats: Stats) -> jax.Array:
-    y = jnp.exp(_shifted(job, stats.peak)) / (1 + _excess(job, stats))
+    y = jnp.exp(_floored(job, stats.peak)) / (1 + _unless_all_masked(job, job.along(stats.excess)))
     return reference.with_tangent(_softmax_tangent, job.masked(y), job, stats)
 
 
@@ -62,8 +84,9 @@ def _gather_softmax_gradient(job: Job) -> Stats:
     """The weights are softmax's result, and the values are the cotangent."""
     y, dy = job.masked(job.x), _cotangent(job)
     weighted_sum = _times_softmax(job.but(x=y), dy).sum(job.axis)
-    is_idle = jnp.abs(dy).sum(job.axis) == 0
-    weighted_sum = jnp.where(is_idle & jnp.isnan(weighted_sum), 0, weighted_sum)
+    is_nan, fixed, like = lax.stop_gradient((jnp.isnan(weighted_sum), dy, weighted_sum))
+    is_idle = reference.if_any(is_nan, lambda: jnp.abs(fixed).sum(job.axis), like) == 0
+    weighted_sum = jnp.where(is_idle & is_nan, 0, weighted_sum)
     if job.options.is_rounded:
         total_weight = y.sum(job.axis)
     else:
@@ -129,6 +152,26 @@ def _log_softmax_gradient(job: Job, stats: Stats) -> jax.Array:
     return job.masked(centred * (1 / (1 + excess)) + dy * (excess / (1 + excess)))
 
 
+def _gather_cotangent(job: Job) -> Stats:
+    total_weight = _cotangent(job).sum(job.axis)
+    unused = jnp.zeros_like(total_weight)
+    return Stats(unused, unused, unused, total_weight)
+
+
+def _gradient_from_logs(job: Job, stats: Stats) -> jax.Array:
+    """`dy - total * exp(y)`. Near a lone peak the 1 in `exp(y)` is taken off `dy` first."""
+    y, dy, total = job.x, _cotangent(job), job.along(stats.total_weight)
+    is_near = y > -_SERIES_RANGE
+    rest = jnp.where(is_near, _small_expm1(jnp.where(is_near, y, 0)), jnp.exp(y))
+    return job.masked(jnp.where(is_near, dy - total, dy) - times(total, rest))
+
+
+def _small_expm1(y: jax.Array) -> jax.Array:
+    if y.dtype == jnp.float64:
+        return jnp.expm1(y)
+    return y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24))))
+
+
 def _probabilities(job: Job, stats: Stats) -> jax.Array:
     return jnp.exp(_shifted(job, stats.peak)) * job.along(1 / stats.total)
 
@@ -146,7 +189,7 @@ def logsumexp(job: Job, stats: Stats) -> jax.Array:
     return reference.with_tangent(_logsumexp_tangent, stats.logsumexp, job.widened(), stats)
 
 
-SOFTMAX = Formula(_device.SOFTMAX, _gather_exponentials, _softmax, needs_exact_excess=False)
+SOFTMAX = Formula(_device.SOFTMAX, _gather_softmax, _softmax, needs_exact_excess=False)
 SOFTMAX_GRADIENT = Formula(
     _device.SOFTMAX_GRADIENT,
     _gather_softmax_gradient,
@@ -171,5 +214,14 @@ LOG_SOFTMAX_GRADIENT = Formula(
     _log_softmax_gradient,
     has_weights=True,
 )
+# The same from log-softmax's result, which is then `x`.
+GRADIENT_FROM_LOGS = Formula(
+    _device.GRADIENT_FROM_LOGS,
+    _gather_cotangent,
+    _gradient_from_logs,
+    has_peak=False,
+    has_weights=True,
+    needs_exact_excess=False,
+)
 # Its statistics are the result, and what it emits is the gradient.
-LOGSUMEXP = Formula(_device.LOGSUMEXP, _gather_exponentials, _logsumexp_gradient)
+LOGSUMEXP = Formula(_device.LOGSUMEXP, _gather_logsumexp, _logsumexp_gradient)

@@ -66,7 +66,7 @@ def _softmax_saves(x: jax.ShapeDtypeStruct, *, axis: int, **_: Any) -> Saved:
 def _log_softmax_backward(
     backend: Backend,
     cotangent: jax.Array,
-    _outputs: Arrays,
+    outputs: Arrays,
     x: jax.Array,
     where: jax.Array | None,
     *,
@@ -74,10 +74,18 @@ def _log_softmax_backward(
     mesh_axes: MeshAxes,
     uneven: Uneven,
 ) -> Arrays:
-    # From x, because exp of a half-precision result would be off by several percent.
-    job = Job(x, formulas.LOG_SOFTMAX_GRADIENT, axis, paired=cotangent, where=where)
+    if (y := outputs["y"]) is None:
+        job = Job(x, formulas.LOG_SOFTMAX_GRADIENT, axis, paired=cotangent, where=where)
+    else:
+        job = Job(y, formulas.GRADIENT_FROM_LOGS, axis, paired=cotangent, where=where)
     _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven))
     return {"x": dx}
+
+
+def _log_softmax_saves(x: jax.ShapeDtypeStruct, **_: Any) -> Saved:
+    """The result, unless it has half precision. Its exp would then be off by several percent."""
+    is_rounded = x.dtype.itemsize < 4
+    return Saved(args=["x", "where"]) if is_rounded else Saved(args=["where"], outputs=["y"])
 
 
 def _logsumexp_forward(
@@ -132,7 +140,7 @@ log_softmax = define_op_over(
     rows.JNP,
     rows.KERNELS,
     axes=_rows_to_rows,
-    saves=Saved(args=["x", "where"]),
+    saves=_log_softmax_saves,
 )
 logsumexp = define_op_over(
     "logsumexp",

@@ -1,0 +1,34 @@
+"""Gives a value two spellings: one to differentiate, and one that a CPU computes quickly.
+
+On a CPU, XLA sums a formula without storing it only if it has no `where` and no `clip`, and shares
+no part with a gradient. Such a spelling seldom has the right derivatives at every point.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching, mlir
+
+from jaxgpuops._core import jax_private, meshes
+
+
+def respelt(value: jax.Array, quick: jax.Array) -> jax.Array:
+    """`quick`, which must equal `value` but for rounding, with the derivatives of `value`."""
+    return _respelt.bind(*meshes.vary_together([value, lax.stop_gradient(quick)]))
+
+
+def _vmap(arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[jax.Array, int]:
+    moved = [a[None] if dim is None else jnp.moveaxis(a, dim, 0) for a, dim in zip(arrays, dims)]
+    return respelt(*jnp.broadcast_arrays(*moved)), 0
+
+
+# Inside `scan`, JAX may drop a `custom_jvp` and differentiate the quick spelling.
+_respelt = jax_private.Primitive("jaxgpuops_respelt")
+_respelt.def_impl(lambda _value, quick: quick)
+_respelt.def_abstract_eval(lambda value, _quick: value)
+ad.defjvp(_respelt, lambda tangent, _value, _quick: tangent, None)
+batching.primitive_batchers[_respelt] = _vmap
+mlir.register_lowering(_respelt, lambda _context, _value, quick: [quick])
