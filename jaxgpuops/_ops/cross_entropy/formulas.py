@@ -106,7 +106,7 @@ def _terms_apart(job: Job, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _exponential_stats(job: Job) -> Stats:
-    """A hard label's loss is near 0 only if the label is the peak. So one sum without it will do."""
+    """A hard label's loss is near 0 only if it is the peak, so one sum without it will do."""
     if _has_soft_target(job) or not _has_labels(job) or not job.has_room:
         return reference.exponential_stats(job, _logits(job), _shifted)
     peak = reference.peak_of(job, _logits(job))

@@ -34,14 +34,20 @@ def _gather_exponentials(job: Job) -> Stats:
     return reference.exponential_stats(job, job.masked(job.x, -jnp.inf), _shifted)
 
 
-def _floored(job: Job, peak: jax.Array) -> jax.Array:
-    """As `_shifted`, but +inf gives NaN. With no `where`, a CPU takes it along with the peak."""
-    least = jnp.finfo(peak.dtype).min
-    return job.masked(job.x, -jnp.inf) - job.along(jnp.maximum(peak, least))
+def _is_plain(job: Job) -> bool:
+    """Whether rows are whole and unmasked. An infinite peak then makes its softmax NaN anyway."""
+    return job.where is None and not job.split_over
+
+
+def _below(job: Job, peak: jax.Array) -> jax.Array:
+    """With no `where`, a CPU takes the peak and the exponentials in one pass."""
+    return job.x - job.along(peak)
 
 
 def _gather_softmax(job: Job) -> Stats:
-    return reference.exponential_stats(job, job.masked(job.x, -jnp.inf), _floored)
+    if _is_plain(job):
+        return reference.exponential_stats(job, job.x, _below)
+    return _gather_exponentials(job)
 
 
 def _gather_logsumexp(job: Job) -> Stats:
@@ -52,10 +58,7 @@ def _gather_logsumexp(job: Job) -> Stats:
 
 def _excess(job: Job, stats: Stats) -> jax.Array:
     """The excess to divide by. A row that is all masked gets 0, so that it makes no NaN."""
-    return _unless_all_masked(job, job.along(stats.defined_excess))
-
-
-def _unless_all_masked(job: Job, excess: jax.Array) -> jax.Array:
+    excess = job.along(stats.defined_excess)
     if job.where is None:
         return excess
     return jnp.where(job.where.any(job.axis, keepdims=True), excess, 0)
@@ -67,7 +70,10 @@ def _cotangent(job: Job) -> jax.Array:
 
 
 def _softmax(job: Job, stats: Stats) -> jax.Array:
-    y = jnp.exp(_floored(job, stats.peak)) / (1 + _unless_all_masked(job, job.along(stats.excess)))
+    if _is_plain(job):
+        y = jnp.exp(_below(job, stats.peak)) / job.along(stats.total)
+    else:
+        y = jnp.exp(_shifted(job, stats.peak)) / (1 + _excess(job, stats))
     return reference.with_tangent(_softmax_tangent, job.masked(y), job, stats)
 
 
