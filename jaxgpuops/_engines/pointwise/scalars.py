@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._engines.pointwise.respelling import respelt
+from jaxgpuops._engines.respelling import respelt
 
 type Scalar = Callable[[jax.Array], jax.Array]
 

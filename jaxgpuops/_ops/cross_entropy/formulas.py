@@ -15,6 +15,7 @@ from jax import lax
 from jaxgpuops._core import numerics
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.numerics import chain, shift, times
+from jaxgpuops._engines.respelling import respelt
 from jaxgpuops._engines.rows import Backend, reference
 from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
 from jaxgpuops.extend import LazyModule
@@ -119,7 +120,13 @@ def _gather(job: Job) -> Stats:
     stats = _exponential_stats(job)
     peak, shifted = stats.peak, _shifted(job, stats.peak)
     weighted_sum = total_weight = jnp.zeros_like(peak)
-    if _has_soft_target(job):
+    is_even = job.paired is None and job.column_weights is None and job.where is None
+    if _has_soft_target(job) and is_even and job.options.softcap is None:
+        # A CPU would store a difference that this sum shared with the exponentials.
+        distances = job.x + job.along(-shift(peak))
+        weighted_sum = -job.options.uniform * distances.sum(job.axis)
+        total_weight += job.options.uniform * jnp.asarray(job.x.shape[job.axis], peak.dtype)
+    elif _has_soft_target(job):
         target = job.masked(_smoothed(job) * _class_weights(job))
         weighted_sum, total_weight = times(target, -shifted).sum(job.axis), target.sum(job.axis)
     if _has_labels(job):
@@ -219,7 +226,7 @@ def unweighted_loss(job: Job, stats: Stats) -> jax.Array:
 def shielded(backend: Backend, job: Job) -> Job:
     """`job`, with what a void example holds kept out of the derivatives of a pass.
 
-    Both sides of each `where` have the same value, so XLA drops all this from the pass itself.
+    No value changes, so XLA drops all this from the pass itself.
     """
     if backend.on_gpu or job.split_over:  # only the jnp code for whole rows is differentiated
         return job
@@ -227,7 +234,10 @@ def shielded(backend: Backend, job: Job) -> Job:
     is_void = _is_void(fixed, _loss(fixed, reference.sweep(fixed, emits=False)[0]))
 
     def cut(array: Any, flags: jax.Array) -> Any:
-        return None if array is None else jnp.where(flags, lax.stop_gradient(array), array)
+        if array is None:
+            return None
+        held = jnp.where(flags, lax.stop_gradient(array), array)
+        return respelt(held, jnp.broadcast_to(array, held.shape))
 
     # The examples share the class weights, so each gets a copy that can be cut off.
     class_weights = None if job.column_weights is None else _class_weights(job)

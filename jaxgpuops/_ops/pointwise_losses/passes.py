@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._engines.pointwise import Formula, Pointwise, scalars
-from jaxgpuops._engines.pointwise.respelling import respelt
+from jaxgpuops._engines.respelling import respelt
 from jaxgpuops.extend import LazyModule
 
 _kernels = LazyModule("jaxgpuops._kernels.pointwise_losses.formulas")
