@@ -1,16 +1,28 @@
 """Pooling with small windows, unrolled.
 
-Each lane owns a run of RUN neighbouring windows in one row. It loads the strip of input that they
-cover as a tuple of columns, so windows share loads and every position is known at compile time.
-With channels last a column is a vector of channels. With one channel the strip is loaded in
-vectors along the width, which are taken apart in registers.
+Each lane owns a run of neighbouring windows in each of a few rows. It loads the strip of input that
+they cover as a tuple of columns, so windows share loads and every position is known at compile
+time. With channels last a column is a vector of channels. With one channel the strip is loaded in
+vectors along the width, which are taken apart in registers. `S` is a `strip_plans.Strips`.
 """
 
 import triton
 import triton.language as tl
 
-from ..common import maximum, program, put, store, widen
-from .windows import divisor, first_cell, inside, scaled, share, start, store_result, unravel
+from ..common import store, widen
+from .sliding import slide
+from .windows import (
+    bounded_program,
+    cell_and_inner,
+    divisor,
+    first_place,
+    inside,
+    lanes,
+    scaled,
+    share,
+    store_result,
+    unravel,
+)
 
 
 @triton.jit
@@ -41,177 +53,215 @@ def _tile(
 
 
 @triton.jit
-def _address(
-    row: tl.tuple, column: tl.tensor, WIDTH: tl.constexpr, VECTOR: tl.constexpr, P: tl.constexpr
+def _corner(lane: tl.tuple, SIZES: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """The offsets of a lane's (image, layer, row, column, channels) in an array of these sizes."""
+    image, d, h, w, channel = lane
+    position = ((image * SIZES[0] + d) * SIZES[1] + h) * SIZES[2] + w
+    return position if P.channels == 1 else position * P.channels + channel
+
+
+@triton.jit
+def _near(
+    lane: tl.tuple,
+    SHIFT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SIZES: tl.constexpr,
+    P: tl.constexpr,
 ) -> tl.tuple:
-    """Offsets and mask of VECTOR columns. `row` is (row number, whether it exists, channels)."""
-    number, exists, channel = row
+    """How far from a lane's corner VECTOR columns at this shift lie, and whether they exist.
+
+    The distance is constant, so added to the corner's pointers it is part of the instruction.
+    """
+    image, d, h, w, _ = lane
+    distance = ((SHIFT[0] * SIZES[1] + SHIFT[1]) * SIZES[2] + SHIFT[2]) * P.channels
+    column = w + SHIFT[2]
     if VECTOR > 1:
-        column = column + tl.arange(0, VECTOR)[None, :]
-    mask = exists & (column >= 0) & (column < WIDTH)
-    if P.channels == 1:
-        return number * WIDTH + column, mask
-    else:
-        return (number * WIDTH + column) * P.channels + channel, mask & (channel < P.channels)
+        distance += tl.arange(0, VECTOR)[None, :]
+        column += tl.arange(0, VECTOR)[None, :]
+    exists = (image < P.batch) & inside(d + SHIFT[0], SIZES[0]) & inside(h + SHIFT[1], SIZES[1])
+    return distance, exists & (column >= 0) & (column < SIZES[2])
 
 
 @triton.jit
 def _load_strip(
     array: tl.tensor,
-    row: tl.tuple,
-    origin: tl.tensor,
-    FIRST: tl.constexpr,
-    LAST: tl.constexpr,
-    WIDTH: tl.constexpr,
-    VECTOR: tl.constexpr,
+    lane: tl.tuple,
+    SHIFT: tl.constexpr,
+    COUNT: tl.constexpr,
+    SIZES: tl.constexpr,
     FILL: tl.constexpr,
+    S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Columns `origin + FIRST` to `origin + LAST`. The compiler drops the loads of unused ones."""
+    """COUNT columns from this shift on. The compiler drops the loads of unused ones."""
+    VECTOR: tl.constexpr = S.load_vector
+    corner = array + _corner(lane, SIZES, P)
     strip = ()
-    for v in tl.static_range(FIRST // VECTOR, LAST // VECTOR + 1):
-        offsets, mask = _address(row, origin + v * VECTOR, WIDTH, VECTOR, P)
-        columns = _columns(tl.load(array + offsets, mask=mask, other=FILL), VECTOR)
+    for first in tl.static_range(SHIFT[2] // VECTOR * VECTOR, SHIFT[2] + COUNT, VECTOR):
+        distance, mask = _near(lane, (SHIFT[0], SHIFT[1], first), VECTOR, SIZES, P)
+        columns = _columns(tl.load(corner + distance, mask=mask, other=FILL), VECTOR)
         for i in tl.static_range(VECTOR):
-            if v * VECTOR + i >= FIRST:
+            if first + i >= SHIFT[2]:
                 strip = strip + (columns[i],)
     return strip
 
 
 @triton.jit
-def _lanes(
-    D: tl.constexpr,
-    H: tl.constexpr,
-    RUNS: tl.constexpr,
-    LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
+def _pool_row(
+    x: tl.tensor,
+    inner_places: tl.tensor,
+    lane: tl.tuple,
+    SHIFT: tl.constexpr,
+    S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Each lane's image, depth, row and run as [LANES, 1], and the channels as [1, CHANNELS]."""
-    BLOCKS: tl.constexpr = (P.channels + CHANNELS - 1) // CHANNELS
-    lane = program(P.huge) // BLOCKS * LANES + tl.arange(0, LANES)[:, None]
-    channel = program(P.huge) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    image, d, h, run = unravel(lane, D, H, RUNS)
-    return image, d, h, run, channel
+    """An item for each of a lane's windows, over the cells that it has in one row of the input."""
+    W: tl.constexpr = P.width
+    COUNT: tl.constexpr = (S.run - 1) * W.stride + W.span
+    values = _load_strip(x, lane, SHIFT, COUNT, P.sizes, P.identity, S, P)
+    if inner_places is not None:
+        inner = _load_strip(inner_places, lane, SHIFT, COUNT, P.sizes, 0, S, P)
+    items = ()
+    for i in tl.static_range(COUNT):
+        if inner_places is not None:
+            item = (values[i], inner[i].to(tl.int32), lane[3] + i < W.before)
+        else:
+            value = values[i] if P.is_max else widen(values[i])
+            if P.divides_inputs:
+                value *= share(lane[1] + SHIFT[0], lane[2] + SHIFT[1], lane[3] + SHIFT[2] + i, P)
+            item = (value, tl.zeros(value.shape, tl.int32), tl.zeros((1, 1), tl.int1))
+        items = items + (item,)
+    return slide(items, S.run, P.inner_cells, W, P.is_max)
 
 
 @triton.jit
-def _maximum(cells: tl.tuple, first_with_data: tl.tensor) -> tl.tuple:
-    """The maximum and its first place. It is found first so that half precision stays packed."""
-    best = cells[0]
-    for k in tl.static_range(1, len(cells)):
-        best = maximum(best, cells[k]).to(best.dtype)
-    place = tl.full(best.shape, len(cells) - 1, tl.int32)
-    for k in tl.static_range(len(cells) - 2, -1, -1):
-        place = tl.where((cells[k] == best) | (cells[k] != cells[k]), k, place)
-    # Padding can only lead where it ties with every cell, and then the first with data wins.
-    return best, tl.maximum(place, first_with_data)
+def _slide_across(
+    groups: tl.tuple, COUNT: tl.constexpr, WEIGHT: tl.constexpr, A: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """Slides over the items that have the same number in each group. COUNT groups in one tuple."""
+    slid, results = (), ()
+    for j in tl.static_range(len(groups[0])):
+        items = ()
+        for i in tl.static_range(len(groups)):
+            items = items + (groups[i][j],)
+        slid = slid + (slide(items, COUNT, WEIGHT, A, P.is_max),)
+    for i in tl.static_range(COUNT):
+        for j in tl.static_range(len(slid)):
+            results = results + (slid[j][i],)
+    return results
 
 
 @triton.jit
 def pool_strips_forward(
     x: tl.tensor,
+    inner_places: tl.tensor,
     blend: tl.tensor,
     y: tl.tensor,
     places: tl.tensor,
     P: tl.constexpr,
-    LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    RUN: tl.constexpr,
-    LOAD_VECTOR: tl.constexpr,
-    STORE_VECTOR: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
+    """Pools each row along the width, then those results down the height, then in depth."""
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
-    image, od, oh, run, channel = _lanes(D.out, H.out, (W.out + RUN - 1) // RUN, LANES, CHANNELS, P)
-    live = image < P.batch
+    item, channel = lanes(bounded_program(S.programs, P) * S.lanes, S.lanes, S.vector, P)
+    image, od, band, run = unravel(item, D.out, S.bands, S.runs)
+    oh, ow = band * S.rows, run * S.run
+    lane = (image, od * D.stride, oh * H.stride, ow * W.stride, channel)
 
-    strips = ()
-    for k in tl.static_range(tl.constexpr(D.window * H.window)):
-        d = start(od, D) + k // H.window * D.dilation
-        h = start(oh, H) + k % H.window * H.dilation
-        exists = live & inside(d, D.size) & inside(h, H.size)
-        strip = _load_strip(
-            x,
-            ((image * D.size + d) * H.size + h, exists, channel),
-            run * (RUN * W.stride),
-            -W.before,
-            (RUN - 1) * W.stride + W.span - 1 - W.before,
-            W.size,
-            LOAD_VECTOR,
-            P.identity,
-            P,
-        )
-        strips = strips + (strip,)
+    layers = ()
+    for d in tl.static_range(-D.before, D.span - D.before):
+        rows = ()
+        for h in tl.static_range(-H.before, (S.rows - 1) * H.stride + H.span - H.before):
+            rows = rows + (_pool_row(x, inner_places, lane, (d, h, -W.before), S, P),)
+        layers = layers + (_slide_across(rows, S.rows, W.window, H, P),)
+    pooled = _slide_across(layers, 1, H.window * W.window, D, P)
 
     results, winners = (), ()
-    for r in tl.static_range(RUN):
-        ow = run * RUN + r
-        cells = ()
-        for k in tl.static_range(tl.constexpr(P.cells)):
-            cells = cells + (strips[k // W.window][r * W.stride + k % W.window * W.dilation],)
-        if P.is_max:
-            first_row = first_cell(od, D) * H.window + first_cell(oh, H)
-            first = first_row * W.window + first_cell(ow, W)
-            result, winner = _maximum(cells, first)
-            winners = winners + (winner,)
-        else:
-            result = widen(cells[0])
-            for k in tl.static_range(1, len(cells)):
-                result += widen(cells[k])
-            result *= 1.0 / divisor(od, oh, ow, P)
-        results = results + (widen(result),)
+    for i in tl.static_range(len(pooled)):
+        result, winner, _ = pooled[i]
+        row, column = oh + i // S.run, ow + i % S.run
+        if not P.is_max and not P.divides_inputs:
+            result *= 1.0 / divisor(od, row, column, P)
+        if P.is_max and inner_places is None:
+            # Padding leads only if it ties with every cell, and then the first with data wins.
+            winner = tl.maximum(winner, first_place(od, row, column, P))
+        results, winners = results + (widen(result),), winners + (winner,)
 
-    row = ((image * D.out + od) * H.out + oh, live, channel)
-    for r in tl.static_range(0, RUN, STORE_VECTOR):
-        offsets, mask = _address(row, run * RUN + r, W.out, STORE_VECTOR, P)
-        store_result(y, blend, offsets, _tile(results, r, STORE_VECTOR, 1), mask, P)
+    lane = (image, od, oh, ow, channel)
+    corner = _corner(lane, P.outs, P)
+    if blend is not None:
+        blend += corner
+    for i in tl.static_range(0, len(results), tl.constexpr(S.store_vector)):
+        distance, mask = _near(lane, (0, i // S.run, i % S.run), S.store_vector, P.outs, P)
+        store_result(y + corner, blend, distance, _tile(results, i, S.store_vector, 1), mask, P)
         if places is not None:
-            store(places + offsets, _tile(winners, r, STORE_VECTOR, 1), mask)
+            store(places + corner + distance, _tile(winners, i, S.store_vector, 1), mask)
+
+
+@triton.jit
+def _add_cell(
+    found: tl.tuple, windows: tl.tuple, SHIFT: tl.constexpr, PLACE: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """Adds to an input's (gradient, inner place) from a window, if one starts at this shift."""
+    if SHIFT % P.width.stride == 0:
+        cotangent, winner, inner = windows[SHIFT // P.width.stride]
+        if P.is_max:
+            won = winner == PLACE
+            found = (tl.where(won, found[0] + cotangent, found[0]), tl.where(won, inner, found[1]))
+        else:
+            found = (found[0] + cotangent, found[1])
+    return found
 
 
 @triton.jit
 def _add_row(
-    sums: tl.tuple,
+    strip: tl.tuple,
     dy: tl.tensor,
     places: tl.tensor,
-    position: tl.tuple,
+    lane: tl.tuple,
+    BEYOND: tl.constexpr,
     K: tl.constexpr,
-    RUN: tl.constexpr,
-    VECTOR: tl.constexpr,
+    S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Adds what a strip of inputs gets from the row of windows in whose row K they lie."""
-    image, od, oh, run, channel = position
-    W: tl.constexpr = P.width
-    FIRST: tl.constexpr = -((W.span - 1 - W.before) // W.stride)
-    LAST: tl.constexpr = (RUN * W.stride - 1 + W.before) // W.stride
-    exists = (image < P.batch) & inside(od, P.depth.out) & inside(oh, P.height.out)
-    row = ((image * P.depth.out + od) * P.height.out + oh, exists, channel)
-    cotangents = _load_strip(dy, row, run * RUN, FIRST, LAST, W.out, VECTOR, 0, P)
-    if P.is_max:
-        winners = _load_strip(places, row, run * RUN, FIRST, LAST, W.out, VECTOR, 0, P)
-    for o in tl.static_range(FIRST, LAST + 1):
-        cotangent = widen(cotangents[o - FIRST])
-        if not P.is_max:
-            cotangent = cotangent * share(od, oh, run * RUN + o, P)
-        for kw in tl.static_range(tl.constexpr(W.window)):
-            sums = _add_cell(
-                sums,
-                o * W.stride - W.before + kw * W.dilation,
-                cotangent,
-                (winners[o - FIRST].to(tl.int32) == K * W.window + kw) if P.is_max else None,
-            )
-    return sums
+    """Adds what a strip of inputs gets from the windows in whose row K they lie, if there are any.
 
-
-@triton.jit
-def _add_cell(sums: tl.tuple, CELL: tl.constexpr, cotangent: tl.tensor, won: tl.tensor) -> tl.tuple:
-    if CELL >= 0 and len(sums) > CELL:
-        total = sums[CELL] + cotangent
-        sums = put(sums, CELL, total if won is None else tl.where(won, total, sums[CELL]))
-    return sums
+    Those would start BEYOND the lane's first window by so many layers and rows of the input.
+    """
+    if BEYOND[0] % P.depth.stride == 0 and BEYOND[1] % P.height.stride == 0:
+        W: tl.constexpr = P.width
+        FIRST: tl.constexpr = -((W.span - 1 - W.before) // W.stride)
+        COUNT: tl.constexpr = (S.run * W.stride - 1 + W.before) // W.stride + 1 - FIRST
+        DEEP: tl.constexpr = BEYOND[0] // P.depth.stride
+        DOWN: tl.constexpr = BEYOND[1] // P.height.stride
+        cotangents = _load_strip(dy, lane, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
+        if P.is_max:
+            winners = _load_strip(places, lane, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
+        windows = ()
+        for o in tl.static_range(COUNT):
+            cotangent = widen(cotangents[o])
+            if P.is_max:
+                cell, inner = cell_and_inner(winners[o].to(tl.int32), P)
+                windows = windows + ((cotangent, cell, inner),)
+            else:
+                cotangent *= share(lane[1] + DEEP, lane[2] + DOWN, lane[3] + FIRST + o, P)
+                windows = windows + ((cotangent, 0, 0),)
+        added = ()
+        for i in tl.static_range(len(strip)):
+            found = strip[i]
+            for kw in tl.static_range(tl.constexpr(W.window)):
+                found = _add_cell(
+                    found,
+                    windows,
+                    i + W.before - kw * W.dilation - FIRST * W.stride,
+                    K * W.window + kw,
+                    P,
+                )
+            added = added + (found,)
+        strip = added
+    return strip
 
 
 @triton.jit
@@ -219,69 +269,48 @@ def pool_strips_backward(
     dy: tl.tensor,
     places: tl.tensor,
     dx: tl.tensor,
+    inner_places: tl.tensor,
     P: tl.constexpr,
-    LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    RUN: tl.constexpr,
-    LOAD_VECTOR: tl.constexpr,
-    STORE_VECTOR: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    """A lane owns a box of inputs, a stride deep and high and RUN strides wide, and gathers."""
+    """A lane owns a box of inputs, which is as many strides large as it has windows in forward."""
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
-    W: tl.constexpr = P.width
-    STRIP: tl.constexpr = RUN * W.stride
-    image, box_d, box_h, run, channel = _lanes(
-        D.strides_in_size, H.strides_in_size, (W.size + STRIP - 1) // STRIP, LANES, CHANNELS, P
-    )
+    TALL: tl.constexpr = S.rows * H.stride
+    WIDE: tl.constexpr = S.run * P.width.stride
+    item, channel = lanes(bounded_program(S.programs, P) * S.lanes, S.lanes, S.vector, P)
+    image, layer, band, run = unravel(item, D.strides_in_size, S.bands, S.runs)
+    zeros = tl.zeros((S.lanes, S.vector), tl.int32)
 
     # All loads come before the first store, so that the compiler can merge the repeated ones.
-    rows = ()
-    for phase in tl.static_range(tl.constexpr(D.stride * H.stride)):
-        sums = ()
-        for _ in tl.static_range(STRIP):
-            sums = sums + (widen(tl.zeros((LANES, CHANNELS), dy.dtype.element_ty)),)
+    sums, inners = (), ()
+    for phase in tl.static_range(D.stride * TALL):
+        strip = ()
+        for _ in tl.static_range(WIDE):
+            strip = strip + ((widen(zeros.to(dy.dtype.element_ty)), zeros),)
         for k in tl.static_range(tl.constexpr(D.window * H.window)):
-            sums = _add_phase(
-                sums,
+            strip = _add_row(
+                strip,
                 dy,
                 places,
-                (image, box_d, box_h, run, channel),
-                phase // H.stride + D.before - k // H.window * D.dilation,
-                phase % H.stride + H.before - k % H.window * H.dilation,
+                (image, layer, band * S.rows, run * S.run, channel),
+                (
+                    phase // TALL + D.before - k // H.window * D.dilation,
+                    phase % TALL + H.before - k % H.window * H.dilation,
+                ),
                 k,
-                RUN,
-                LOAD_VECTOR,
+                S,
                 P,
             )
-        rows = rows + (sums,)
+        for i in tl.static_range(WIDE):
+            sums, inners = sums + (strip[i][0],), inners + (strip[i][1],)
 
-    for phase in tl.static_range(tl.constexpr(D.stride * H.stride)):
-        d = box_d * D.stride + phase // H.stride
-        h = box_h * H.stride + phase % H.stride
-        exists = (image < P.batch) & (d < D.size) & (h < H.size)
-        row = ((image * D.size + d) * H.size + h, exists, channel)
-        for i in tl.static_range(0, STRIP, STORE_VECTOR):
-            offsets, mask = _address(row, run * STRIP + i, W.size, STORE_VECTOR, P)
-            store(dx + offsets, scaled(_tile(rows[phase], i, STORE_VECTOR, 1), P), mask)
-
-
-@triton.jit
-def _add_phase(
-    sums: tl.tuple,
-    dy: tl.tensor,
-    places: tl.tensor,
-    box: tl.tuple,
-    SHIFT_D: tl.constexpr,
-    SHIFT_H: tl.constexpr,
-    K: tl.constexpr,
-    RUN: tl.constexpr,
-    VECTOR: tl.constexpr,
-    P: tl.constexpr,
-) -> tl.tuple:
-    """Calls `_add_row` if a window starts at this shift from the box's corner."""
-    if SHIFT_D % P.depth.stride == 0 and SHIFT_H % P.height.stride == 0:
-        image, box_d, box_h, run, channel = box
-        od, oh = box_d + SHIFT_D // P.depth.stride, box_h + SHIFT_H // P.height.stride
-        sums = _add_row(sums, dy, places, (image, od, oh, run, channel), K, RUN, VECTOR, P)
-    return sums
+    lane = (image, layer * D.stride, band * TALL, run * WIDE, channel)
+    corner = _corner(lane, P.sizes, P)
+    for i in tl.static_range(0, len(sums), tl.constexpr(S.store_vector)):
+        distance, mask = _near(
+            lane, (i // WIDE // TALL, i // WIDE % TALL, i % WIDE), S.store_vector, P.sizes, P
+        )
+        store(dx + corner + distance, scaled(_tile(sums, i, S.store_vector, 1), P), mask)
+        if inner_places is not None:
+            store(inner_places + corner + distance, _tile(inners, i, S.store_vector, 1), mask)
