@@ -8,6 +8,9 @@ import pytest
 import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close
 from jaxgpuops.tables import Collection, Feature, Table
+from tests.support import HAS_GPU, NO_GPU_HERE
+
+pytestmark = pytest.mark.skipif(HAS_GPU, reason=NO_GPU_HERE)
 
 rng = np.random.default_rng(0)
 TABLE, IGNORED = rng.standard_normal((300, 64), np.float32), 7
