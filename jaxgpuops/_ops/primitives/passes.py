@@ -17,8 +17,9 @@ _plans = LazyModule("jaxgpuops._ops.primitives.plans")
 _product_plans = LazyModule("jaxgpuops._ops.primitives.product_plans")
 
 declare_settings("creation", "tile")
-declare_settings("matmul", "m", "n", "k", "stages", "band", "warps")
-declare_settings("matmul", "round_a_first_from", "round_b_first_from")
+for _kernel in ("matmul", "deep_matmul"):
+    declare_settings(_kernel, "m", "n", "k", "stages", "band", "warps", "programs")
+declare_settings("matmul", "round_a_first_from", "round_b_first_from", "pad_from")
 
 # Arithmetic
 
