@@ -24,12 +24,15 @@ class _Indexed(NamedTuple):
     read: tuple[str, ...] = ()
     written: tuple[str, ...] = ()  # in place, and never read
     updated: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
 
 
+_PICKED = ("values", "per_segment", "per_value", "shifts")
 _INDEXED = {
-    "segment_reduce": _Indexed(
-        "ids", ("values", "per_segment", "per_value"), ("out_value", "out_companion", "out_count")
-    ),
+    "segment_reduce": _Indexed("ids", _PICKED, ("out_value", "out_companion", "out_count")),
+    "segment_sift": _Indexed("ids", _PICKED),
+    "segment_blanks": _Indexed("values", unread=("values",)),
+    "segment_dots": _Indexed("ids", ("source", "x", "peaks", "shifts")),
     "segment_spread": _Indexed("ids", ("source", "divisors", "peaks", "x")),
     "add_rows": _Indexed("ids", updated=("table",)),
     "update_rows": _Indexed("ids", updated=("rows", "means", "squares", "row_squares")),
@@ -94,7 +97,9 @@ def _untouched_by(launch: Any) -> int:
         given = [arrays[name] for name in names if name in arrays]
         return sum(_nbytes(a) // a.shape[0] * max(a.shape[0] - count, 0) for a in given)
 
-    unread = sum(_nbytes(arrays[name]) for name in indexed.written if name in arrays)
+    unread = sum(
+        _nbytes(arrays[name]) for name in indexed.written + indexed.unread if name in arrays
+    )
     return unread + spared(indexed.read) + spared(indexed.written) + 2 * spared(indexed.updated)
 
 
