@@ -251,7 +251,7 @@ def test_sorts_and_messages_in_higher_derivatives():
             return jax.jit(function).lower(graph, x, weights).compile().as_text()
 
     of_linear, of_attention = program(twice(linear)), program(twice(attention))
-    assert " sort(" not in of_linear + program(with_gradients(every_op))
+    assert " sort(" not in of_linear + of_attention + program(with_gradients(every_op))
     shapes = re.findall(r"f32\[([\d,]+)\]", of_linear + of_attention)
     assert max(np.prod(i32(shape.split(","))) for shape in shapes) < edges * 32
 
