@@ -86,7 +86,7 @@ def _surprise(job: Job, stats: Stats) -> jax.Array:
 
 
 def _has_labels(job: Job) -> bool:
-    return job.labels is not None and job.label_weights is not None and job.x.size != 0
+    return job.labels is not None and job.x.size != 0
 
 
 def _label_gap(job: Job, peak: jax.Array) -> jax.Array:
@@ -129,7 +129,7 @@ def _gather(job: Job) -> Stats:
     elif _has_soft_target(job):
         target = job.masked(_smoothed(job) * _class_weights(job))
         weighted_sum, total_weight = times(target, -shifted).sum(job.axis), target.sum(job.axis)
-    if _has_labels(job):
+    if _has_labels(job) and job.label_weights is not None:
         share, gap = jnp.where(_is_label_here(job), job.label_weights, 0), _label_gap(job, peak)
         weighted_sum, total_weight = weighted_sum + times(share, gap), total_weight + share
     return stats._replace(weighted_sum=weighted_sum, total_weight=total_weight)
