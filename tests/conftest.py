@@ -13,8 +13,13 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi"):  # lets the CUDA plugin load without a driver, to compile
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # The CPU programs here are so small that compiling them takes nearly all the time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # The CPU programs here are so small that compiling them takes nearly all the time. XLA's older
+    # emitters take half as long. CI's tests of the wheel run on the usual ones.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+    )
 # Which quarter of each test's cases runs, and what `support.some` takes. The workers inherit both.
 os.environ.setdefault("SAMPLE", str(random.randrange(4)))
 os.environ.setdefault("TURN", str(datetime.date.today().toordinal()))
@@ -22,6 +27,7 @@ os.environ.setdefault("TURN", str(datetime.date.today().toordinal()))
 import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # a tenth of the time of lowering
 jax.config.update("jax_default_matmul_precision", "highest")
 
 from tests import support  # noqa: E402
