@@ -111,7 +111,9 @@ class _Tile(NamedTuple):
         group = job.shape[1] // job.groups
         vector = tiling.vector(dtype, group)
         size = setting("walk.tile", 32 * warps * vector)
-        columns = tiling.block(group, min(size, most_columns))
+        columns, most = tiling.block(group, min(size, most_columns)), min(size, most_columns)
+        covered = cdiv(group, columns) * columns
+        columns = math.gcd(covered, floor_pow2(most))  # fewer blocks, with no more waste
         return cls(warps, vector, size // columns, columns)
 
     def with_groups(self, groups: int) -> "_Tile":
@@ -222,7 +224,10 @@ def _first_level(job: Reduce, store: Store) -> WalkPlan:
     # Such readers would repeat their work on a group in each of its slabs.
     slab = 0 if sums_columns or store.whole_rows else _slab_bytes(job)
     is_narrow = width * dtype.itemsize <= 32
-    warps = setting("walk.warps", store.warps or (1 if sums_columns or is_narrow else 2))
+    # These are bound by instructions and not by memory, and a lone warp needs the fewest.
+    has_short_loads = width * dtype.itemsize % tiling.VECTOR_BYTES != 0
+    is_busy = sums_columns or is_narrow or has_short_loads
+    warps = setting("walk.warps", store.warps or (1 if is_busy else 2))
     tile = _Tile.of(job, dtype, warps, slab // dtype.itemsize or 2**20).with_groups(job.groups)
     # Long walks leave few pieces, and short ones leave enough programs. Narrow rows put many lanes
     # into a warp, whose loads share cache lines only if the walks are short.
