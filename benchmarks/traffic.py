@@ -24,12 +24,15 @@ class _Indexed(NamedTuple):
     read: tuple[str, ...] = ()
     written: tuple[str, ...] = ()  # in place, and never read
     updated: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
 
 
+_PICKED = ("values", "per_segment", "per_value", "shifts")
 _INDEXED = {
-    "segment_reduce": _Indexed(
-        "ids", ("values", "per_segment", "per_value"), ("out_value", "out_companion", "out_count")
-    ),
+    "segment_reduce": _Indexed("ids", _PICKED, ("out_value", "out_companion", "out_count")),
+    "segment_sift": _Indexed("ids", _PICKED),
+    "segment_blanks": _Indexed("values", unread=("values",)),
+    "segment_dots": _Indexed("ids", ("source", "x", "peaks", "shifts")),
     "segment_spread": _Indexed("ids", ("source", "divisors", "peaks", "x")),
     "add_rows": _Indexed("ids", updated=("table",)),
     "update_rows": _Indexed("ids", updated=("rows", "means", "squares", "row_squares")),
@@ -80,20 +83,32 @@ def _untouched(call: Instruction, launches: Sequence[Any]) -> int:
     sizes = {array.bytes for i in (call, *call.operands) for array in i.results}
     for launch in launches:
         if sizes == set(map(_nbytes, launch.arrays.values())):
-            indexed = _INDEXED.get(launch.kernel.__name__)
-            return _untouched_by(indexed, launch.arrays) if indexed else 0
+            return _untouched_by(launch)
     return 0
 
 
-def _untouched_by(indexed: _Indexed, arrays: dict[str, Any]) -> int:
+def _untouched_by(launch: Any) -> int:
+    if launch.kernel.__name__ == "segment_blanks":  # a search leaves it only the empty segments
+        spared = [a for k, a in launch.arrays.items() if "ids" in launch.arrays and "out_" in k]
+        return sum(map(_nbytes, [launch.arrays["values"], *spared]))
+    indexed, arrays = _INDEXED.get(launch.kernel.__name__), launch.arrays
+    if not indexed:
+        return 0
     count = math.prod(arrays[indexed.indices].shape)
 
     def spared(names: tuple[str, ...]) -> int:
         given = [arrays[name] for name in names if name in arrays]
         return sum(_nbytes(a) // a.shape[0] * max(a.shape[0] - count, 0) for a in given)
 
-    unread = sum(_nbytes(arrays[name]) for name in indexed.written if name in arrays)
+    unread = sum(
+        _nbytes(arrays[name]) for name in indexed.written + indexed.unread if name in arrays
+    )
     return unread + spared(indexed.read) + spared(indexed.written) + 2 * spared(indexed.updated)
+
+
+def touched(launch: Any) -> int:
+    """About how many bytes a launch moves, from its record alone."""
+    return sum(map(_nbytes, launch.arrays.values())) - _untouched_by(launch)
 
 
 def is_triton(instruction: Instruction) -> bool:

@@ -19,7 +19,8 @@ from tests.support import needs_compiler, needs_triton, some
 TUNED = [
     w
     for w in workloads(small=False)
-    if w.group not in ("other shapes", "recommenders", "training steps") and "reshape" not in w.name
+    if w.group not in ("other shapes", "recommenders", "training steps", "whole steps")
+    and "reshape" not in w.name
 ]
 
 over_workloads = partial(pytest.mark.parametrize, "workload", ids=lambda w: w.name)
@@ -54,7 +55,8 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
         if kernel.name == "unpool_settle":  # it scatters the indices that lie outside their boxes
             continue
         largest = max(reversed(record.arrays), key=lambda name: record.arrays[name].size)
-        if not re.search(r"7, 7\] NCHW|, 3\] into", workload.name):  # 49 or 3 elements: unaligned
+        # Rows of 49, 3 or 4 elements are not aligned.
+        if not re.search(r"7, 7\] NCHW|, 3\] into|edge_softmax", workload.name):
             assert kernel.widest("st" if re.match("out|dx", largest) else "ld") == 16
             assert kernel.widest("ld") == 16 or not {"x", "values", "a"} & record.arrays.keys()
 

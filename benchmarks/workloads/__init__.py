@@ -2,20 +2,25 @@
 
 from benchmarks.workloads import (
     activations,
+    dlrm,
     fine_tuning,
     graphs,
     heads,
     losses,
+    messages,
     norms,
     pools,
     primitives,
     recommenders,
+    resnet,
     segments,
     softmaxes,
+    statistics,
     steps,
     tables,
     transformer,
     untuned,
+    updates,
 )
 from benchmarks.workloads.scales import FULL, SMALL, Scale
 from benchmarks.workloads.spec import DETERMINISTIC, Floats, Ids, Workload
@@ -23,6 +28,9 @@ from benchmarks.workloads.spec import DETERMINISTIC, Floats, Ids, Workload
 __all__ = ["DETERMINISTIC", "Floats", "Ids", "Workload", "at_scale", "workloads"]
 
 _FAMILIES = (
+    resnet,
+    transformer,
+    dlrm,
     pools,
     losses,
     heads,
@@ -31,13 +39,15 @@ _FAMILIES = (
     norms,
     activations,
     segments,
+    statistics,
     tables,
     recommenders,
+    updates,
     graphs,
+    messages,
     primitives,
     untuned,
     steps,
-    transformer,
 )
 
 

@@ -31,6 +31,12 @@ def by_deviation(
 
 
 @triton.jit
+def by_the_weight(cotangent: tl.tensor, weight: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The gradient of `weight * x` by the weight. What a zero has cancelled counts as 0."""
+    return tl.where((cotangent == 0) | ((weight == 0) & ~is_finite(x)), 0, cotangent * x)
+
+
+@triton.jit
 def load_or_zero(array: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if array is None:
         return 0.0
@@ -63,7 +69,10 @@ def segment_dots(
     if entries is not None:
         entry = tl.load(entries + position, mask=position < S.rows, other=0).to(position.dtype)
     is_live = (segment >= 0) & (row >= 0) & (head < S.heads)
-    weight = load_or_zero(weights, entry * S.heads + head, is_live)
+    if S.has_one_weight:
+        weight = widen(tl.load(weights))
+    else:
+        weight = load_or_zero(weights, entry * S.heads + head, is_live)
 
     terms = tl.full((S.lanes, S.held_heads, S.columns), 0, S.dtype)
     for start in range(0, S.group, S.columns):
@@ -77,7 +86,7 @@ def segment_dots(
         else:
             peak, shift = load_or_zero(peaks, shared, mask), load_or_zero(shifts, shared, mask)
             value = SLOPE(value, times(weight, own), peak, shift)
-            terms += tl.where((value == 0) | ((weight == 0) & ~is_finite(own)), 0, value * own)
+            terms += by_the_weight(value, weight, own)
     total = tl.sum(terms, 2, keep_dims=True)
     if S.spoils:
         total = tl.where(row < -1, float("nan"), total)

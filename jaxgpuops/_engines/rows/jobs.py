@@ -24,6 +24,7 @@ class Stats(NamedTuple):
     weighted_sum: jax.Array  # sum(weights * values), both of the formula's choosing
     total_weight: jax.Array  # sum(weights)
     first_peak: jax.Array | None = None  # the peak's first column, if the formula locates it
+    summary: jax.Array | None = None  # the row's result in x's dtype, if a kernel has written it
 
     @property
     def total(self) -> jax.Array:
@@ -86,7 +87,7 @@ class Job:
     result_dtype: DTypeLike | None = field(default=None, metadata=_STATIC)  # if it is not x's
     # Whether x is a temporary that the result may replace.
     overwrites: bool = field(default=False, metadata=_STATIC)
-    # For the jnp sweep to set: whether there is a result, in whose place XLA can store terms.
+    # Whether there is a result or a gradient, in whose place XLA can store terms.
     has_room: bool = field(default=False, metadata=_STATIC)
 
     def but(self, **changes: Any) -> "Job":

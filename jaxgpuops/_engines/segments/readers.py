@@ -36,7 +36,7 @@ def _rows(job: Reduce) -> Rows:
 
 
 def _deviations(job: Reduce) -> Rows:
-    values, ids, _ = _rows(job)
+    values, ids, *_ = _rows(job)
     deviations = jnp.where(ids[:, None] >= 0, values - take(job.operands["per_segment"], ids), 0)
     return Rows(product(deviations, deviations), ids, companions=deviations)
 
@@ -52,3 +52,5 @@ ROWS = Reader(_rows, _KERNELS.rows)
 DEVIATIONS = Reader(_deviations, _KERNELS.deviations)
 # `values * per_value`, with `values` as the companion, for a sum.
 MOMENTS = Reader(_moments, _KERNELS.moments)
+# `ROWS` for a sum of cotangents. The kernel also takes their dot products with `per_segment`.
+ROWS_AND_DOTS = Reader(_rows, _KERNELS.rows_and_dots)

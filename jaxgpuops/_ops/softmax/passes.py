@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines import rows
 from jaxgpuops._engines.rows import Backend
@@ -67,7 +66,7 @@ def _softmax_saves(x: jax.ShapeDtypeStruct, *, axis: int, **_: Any) -> Saved:
 def _log_softmax_backward(
     backend: Backend,
     cotangent: jax.Array,
-    _outputs: Arrays,
+    outputs: Arrays,
     x: jax.Array,
     where: jax.Array | None,
     *,
@@ -75,10 +74,18 @@ def _log_softmax_backward(
     mesh_axes: MeshAxes,
     uneven: Uneven,
 ) -> Arrays:
-    # From x, because exp of a half-precision result would be off by several percent.
-    job = Job(x, formulas.LOG_SOFTMAX_GRADIENT, axis, paired=cotangent, where=where)
+    if (y := outputs["y"]) is None:
+        job = Job(x, formulas.LOG_SOFTMAX_GRADIENT, axis, paired=cotangent, where=where)
+    else:
+        job = Job(y, formulas.GRADIENT_FROM_LOGS, axis, paired=cotangent, where=where)
     _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven))
     return {"x": dx}
+
+
+def _log_softmax_saves(x: jax.ShapeDtypeStruct, **_: Any) -> Saved:
+    """The result, unless it has half precision. Its exp would then be off by several percent."""
+    is_rounded = x.dtype.itemsize < 4
+    return Saved(args=["x", "where"]) if is_rounded else Saved(args=["where"], outputs=["y"])
 
 
 def _logsumexp_forward(
@@ -86,7 +93,7 @@ def _logsumexp_forward(
 ) -> Arrays:
     job = on_this_device(Job(x, formulas.LOGSUMEXP, axis), mesh_axes, uneven)
     stats, _ = backend.sweep(job, emits=False)
-    y = formulas.logsumexp(job, stats).astype(x.dtype)
+    y = formulas.logsumexp(job, stats).astype(x.dtype) if stats.summary is None else stats.summary
     return {"y": y, "peak": stats.peak, "excess": stats.excess}
 
 
@@ -100,7 +107,7 @@ def _logsumexp_backward(
     mesh_axes: MeshAxes,
     uneven: Uneven,
 ) -> Arrays:
-    job = Job(x, formulas.LOGSUMEXP, axis, row_factors=widen(cotangent))
+    job = Job(x, formulas.LOGSUMEXP, axis, row_factors=cotangent)
     unused = jnp.zeros_like(outputs["peak"])
     stats = Stats(outputs["peak"], outputs["excess"], unused, unused)
     _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven), stats)
@@ -133,7 +140,7 @@ log_softmax = define_op_over(
     rows.JNP,
     rows.KERNELS,
     axes=_rows_to_rows,
-    saves=Saved(args=["x", "where"]),
+    saves=_log_softmax_saves,
 )
 logsumexp = define_op_over(
     "logsumexp",
