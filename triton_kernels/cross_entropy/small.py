@@ -67,7 +67,7 @@ def _times_cotangent(
     factor: tl.tensor, cotangent: tl.tensor, task: Task, R: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
     if S.reduces:
-        given = tl.load(cotangent)
+        given = tl.load(cotangent + tl.zeros((1, 1), tl.int32))
     else:
         given = tl.load(cotangent + task.row, mask=task.row < R.rows, other=0)
     return tl.where((factor == 0) | (given == 0), 0, factor * given)

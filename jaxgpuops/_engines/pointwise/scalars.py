@@ -71,7 +71,7 @@ def softplus_excess(x: jax.Array) -> jax.Array:
         return excess
     decay = jnp.exp(jnp.minimum(x, -x))
     ratio = 2 / (2 + decay)  # log1p(d) is 2 * atanh(d / (2 + d))
-    square, series = jnp.square(0.5 * decay * ratio), 1 / _LAST_POWER
+    square, series = jnp.square(0.5 * decay * ratio), jnp.float32(1 / _LAST_POWER)
     for power in range(_LAST_POWER - 2, 0, -2):
         series = series * square + 1 / power
     return respelt(excess, decay * ratio * series)
