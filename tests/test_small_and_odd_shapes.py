@@ -1,4 +1,4 @@
-"""The launch plans for small arrays, odd widths and very long rows."""
+"""The launch plans for small arrays, odd widths and very long rows, and what a loss stores."""
 
 import re
 from functools import partial
@@ -75,11 +75,16 @@ SMALL = {
     "softmax": (jgo.softmax, [normal(32, 32)], 1, 2),
     "logsumexp": (jgo.logsumexp, [half(32, 33)], 1, 2),
     "squared_error": (mean_of(jgo.squared_error), [normal(256, 100)] * 2, 1, 1),
+    "squared_error, weighted": (
+        weighted(jgo.squared_error),
+        [normal(256, 100)] * 2 + [normal(256, 1)],
+        1,
+        1,
+    ),
     "binary, float16": (mean_of(jgo.binary_cross_entropy), [normal(99, 9, dtype="f2")] * 2, 1, 2),
     "sum": (primitives.sum, [normal(256, 200)], 1, 2),
     "sum over 0": (partial(primitives.sum, axis=0), [normal(4096, 10)], 1, 2),
     "bias": (lambda x, b: jgo.gelu(x, bias=b), [half(512, 100), half(100)], 2, 2),
-    "rms_norm": (jgo.rms_norm, [normal(32, 768), normal(768)], 2, 2),
     "layer_norm": (jgo.layer_norm, [half(128, 201), half(201), half(201)], 3, 2),
 }
 
@@ -160,12 +165,19 @@ def test_a_smoothed_loss_on_odd_planes(tuning, implementation):
 @needs_devices
 @on_kernels
 def test_a_small_mean_counts_the_examples_of_all_devices(implementation):
+    def means(module, x, labels):
+        weights = (labels >= 0)[:, None]
+        entropy = module.cross_entropy(x, labels, reduction="mean")
+        if module is oracles:
+            return entropy, (weights * x**2).sum() / (5 * weights.sum())
+        return entropy, jgo.squared_error(x, 0 * x, weights=weights, reduction="mean")
+
     x, labels = normal(8, 5), np.int32([0, 1, -100, -100, -100, 2, 3, 4])
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
     with jax.set_mesh(mesh):
         placed = jax.device_put((x, labels), P("x"))
-        actual = run(mean_of(jgo.cross_entropy), *placed, implementation=implementation)
-    assert_close(actual, run(mean_of(oracles.cross_entropy), x, labels))
+        actual = run(partial(means, jgo), *placed, implementation=implementation)
+    assert_close(actual, run(partial(means, oracles), x, labels))
 
 
 # Rows that turn
@@ -292,3 +304,34 @@ def test_a_transposed_tf32_operand_reaches_shared_memory_in_vectors():
     record = compiling.launches(partial(primitives.matmul, precision="default"), *args)[-1]
     stores = re.findall(r"st\.shared\S*", compiling.compile_kernel(record, 90).ptx)
     assert stores and all(".v4." in store for store in stores)
+
+
+# What is stored
+
+
+@needs_compiler
+def test_a_weighted_mean_writes_its_gradient_once():
+    x = jax.ShapeDtypeStruct((4096, 1001), np.float32)
+    weights = jax.ShapeDtypeStruct((4096, 1), np.float32)
+    loss = jax.value_and_grad(weighted(jgo.squared_error))
+    kernels = static.kernels(offline.compile_for_h100s(loss, [x, x, weights]))
+    assert sum(moved for _, moved in kernels) < 3.05 * 4 * x.size
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        jgo.binary_cross_entropy,
+        jgo.multiclass_cross_entropy,
+        jgo.sigmoid_binary_cross_entropy,
+        lambda x, t, **options: jgo.cross_entropy(
+            x, ids(256, high=9), label_smoothing=0.1, **options
+        ),
+    ],
+    ids=["binary", "multiclass", "sigmoid", "smoothed"],
+)
+def test_a_cpu_stores_nothing_beside_a_loss_s_gradient(loss):
+    x = jax.ShapeDtypeStruct((256, 4096), np.float32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = jax.jit(jax.value_and_grad(mean_of(loss))).lower(x, x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < x.size

@@ -27,11 +27,23 @@ def _locate(index: tl.tuple, inside: tl.tuple, A: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _share(weights: tl.tensor, S: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """1 over the total weight: 0 if every weight is, and NaN if they cancel."""
+    index = tl.arange(0, S.block)[None, None, :]
+    values = tl.load(weights + index, mask=index < S.size, other=0).to(DTYPE)
+    total = tl.sum(values, 2, keep_dims=True) * S.repeats
+    is_empty = tl.max((values != 0).to(tl.int32), 2, keep_dims=True) == 0
+    return tl.where(is_empty, 0, 1 / tl.where(total == 0, float("nan"), total))
+
+
+@triton.jit
 def _read(
     array: tl.tensor, index: tl.tuple, inside: tl.tuple, A: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     if array is None:  # an operand that the wanted results do not depend on
         return tl.zeros((1, 1, 1), DTYPE)
+    elif A.share is not None:
+        return _share(array, A.share, DTYPE)
     else:
         offsets, mask = _locate(index, inside, A)
         value = tl.load(array + offsets, mask=mask).to(DTYPE)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -113,6 +113,13 @@ AVERAGED = Form(
 )
 
 
+class Averaged(NamedTuple):
+    """The weights that the share of `AVERAGED` is made from."""
+
+    shape: tuple[int, ...]  # on all devices together
+    repeats: int  # how often each counts
+
+
 @dataclasses.dataclass(frozen=True)
 class Use:
     """How a call uses a formula.
@@ -124,6 +131,7 @@ class Use:
       divisor: What the sum is divided by. Under `jax.export` it may be symbolic.
       one_pass: For a scalar result: the leading operands, at most two, whose gradients the forward
         pass can write too.
+      averaged: For the form `AVERAGED`.
     """
 
     formula: Formula
@@ -133,6 +141,7 @@ class Use:
     summed: tuple[int, ...]
     divisor: Any
     one_pass: tuple[str, ...]
+    averaged: Averaged | None = None
 
     @property
     def from_result(self) -> bool:

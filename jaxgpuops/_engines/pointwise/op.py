@@ -14,7 +14,15 @@ from jax.typing import DTypeLike
 
 from jaxgpuops._core import axes
 from jaxgpuops._engines.pointwise import reference, saturation
-from jaxgpuops._engines.pointwise.formula import PLAIN, Arrays, Form, Formula, Use, full_shape
+from jaxgpuops._engines.pointwise.formula import (
+    PLAIN,
+    Arrays,
+    Averaged,
+    Form,
+    Formula,
+    Use,
+    full_shape,
+)
 from jaxgpuops.extend import LazyModule, Saved, define_op_over
 
 _passes = LazyModule("jaxgpuops._engines.pointwise.passes")
@@ -133,6 +141,7 @@ class Pointwise:
         summed: Sequence[int] = (),
         divisor: Any = 1,
         one_pass: tuple[str, ...] = (),
+        averaged: Averaged | None = None,
     ) -> jax.Array:
         """Takes the operands in the form's order. `Use` explains the options."""
         try:
@@ -153,5 +162,6 @@ class Pointwise:
             summed=tuple(axis % rank - rank for axis in summed),  # vmap adds axes at the front
             divisor=divisor,
             one_pass=one_pass,
+            averaged=averaged,
         )
         return self._op(**operands, use=use, implementation=implementation)

@@ -1,5 +1,6 @@
 """A formula's passes on the kernel. `reference.py` has the same two in jnp."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import jax
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._engines.pointwise import plans
 from jaxgpuops._engines.pointwise.formula import Arrays, Use, full_shape
-from jaxgpuops._engines.pointwise.plans import Code, Result
+from jaxgpuops._engines.pointwise.plans import Code, Input, Result, ShareOf
+
+# Up to these sizes, adding up the weights for every tile takes less time than a launch.
+_MOST_SELF_AVERAGED, _MOST_SELF_AVERAGED_WEIGHTS = 2**15, 2**12
 
 
 def _code(use: Use, form: Lazy) -> Code:
@@ -25,6 +29,18 @@ def _gradient_results(
     return [like(operands[name]) if name in wanted else None for name in names]
 
 
+def _inputs(use: Use, operands: Arrays) -> dict[str, Input]:
+    """The operands. A small mean's share is left to the kernel, so XLA drops the code for it."""
+    inputs: dict[str, Input] = dict(operands)
+    if use.averaged is None or operands["share"].ndim > 0:
+        return inputs
+    weights, size = operands["weights"], math.prod(full_shape(operands))
+    is_small = size <= _MOST_SELF_AVERAGED and weights.size <= _MOST_SELF_AVERAGED_WEIGHTS
+    if is_small and weights.shape == use.averaged.shape:  # no other device has any
+        inputs["share"] = ShareOf(weights, use.averaged.repeats)
+    return inputs
+
+
 def _by_name(names: Sequence[str], arrays: Sequence[jax.Array | None]) -> Arrays:
     return {name: array for name, array in zip(names, arrays) if array is not None}
 
@@ -33,7 +49,8 @@ def forward(use: Use, operands: Arrays, wanted: Collection[str]) -> tuple[jax.Ar
     """The result, and the wanted operands' gradients for a cotangent of 1."""
     shape = full_shape(operands)
     kept = tuple(1 if axis in use.summed else n for axis, n in enumerate(shape, -len(shape)))
-    inputs = [None if name in use.formula.unread else operands[name] for name in use.names]
+    given = _inputs(use, operands)
+    inputs = [None if name in use.formula.unread else given[name] for name in use.names]
     results: list[Result | None] = [Result(kept, use.dtype, factor=1 / use.divisor)]
     form = use.form.forward
     if wanted:
@@ -56,7 +73,8 @@ def backward(
     result: jax.Array | None,
 ) -> Arrays:
     """The wanted operands' gradients. `result` is given if `use.from_result`."""
-    read = {name: operands[name] for name in use.needs(wanted)}
+    given = _inputs(use, operands)
+    read = {name: given[name] for name in use.needs(wanted)}
     if result is not None:
         read[use.names[0]] = result
     gradients = plans.apply(

@@ -14,7 +14,7 @@ import triton.language as tl
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.pointwise import tiles as tilings
 from jaxgpuops._engines.pointwise.spaces import COLUMNS, Space
-from jaxgpuops._engines.pointwise.tiles import Access, Mode, Tiles
+from jaxgpuops._engines.pointwise.tiles import Access, Mode, Share, Tiles
 from jaxgpuops._kernels.pointwise import kernel as pointwise
 from jaxgpuops._kernels.primitives import arithmetic
 from jaxgpuops._triton import tiling
@@ -46,6 +46,22 @@ class Result:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+class ShareOf(NamedTuple):
+    """A scalar input that the kernel works out by itself: 1 over the total of some weights."""
+
+    weights: jax.Array
+    repeats: int
+
+
+type Input = jax.Array | ShareOf | None
+
+
+def _input(given: Input, access: Access) -> Access:
+    if not isinstance(given, ShareOf):
+        return access
+    return dataclasses.replace(access, share=Share(given.weights.size, given.repeats))
 
 
 def _mode(space: Space, results: Sequence[Result | None]) -> Mode:
@@ -132,7 +148,7 @@ def apply(
     *,
     shape: Sequence[int],
     dtype: np.dtype,
-    inputs: Sequence[jax.Array | None],
+    inputs: Sequence[Input],
     results: Sequence[Result | None],
     order: Sequence[int] | None = None,
     first_factor: float = 1,
@@ -143,14 +159,17 @@ def apply(
     `first_factor`. Each result is summed over the axes along which it would have to be broadcast.
     An input that is None is not read, and a result that is None is not written.
     """
-    arrays = [array for array in (*inputs, *results) if array is not None]
+    broadcast = [None if isinstance(given, ShareOf) else given for given in inputs]
+    read = [given.weights if isinstance(given, ShareOf) else given for given in inputs]
+    arrays = [array for array in (*broadcast, *results) if array is not None]
     largest = max(arrays, key=lambda array: (array.size, array.dtype.itemsize)).dtype
-    space = Space.of(shape, _shapes(inputs), _shapes(results), order)
+    space = Space.of(shape, _shapes(broadcast), _shapes(results), order)
     space, mode = _arranged(space, results, largest)
     mode = tilings.for_size(mode, space.extents, largest.itemsize, sums_rows=space.sums_rows)
     tiles = tilings.cut(mode, space.extents, largest.itemsize, sums_rows=space.sums_rows)
     outputs = [_output(result, i, space, tiles, dtype) for i, result in enumerate(results)]
-    first, *others = [Access.of(space.sizes, s, space.column_axes) for s in space.input_strides]
+    accesses = [Access.of(space.sizes, each, space.column_axes) for each in space.input_strides]
+    first, *others = map(_input, inputs, accesses)
     plan = dataclasses.replace(
         tiles,
         last_columns=space.last_columns,
@@ -161,7 +180,7 @@ def apply(
         pointwise.pointwise,
         plan.grid,
         warps=tilings.warps(mode, plan),
-        **dict(itertools.zip_longest(_INPUTS, inputs)),
+        **dict(itertools.zip_longest(_INPUTS, read)),
         **dict(itertools.zip_longest(_OUTPUTS, [output.buffer for output in outputs])),
         T=plan,
         DTYPE=getattr(tl, wide(dtype).name),

@@ -47,6 +47,18 @@ MAP_AND_SUM_ROWS = Mode("map_and_sum", tile_bytes=2048, width=1024, waves=32)
 MAP_AND_SUM_COLUMNS = Mode("map_and_sum", tile_bytes=2048, waves=128)
 
 
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """Says that an input holds weights, and stands for 1 over their total."""
+
+    size: int
+    repeats: int  # how often each weight counts
+
+    @property
+    def block(self) -> int:
+        return ceil_pow2(self.size)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Access:
     """How the kernel reads or writes an array."""
@@ -59,6 +71,7 @@ class Access:
     sums_columns: bool = False
     accumulates: bool = False  # summed along the axis that a program steps along
     limit: float | None = None  # the magnitude that an output saturates at
+    share: Share | None = None
 
     @classmethod
     def of(cls, sizes: Sequence[int], strides: Sequence[int], column_axes: int = 1) -> "Access":

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.pointwise import AVERAGED, PLAIN, WEIGHTED, Pointwise
+from jaxgpuops._engines.pointwise.formula import Averaged
 from jaxgpuops._ops.pointwise_losses import passes
 
 type Reduction = Literal["none", "sum", "mean"]
@@ -24,11 +25,15 @@ def takes_one_pass(reduction: str, *arrays: jax.Array) -> bool:
     return reduction != "none" and all(array.dtype != jnp.float16 for array in arrays)
 
 
+def _repeats(weights: jax.Array, shape: tuple[int, ...]) -> int:
+    """How many examples of a shape each weight is broadcast to."""
+    own = (1,) * (len(shape) - weights.ndim) + weights.shape
+    return math.prod(size for size, given in zip(shape, own) if given == 1)
+
+
 def _share(weights: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """1 over the total weight of examples of a shape: 0 if none count, and NaN if they cancel."""
-    own = (1,) * (len(shape) - weights.ndim) + weights.shape
-    repeats = math.prod(size for size, given in zip(shape, own) if given == 1)
-    weight = jnp.sum(weights, dtype=dtype) * jnp.asarray(repeats).astype(dtype)
+    weight = jnp.sum(weights, dtype=dtype) * jnp.asarray(_repeats(weights, shape)).astype(dtype)
     is_empty = jnp.logical_or(~jnp.any(weights.astype(bool)), 0 in shape)
     share = 1 / jnp.where(weight == 0, jnp.where(is_empty, 1, jnp.nan), weight)
     return jnp.where(is_empty, 0, share)
@@ -55,7 +60,7 @@ def _loss(
     example_axes = predictions.ndim - class_axes
     examples = predictions.shape[:example_axes]
     compared = {"predictions": arguments.as_real(op.name, predictions), "targets": targets}
-    operands, form = dict(compared), PLAIN
+    operands, form, averaged = dict(compared), PLAIN, None
     if weights is not None:
         weights = jnp.asarray(weights)
         arguments.promoted(op.name, weights)
@@ -64,10 +69,12 @@ def _loss(
         form = AVERAGED if reduction == "mean" else WEIGHTED
         if form is AVERAGED:
             operands["share"] = _share(weights, examples, dtype)
+            averaged = Averaged(operands["weights"].shape, _repeats(weights, examples))
     is_plain_mean = reduction == "mean" and weights is None
     loss = op(
         operands | {name: jnp.asarray(value, dtype) for name, value in parameters.items()},
         form=form,
+        averaged=averaged,
         dtype=dtype,
         summed=range(example_axes if reduction == "none" else 0, predictions.ndim),
         divisor=jax.core.max_dim(math.prod(examples), 1) if is_plain_mean else 1,
