@@ -29,6 +29,7 @@ from jaxgpuops._triton import toolchain
 
 ON_A_CPU = 1 / 64  # of the size
 SHARE_FOR_COMPILING = 0.65  # of a time limit
+SHARE_OF_MEMORY = 0.75
 RUNS = 3
 
 
@@ -118,9 +119,6 @@ class _Team:
         if self.workers > 1:
             ready = list(ready)
             self._wait_for_the_others()
-        with self.stopwatch:
-            copy = measure.copy_bandwidth(small=not toolchain.has_nvidia_gpu())
-        common = {"device": jax.devices()[0].device_kind, "copy_bytes_per_second": copy}
         for prepared in ready:
             try:
                 sets = prepared.input_sets()
@@ -129,17 +127,21 @@ class _Team:
             except Exception as error:
                 row = {"failure": describe(error)}
             sets = []
-            self.rows.put(_named(prepared.workload, common | row))
+            self.rows.put(_named(prepared.workload, row))
 
 
 def _timed(options: argparse.Namespace, on_gpu: bool) -> Iterator[Row]:
     workers = options.workers or (min(os.cpu_count() or 1, 12) if on_gpu else 1)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.85 / workers:.3f}")
+    # Each worker takes its share of the GPU's memory in one piece.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{SHARE_OF_MEMORY / workers:.3f}"
     team, unfinished = _Team(options, workers), set[str]()
     spawn = multiprocessing.get_context("spawn").Process
     processes = [spawn(target=team.work, daemon=True) for _ in range(workers)]
     for process in processes:
         process.start()
+    copy = measure.copy_bandwidth(small=not on_gpu)  # while they import
+    common = {"device": jax.devices()[0].device_kind, "copy_bytes_per_second": copy}
     while time.time() < team.start + options.seconds:
         is_over = not any(process.is_alive() for process in processes)
         if any(process.exitcode for process in processes):  # no other must wait for that one
@@ -153,7 +155,7 @@ def _timed(options: argparse.Namespace, on_gpu: bool) -> Iterator[Row]:
             continue
         unfinished ^= {row["name"]}
         if "started" not in row:
-            yield row
+            yield common | row
     for process in processes:
         process.kill()
     for name in sorted(unfinished):

@@ -137,7 +137,7 @@ def test_a_seed_repeats_its_draws_and_another_does_not():
         return [draw.workload(times).name.partition(" ")[2] for draw in draws(seed)[:20]]
 
     assert names(3) == names(3)
-    assert not set(names(3)) & {*names(4), *names(3, times=10)} - {"full bf16[]", "full f32[]"}
+    assert not set(names(3)) & {*names(4), *names(3, times=10)}
 
 
 @needs_compiler

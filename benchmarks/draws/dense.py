@@ -128,8 +128,9 @@ def _rearranging(dice: Dice, op: str) -> Workload:
 
 
 def _creation(dice: Dice, op: str) -> Workload:
-    shape = _any_shape(dice)
-    return next(w for w in primitives._creation(shape, dice.dtype) if w.name.startswith(_name(op)))
+    shape, name = _any_shape(dice), _name(op)
+    [drawn] = [w for w in primitives._creation(shape, dice.dtype) if w.name.startswith(name)]
+    return dataclasses.replace(drawn, name=drawn.name.replace("[]", str(list(shape))))
 
 
 def _matmul(dice: Dice, _op: str) -> Workload:
