@@ -160,7 +160,8 @@ def test_the_benchmark_runs(tmp_path):
     assert len(rows) == 2 and all(row["error"] < 1e-5 for row in rows.values())
 
 
-def test_the_sweep_of_shapes_checks_and_times_its_draws_in_several_processes(tmp_path):
+def test_the_sweep_of_shapes_checks_and_times_its_draws_in_several_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # it would take most of a GPU's memory
     options = ["primitives.(exp|abs)", "--workers", "2", "--commit", "test", "--output", tmp_path]
     options += ["--times", "0.01"]
     subprocess.run([sys.executable, "-m", "benchmarks.shapes", *options], cwd=ROOT, check=True)

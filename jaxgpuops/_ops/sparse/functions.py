@@ -109,11 +109,9 @@ def select(
     """
     table = arguments.as_real("select", table)
     picks = meshes.replicated(checked_picks("select", table, indices, ignore_index))
-    if size is not None and not (
-        is_integer(size, 0, MOST_ROWS) or jax.export.is_symbolic_dim(size)
-    ):
+    if size is not None and not is_integer(size, 0, MOST_ROWS):
         raise ValueError(f"select: size={size!r} is not valid. Pass None, or an integer from 0 up.")
-    is_symbolic = any(map(jax.export.is_symbolic_dim, (picks.size, table.shape[0], size)))
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (picks.size, table.shape[0])))
     if size is None:
         size = picks.size if is_symbolic else min(picks.size, len(table))
     ids, ranks = distinct.numbered(picks.ravel(), table.shape[0], size)
