@@ -69,3 +69,10 @@ def test_neither_a_half_precision_table_nor_the_picked_rows_are_copied(other_len
     batch = {"a": np.zeros((1024, 32), np.int32), "b": np.zeros((1024, other_length), np.int32)}
     memory = jax.jit(collection.lookup).lower(state, batch).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2**22
+
+
+def test_nor_is_the_table_of_ragged_bags():
+    table = jax.ShapeDtypeStruct((2**16, 128), jnp.bfloat16)
+    bags = jax.jit(lambda table, ids, lengths: jgo.embedding_bag(table, ids, lengths=lengths))
+    program = bags.lower(table, np.zeros(2**15, np.int32), np.full(1024, 32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**22

@@ -51,7 +51,7 @@ def _reduce(length: int, job: Reduce) -> State:
         return reference.reduce(job)
     return lax.platform_dependent(
         cpu=functools.partial(_by_places, length, job),
-        default=functools.partial(reference.reduce, dataclasses.replace(job, is_short=False)),
+        default=functools.partial(reference.reduce, job),
     )
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core import axes
+from jaxgpuops._core import axes, settings
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.table import REFERENCE
@@ -99,7 +99,7 @@ def _widened_after_picking(job: Reduce) -> Rows:
     return readers.weighted(job, widen(take(job.values, job.picks)))
 
 
-# XLA would move a cast of the table out of the loop, and so copy all of it.
+# A CPU adds in a loop. XLA would move a cast of the table out of that, and so copy all of it.
 _IN_A_LOOP = readers.ROWS._replace(reference=_widened_after_picking)
 
 
@@ -120,7 +120,7 @@ def _bag(
     length: int | None = None,
 ) -> dict[str, jax.Array]:
     segments, shape = _bags(indices, segments, mesh_axes.get(_ENTRIES, ()))
-    reader = _IN_A_LOOP if is_short or length else readers.ROWS
+    reader = _IN_A_LOOP if length or settings.is_final.value else readers.ROWS
     reading = coding.for_a_job(flat(table), weights) if coding else dict(reader=reader)
     job = Reduce(
         COMBINERS[combiner],
