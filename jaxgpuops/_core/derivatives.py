@@ -266,9 +266,9 @@ class _Transposed:
                 return backward(*[every[slot] for slot in call.operands])
 
             if call.op.backward_in_ops:  # not sealed, so the arrays keep their shardings
-                zeros = map(ad.zeros_like_aval, types.values())
+                zeros = [ad.zeros_like_aval(type_) for type_ in types.values()]
             else:
-                zeros = (jnp.zeros(type_.shape, type_.dtype) for type_ in types.values())
+                zeros = [jnp.zeros(type_.shape, type_.dtype) for type_ in types.values()]
             # Not at 0, where a backward pass may cancel a slope that is not finite.
             found, pullback = jax.vjp(gradients, *[zero + 1 for zero in zeros])
             along = map(meshes.placed_like, arrays[len(operands) :], map(jax.typeof, found))

@@ -53,7 +53,7 @@ def sums(job: Reduce) -> jax.Array:
     if dtype == jnp.float32 and not job.is_short:
         slots = Slots.of(job.ids, estimated_sizes(job.ids, job.count))
 
-    def add(tables: list[jax.Array], chunk: dict[str, jax.Array], _first: Any) -> list[jax.Array]:
+    def add(tables: list[jax.Array], chunk: dict[str, Any], _first: Any) -> list[jax.Array]:
         targets = chunk.pop("targets")
         rows = job.reader.reference(dataclasses.replace(job, **chunk))
         targets = jnp.where(rows.ids >= 0, targets, DROPPED)
@@ -71,7 +71,7 @@ def sums(job: Reduce) -> jax.Array:
 def mapped(dots: Callable[[Dots], jax.Array], job: Dots) -> jax.Array:
     """`dots(job)`."""
 
-    def fill(out: jax.Array, chunk: dict[str, jax.Array], first: Any) -> jax.Array:
+    def fill(out: jax.Array, chunk: dict[str, Any], first: Any) -> jax.Array:
         found = dots(dataclasses.replace(job, **chunk))
         return lax.dynamic_update_slice_in_dim(out, found, first, 0)
 

@@ -140,12 +140,11 @@ class Slots(NamedTuple):
 def _split_total(rows: jax.Array, ids: jax.Array, sizes: jax.Array) -> jax.Array:
     count, slots = len(sizes), Slots.of(ids, sizes)
     if 2 * count < len(ids):  # copying the sums costs less than a second pass over the rows
-        both = _plain_total(rows, slots.targets, count + slots.capacity)
-        return slots.folded(*jnp.split(both, [count]), add=_chunked_total)
-    sums = _plain_total(rows, slots.targets, count)
-    return slots.folded(
-        sums, _plain_total(rows, slots.targets - count, slots.capacity), _chunked_total
-    )
+        sums, parts = jnp.split(_plain_total(rows, slots.targets, count + slots.capacity), [count])
+    else:
+        sums = _plain_total(rows, slots.targets, count)
+        parts = _plain_total(rows, slots.targets - count, slots.capacity)
+    return slots.folded(sums, parts, add=_chunked_total)
 
 
 def _cpu_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:

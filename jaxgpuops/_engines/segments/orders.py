@@ -27,8 +27,8 @@ def id_before(ids: jax.Array, over: Over) -> jax.Array | None:
 def _in_order(*, given: jax.Array, count: int, mesh_axes: MeshAxes) -> dict[str, jax.Array]:
     """Dropped ids may stand only at the ends, so kept ones begin once and never descend."""
     over, ids = mesh_axes.get(ENTRIES, ()), kept(given, count)
-    first = id_before(ids, over) if over else jnp.full(1, DROPPED, jnp.int32)
-    before = jnp.concatenate([first, ids])[:-1]
+    first = id_before(ids, over)
+    before = jnp.append(jnp.int32(DROPPED) if first is None else first, ids)[:-1]
     descends = ((ids >= 0) & (before > ids)).any()
     faults = ((ids >= 0) & (before < 0)).sum(dtype=jnp.int32) + 2 * descends
     is_broken = (lax.psum(faults, over) if over else faults) > 1

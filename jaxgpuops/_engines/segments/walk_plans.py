@@ -257,13 +257,13 @@ def _sorted(job: Reduce) -> Reduce:
     if picks is None:
         picks = permutation if job.picks is None else permuted(job.picks, permutation)
     job = dataclasses.replace(job, ids=ids, picks=picks, is_sorted=True)
-    if job.weights is None:
+    if (weights := job.weights) is None:
         return job
     # Weights for each head may be as large as the rows, so they stay where they are.
     stay = heads_of(job.weights) > 1 or job.reduction.weighs
     if stay or job.reader is readers.ROWS_AND_DOTS:
         job = dataclasses.replace(job, operands={**job.operands, "entries": permutation})
-    return job if stay else dataclasses.replace(job, weights=permuted(job.weights, permutation))
+    return job if stay else dataclasses.replace(job, weights=permuted(weights, permutation))
 
 
 def _functions(job: Reduce) -> dict[str, Any]:
@@ -293,7 +293,7 @@ def walk(job: Reduce, store: Store) -> dict[str, jax.Array]:
 
     The reader of dot products adds `notes`, with one for each entry and block of columns.
     """
-    job, outputs, noted = _sorted(job), dict(store.in_place), {}
+    job, outputs, noted = _sorted(job), dict(store.in_place), dict[str, jax.Array]()
     constants = dict(_functions(job), STORE=store.device_code, **store.operands)
     plan, inputs = _first_level(job, store), _inputs(job)
     if job.reader is readers.ROWS_AND_DOTS:

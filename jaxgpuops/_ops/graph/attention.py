@@ -246,7 +246,7 @@ def _backward(
     sides |= dict(graph=graph, mesh_axes=mesh_axes)
     scores, pullback = jax.vjp(score.activation, score.joined(backend, **sides), factor)
     x, receivers = flat(_with_bias(scores, bias)), graph.by_receiver.on_a_device(over)
-    saved = dict(peaks=flat(outputs["peaks"]), divisors=_divisors(flat(outputs["masses"])))
+    saved: Arrays = dict(peaks=flat(outputs["peaks"]), divisors=_divisors(flat(outputs["masses"])))
     weights = JNP.spread(Spread(spreads.SHARES, receivers.ids, x.shape[1], x.dtype, x=x, **saved))
 
     of_messages = passes.sum_backward(

@@ -1,5 +1,6 @@
 """The two passes of each segment op, on either backend."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -292,7 +293,7 @@ def softmax_gradient(
         dtype=wide(result.dtype),
         operands={"per_value": cotangent},
         wants_companion=result.dtype != wide(result.dtype),
-        **segments.for_a_job() | {"bad": None},
+        **dataclasses.replace(segments, bad=None).for_a_job(),
     )
     moment, mass, _sizes = shards.reduce(backend, job, over)
     # Dividing by the mass undoes the rounding of a half-precision result near 1.
