@@ -90,7 +90,8 @@ def _untouched(call: Instruction, launches: Sequence[Any]) -> int:
 def _untouched_by(launch: Any) -> int:
     if launch.kernel.__name__ == "segment_blanks":  # a search leaves it only the empty segments
         spared = [a for k, a in launch.arrays.items() if "ids" in launch.arrays and "out_" in k]
-        return sum(map(_nbytes, [launch.arrays["values"], *spared]))
+        unread = [launch.arrays[k] for k in ("values", "weights") if k in launch.arrays]
+        return sum(map(_nbytes, [*unread, *spared]))
     indexed, arrays = _INDEXED.get(launch.kernel.__name__), launch.arrays
     if not indexed:
         return 0

@@ -64,6 +64,7 @@ SMALL_BLOCKS = {
     "pieces.length": 4,
     "pieces.warps": 1,
     "sift.work": 0,
+    "small_cross_entropy.most": 0,
     "segment_ids.few_rows": 0,
     "blanks.search_from": 0,
     "linear.rows": 8,

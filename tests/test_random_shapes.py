@@ -38,6 +38,11 @@ def floats(rng, *shape):
     return (2 * rng.standard_normal(shape)).astype(pick(rng, np.float32, jnp.bfloat16, np.float16))
 
 
+def saved_result(name, x):
+    """A softmax takes its gradient from its result, which has been rounded to `x`'s dtype."""
+    return [x] if name in ("softmax", "segment_softmax") else []
+
+
 def test_pooling(rng, check):
     rank, kind, first = rng.integers(1, 4), pick(rng, "max", "avg"), pick(rng, False, True)
     window, strides, dilation = (
@@ -93,9 +98,8 @@ def test_rows(rng, check):
         oracle = lambda x, y: oracles.cross_entropy(jnp.moveaxis(x, 1, -1), y, **options)  # noqa: E731
         check(partial(jgo.cross_entropy, axis=1, **options), oracle, x, labels)
     else:
-        check(
-            partial(getattr(jgo, name), axis=1), partial(getattr(jax.nn, name), axis=1), x, slack=3
-        )
+        ours, stock = (partial(getattr(module, name), axis=1) for module in (jgo, jax.nn))
+        check(ours, stock, x, slack=3, rounded_like=saved_result(name, x))
 
 
 def wild_ids(rng, count, size):
@@ -113,12 +117,14 @@ def test_segments(rng, check):
         pick(rng, False, True),
     )
     ids = wild_ids(rng, count, rows)
+    x = np.round(floats(rng, rows, pick(rng, 1, 3, 8, 20, 72)))
     check(
         partial(getattr(jgo, f"segment_{name}"), num_segments=count, indices_are_sorted=is_sorted),
         partial(oracles.segments, name, count=count),
-        np.round(floats(rng, rows, pick(rng, 1, 3, 8, 20, 72))),
+        x,
         np.sort(ids) if is_sorted else ids,
         slack=3,
+        rounded_like=saved_result(name, x),
     )
 
 
@@ -154,7 +160,7 @@ def test_any_lengths_and_offsets_give_one_answer(rng, implementation):
         run(lambda x, b: op(x, **{name: b}), x, bounds, implementation=i)
         for i in (implementation, "xla")
     ]
-    assert_close(*results)
+    assert_close(*results, rounded_like=saved_result(op.__name__, x))
 
 
 def test_broadcasting_and_sums(rng, check):

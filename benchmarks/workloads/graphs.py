@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 
 import jaxgpuops as jgo
 from benchmarks import data
@@ -90,17 +91,22 @@ class Stock:
 
     def attend(self, of_receivers: jax.Array, of_senders: jax.Array, x: jax.Array) -> jax.Array:
         scores = self.gather(of_receivers, "receivers") + self.gather(of_senders)
-        # JAX's own gradient of the softmax compiles to a scatter that is 200 times as slow.
         softmax = segments._softmax_by_hand(self.scatters)
         return self.sum(x, softmax(jax.nn.leaky_relu(scores, 0.2), self.ends["receivers"]))
 
 
-class FlatStock(Stock):
-    """With a node's heads side by side in one row, so that gathers and scatters have two axes."""
+def _row_major(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+
+
+class RowMajorStock(Stock):
+    """Left alone, XLA may make the nodes a scatter's minor axis, which is many times slower."""
+
+    def gather(self, x: jax.Array, end: str = "senders") -> jax.Array:
+        return super().gather(_row_major(x), end)
 
     def sum(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        spread = None if weights is None else jnp.repeat(weights, x.shape[-1], axis=1)
-        return super().sum(x.reshape(len(x), -1), spread).reshape(x.shape)
+        return _row_major(super().sum(x, None if weights is None else _row_major(weights)))
 
 
 def _score(x: jax.Array) -> jax.Array:
@@ -161,15 +167,12 @@ def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floa
         count = len(floats)
         return lambda *args: model(ops(structure.unflatten(args[count:])), *args[:count])
 
-    stock: Spellings = {
-        f"jax.ops{', sorted' * is_sorted}{', checkpoint' * checkpoints}": written_in(
-            partial(Stock, is_sorted=is_sorted, checkpoints=checkpoints)
-        )
-        for is_sorted, checkpoints in [(False, False), (True, False), (True, True)]
-    }
-    if model is gat:
-        flat = partial(FlatStock, is_sorted=True, checkpoints=False)
-        stock = {**stock, "jax.ops, sorted, flat rows": written_in(flat)}
+    # XLA gives the other models' scatters a good layout by itself.
+    expert, label = (RowMajorStock, ", row-major") if model is gat else (Stock, "")
+    stock: Spellings = {"jax.ops": written_in(partial(Stock, is_sorted=False, checkpoints=False))}
+    for checkpoints in (False, True):
+        ops = partial(expert, is_sorted=True, checkpoints=checkpoints)
+        stock[f"jax.ops, sorted{label}{', checkpoint' * checkpoints}"] = written_in(ops)
     inputs = (*floats, *leaves)
     return Workload(f"{name} {dtype}, {size}", GROUP, written_in(Ours), stock, inputs, rereads=None)
 

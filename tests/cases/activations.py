@@ -65,7 +65,7 @@ for name in ("softmax", "log_softmax", "logsumexp"):
             normal(*shape, scale=2),
             batched=batched,
             keeps_weak_types=not label,
-            slack=2 if label == " two axes" else 1,  # a gradient that cancels, from a rounded y
+            rounds_inside=label == " two axes",  # a gradient that cancels, from a rounded y
         )
 mask = np.arange(150) <= np.arange(0, 150, 30)[:, None]
 case(

@@ -49,7 +49,9 @@ def by_products(
 ) -> State:
     picked = pick(inputs.picks, place, S)
     terms = tl.zeros_like(empty.value)
-    for start in tl.static_range(0, tl.constexpr(S.operand_width // S.groups), S.columns):
+    for start in tl.static_range(
+        0, tl.constexpr(S.operand_width // S.groups), tl.constexpr(S.columns)
+    ):
         column = start + tl.arange(0, S.columns)[None, :]
         query, key = _of_both_ends(inputs, picked, place, column, S)
         terms += query * key

@@ -33,6 +33,7 @@ def segment_blanks(
     ids: tl.tensor,
     bad: tl.tensor,
     values: tl.tensor,
+    weights: tl.tensor,
     out_value: tl.tensor,
     out_companion: tl.tensor,
     out_count: tl.tensor,
@@ -40,8 +41,8 @@ def segment_blanks(
 ) -> None:
     """Fills every segment; or with the sorted `ids`, those that the walk will not write.
 
-    `values` is not read. Without it XLA would merge the fills of all the layers of a model, and
-    then copy the result for each.
+    `values` and `weights` are not read. Without them XLA would fill long before the walk, or merge
+    the fills of all the layers of a model and then copy the result for each.
     """
     segment = tiles.band(S) * S.lanes + tl.arange(0, S.lanes)[:, None]
     is_blank = segment < S.segments

@@ -20,7 +20,7 @@ from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
 from jaxgpuops.extend import InPlace, launch, setting
 
-_LINE_BYTES = 128
+_LINE_BYTES, _NARROW_BYTES = 128, 32
 _CACHED_BYTES = 24 * 2**20  # what stays in an H100's L2 while every multiprocessor reads it
 _LONGEST_SIFT = 64
 
@@ -218,16 +218,21 @@ def _slab_bytes(job: Reduce) -> int:
     return setting("walk.slab", floor_pow2(_CACHED_BYTES // rows) if pays else 0)
 
 
+def _first_warps(job: Reduce, row_bytes: int) -> int:
+    """A walk that is bound by instructions needs the fewest with a lone warp."""
+    if job.reader is readers.ROWS_AND_DOTS:  # its heads share one store
+        return 2 if row_bytes >= 2 * 32 * tiling.VECTOR_BYTES else 1
+    has_short_loads = row_bytes <= _NARROW_BYTES or row_bytes % tiling.VECTOR_BYTES != 0
+    return 1 if has_short_loads or job.keeps_companion else 2
+
+
 def _first_level(job: Reduce, store: Store) -> WalkPlan:
     rows, width, dtype = len(job.ids), job.shape[1], jnp.dtype(job.loads_like or job.row.dtype)
     sums_columns = job.reduction.weighs or job.reader is readers.ROWS_AND_DOTS
     # Such readers would repeat their work on a group in each of its slabs.
     slab = 0 if sums_columns or store.whole_rows else _slab_bytes(job)
-    is_narrow = width * dtype.itemsize <= 32
-    # These are bound by instructions and not by memory, and a lone warp needs the fewest.
-    has_short_loads = width * dtype.itemsize % tiling.VECTOR_BYTES != 0
-    is_busy = sums_columns or is_narrow or has_short_loads
-    warps = setting("walk.warps", store.warps or (1 if is_busy else 2))
+    is_narrow = width * dtype.itemsize <= _NARROW_BYTES
+    warps = setting("walk.warps", store.warps or _first_warps(job, width * dtype.itemsize))
     tile = _Tile.of(job, dtype, warps, slab // dtype.itemsize or 2**20).with_groups(job.groups)
     # Long walks leave few pieces, and short ones leave enough programs. Narrow rows put many lanes
     # into a warp, whose loads share cache lines only if the walks are short.
@@ -334,7 +339,8 @@ def _blanks(job: Reduce) -> dict[str, Any]:
     columns = tiling.block(job.shape[1] // job.groups, min(max(size // 16, 1), 128))
     tile = _Tile(4, 1, min(size // columns, ceil_pow2(job.count)), columns)
     plan = _plan(job, tile, rows=rows, bands=cdiv(job.count, tile.lanes))
-    arrays = dict(ids=job.ids if searches else None, bad=job.bad, values=job.values)
+    arrays = dict(ids=job.ids if searches else None, bad=job.bad)
+    arrays |= dict(values=job.values, weights=job.weights)
     return _launch(blanks.segment_blanks, plan, **arrays, **outputs)
 
 

@@ -198,10 +198,12 @@ def _launch(a: _Operand, b: _Operand, *, exact: bool) -> jax.Array:
         precision="ieee" if exact else "tf32",
         huge=tiling.is_huge(a.array.size, b.array.size, math.prod(parts)),
     )
+    is_deep_tf32 = name == "deep_matmul" and a.array.dtype == jnp.float32 and not exact
+    crowded = _LARGE_SIDE**2 * (2 if is_deep_tf32 else 1)  # the tile that needs eight warps
     out = launch(
         kernels.matmul,
         tiles * splits,
-        warps=setting(f"{name}.warps", 8 if tile.m * tile.n >= _LARGE_SIDE**2 else 4),
+        warps=setting(f"{name}.warps", 8 if tile.m * tile.n >= crowded else 4),
         stages=tile.stages,
         a=a.array,
         b=b.array,
