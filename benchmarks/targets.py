@@ -35,7 +35,11 @@ _MEANS = r"^pooling: (avg|adaptive|max_pool .*16, 56)"
 _LONGEST = "A row of 262,144 is shared between programs, which wait for each other's sums."
 _UNTUNED = "Not profiled; these launches have not been tuned."
 _OPS = "^(?!whole steps|training steps)"
-_SMALL = "Small arrays take more launches than stock, and an op at the roofline can only tie."
+_SMALL = "A small call is all dispatch, and an op at the roofline can only tie."
+_OFF_THE_ROOFLINE = (
+    "Two trips through memory for large windows, narrow segments, rows too long for L2 and "
+    "float16 `cross_entropy`; short loads for odd widths."
+)
 _ON_A_CPU = "Checks of bad ids, more accurate sums and formulas, and sorts that stock does without."
 TARGETS = [
     Target(
@@ -46,7 +50,7 @@ TARGETS = [
         "Convolutions and batch norms are XLA's in both, and stock fuses a norm into its pool.",
     ),
     Target("Fine-tuning and DLRM: 1x stock", "^whole steps: (fine|DLRM)", over_stock, 1),
-    Target("Every op above 100 µs: 70% of copy", _OPS, of_copy_if_long, 0.7),
+    Target("Every op above 100 µs: 70% of copy", _OPS, of_copy_if_long, 0.7, _OFF_THE_ROOFLINE),
     Target("Every op: 1x stock", _OPS, over_stock, 1, _SMALL),
     Target("Random shapes above 100 µs: 70% of copy", "", of_copy_if_long, 0.7, source="gpu draws"),
     Target("Random shapes: 1x stock", "", over_stock, 1, _SMALL, "gpu draws"),
@@ -76,7 +80,7 @@ TARGETS = [
         "^pooling: adaptive",
         of_copy,
         0.85,
-        "Uneven windows cost index arithmetic in backward; 7 x 7 planes allow no wide loads.",
+        "7 x 7 planes allow no wide loads.",
     ),
     Target("`cross_entropy`: 3x optax on upcast logits", _LOSS, over("optax upcast"), 3),
     Target(
@@ -128,10 +132,16 @@ TARGETS = [
         "^norms: (rms|layer)",
         of_copy,
         0.9,
-        "A row of 16,384 leaves no registers for backward, which reads it twice.",
+        "A row of 16,384 fills a program's registers in backward.",
     ),
     Target("RMS norm and layer norm: ahead of tokamax", "^norms: (rms|layer)", over("tokamax"), 1),
-    Target("`group_norm`: 2x stock", "^norms: group", over_stock, 2),
+    Target(
+        "`group_norm`: 2x stock",
+        "^norms: group",
+        over_stock,
+        2,
+        "Both passes are far from the bandwidth, backward most; not profiled further.",
+    ),
     Target("Norms: ahead of Liger", "^norms", over_peer("liger"), 1),
     Target(
         "`segment_sum` float32: 85% of copy",
@@ -144,7 +154,7 @@ TARGETS = [
         f"^segments: segment_sum bf16.*{_SORTED}",
         over_stock,
         2,
-        "At 84% of copy, the bandwidth leaves room for 1.6x at most.",
+        "Stock is so near the bandwidth that 1.6x is the most there is room for.",
     ),
     Target(
         "`segment_sum`: 10x deterministic stock", "^segments: segment_sum", over(DETERMINISTIC), 10
@@ -154,7 +164,7 @@ TARGETS = [
         "^segments: segment_(max|softmax)",
         over_stock,
         2,
-        _UNTUNED,
+        "`segment_max` is within a sixth of the bandwidth of a copy.",
     ),
     Target("Bags and lookups, bf16: 2x stock", "^segments: embedding.* bf16", over_stock, 2),
     Target("Bags, float32: 1.3x stock", "^segments: embedding.* f32", over_stock, 1.3),
@@ -190,7 +200,8 @@ TARGETS = [
         "^graphs: segment_",
         of_copy,
         0.7,
-        "The kernels' tiles are laid out for wide rows.",
+        "Each pass of a softmax reads its rows twice, which caps it at 58%. Unsorted rows of 12 "
+        "bytes are fetched one by one.",
     ),
     Target(
         "Activations, pointwise losses, primitives: 90% of copy",
