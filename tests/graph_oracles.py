@@ -24,7 +24,8 @@ def segments(name, data, ids, count):
         return oracles.segments(name, data, ids, count)
     deviations = jnp.where(member, data - oracles.segments("mean", data, ids, count)[:, None], 0)
     variance = jnp.square(deviations).sum(1) / np.maximum(member.sum(1), 1)
-    is_zero = variance == 0
+    least, most = jnp.where(member, data, np.inf).min(1), jnp.where(member, data, -np.inf).max(1)
+    is_zero = least >= most  # the mean of equal rows may have been rounded
     return variance if name == "var" else ~is_zero * jnp.sqrt(jnp.where(is_zero, 1, variance))
 
 

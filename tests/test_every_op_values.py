@@ -150,7 +150,8 @@ def test_a_missing_backward_kernel_is_noticed(name, monkeypatch):
 def test_every_op_has_a_row():
     traced = " ".join(str(jax.make_jaxpr(c.function)(*c.arguments())) for c in CASES)
     untraced = {op for op in table.built_in() if f"call={op}.forward" not in traced}
-    assert untraced == {"reshape", "take_rows"}  # the rows reach the second only on a mesh
+    # Only a mesh reaches the second, and only the ragged bags of test_tables.py the third.
+    assert untraced == {"reshape", "take_rows", "segment_ids"}
 
 
 @needs_triton

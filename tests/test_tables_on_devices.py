@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from pathlib import Path
 
 import jax
@@ -102,9 +103,13 @@ def assert_same_bits(left, right):
 @needs_devices
 @pytest.mark.parametrize("implementation", [None, pytest.param("interpret", marks=needs_triton)])
 def test_a_checkpoint_resumes_bit_for_bit_on_another_number_of_devices(implementation, tmp_path):
+    # With XLA's usual emitters. The older ones of conftest.py round by the shape of a shard.
+    update = functools.partial(STORED.update, implementation=implementation)
+    update = jax.jit(update, compiler_options={"xla_backend_extra_options": ""})
+
     def trained(state, number):
         with jgo.extend.tuning(SMALL_BLOCKS | {"update.chunk": 8}):
-            return STORED.update(state, *stored_step(number), implementation=implementation)
+            return update(state, *stored_step(number))
 
     with ocp.StandardCheckpointer() as checkpointer:
         with on_mesh((4,), AUTO):
@@ -206,7 +211,10 @@ def test_the_update_has_wide_offsets_and_loads_and_no_barrier(name, dtype):
     record = next(r for r in records if r.kernel.__name__ == "update_rows")
     kernel = compiling.compile_kernel(record, 90)
     assert record.constants["S"].huge and kernel.widest("ld") == kernel.widest("st") == 16
-    assert kernel.spilled_bytes == kernel.shared_bytes == 0
+    # The lanes join through shared memory, but only after the walk's loop.
+    loop = re.search(r"^(\$L__BB\w+):.*bra(\.uni)?\s+\1;", kernel.ptx, re.MULTILINE | re.DOTALL)[0]
+    assert "ld.global" in loop and not re.search(r"\.shared|bar\.", loop)
+    assert not kernel.spilled_bytes
 
 
 @needs_gpu

@@ -113,8 +113,9 @@ class _Memory:
         values = np.zeros(mask.shape, cells.dtype)
         if other is not None:
             values[...] = other.data
-        elif jnp.issubdtype(cells.dtype, jnp.floating):
-            values[...] = np.nan  # undefined on a GPU
+        elif jnp.issubdtype(cells.dtype, jnp.floating) and mask.size > 1:
+            # Undefined on a GPU. For one element, Triton's interpreter takes `other=0` for None.
+            values[...] = np.nan
         values[mask] = cells[index]
         return TensorHandle(values, pointers.get_element_ty())
 
