@@ -87,7 +87,7 @@ def _walk(
 ) -> None:
     if S.is_mean:
         total, is_empty = _total_weight(inputs, R, S, DTYPE)
-    sums = tl.zeros((R.tile_rows, 1), DTYPE)
+    sums = tl.full((R.tile_rows, 1), 0, DTYPE)
     for step in range(S.steps):
         # A tile past the last would lie in a plane that is not there.
         if tl.program_id(0) * S.steps + step < R.tasks:

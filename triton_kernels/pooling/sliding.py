@@ -41,7 +41,7 @@ def slide(
     results = ()
     if A.dilation == 1 and A.window > LAST + 1:
         prefixes = (_moved(items[LAST], LAST * WEIGHT),)
-        for i in tl.static_range(LAST + 1, LAST + A.window):
+        for i in tl.static_range(LAST + 1, tl.constexpr(LAST + A.window)):
             longer = _joined(prefixes[len(prefixes) - 1], _moved(items[i], i * WEIGHT), IS_MAX)
             prefixes = prefixes + (longer,)
         results = (_moved(prefixes[A.window - 1], -LAST * WEIGHT),)

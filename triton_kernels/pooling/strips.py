@@ -171,10 +171,12 @@ def pool_strips_forward(
     lane = (image, od * D.stride, oh * H.stride, ow * W.stride, channel)
 
     layers = ()
-    for d in tl.static_range(-D.before, D.span - D.before):
+    for d in tl.static_range(tl.constexpr(-D.before), tl.constexpr(D.span - D.before)):
         rows = ()
-        for h in tl.static_range(-H.before, (S.rows - 1) * H.stride + H.span - H.before):
-            rows = rows + (_pool_row(x, inner_places, lane, (d, h, -W.before), S, P),)
+        for h in tl.static_range(
+            tl.constexpr(-H.before), tl.constexpr((S.rows - 1) * H.stride + H.span - H.before)
+        ):
+            rows = rows + (_pool_row(x, inner_places, lane, (d, h, tl.constexpr(-W.before)), S, P),)
         layers = layers + (_slide_across(rows, S.rows, W.window, H, P),)
     pooled = _slide_across(layers, 1, H.window * W.window, D, P)
 
@@ -280,11 +282,11 @@ def pool_strips_backward(
     WIDE: tl.constexpr = S.run * P.width.stride
     item, channel = lanes(bounded_program(S.programs, P) * S.lanes, S.lanes, S.vector, P)
     image, layer, band, run = unravel(item, D.strides_in_size, S.bands, S.runs)
-    zeros = tl.zeros((S.lanes, S.vector), tl.int32)
+    zeros = tl.full((S.lanes, S.vector), 0, tl.int32)
 
     # All loads come before the first store, so that the compiler can merge the repeated ones.
     sums, inners = (), ()
-    for phase in tl.static_range(D.stride * TALL):
+    for phase in tl.static_range(tl.constexpr(D.stride * TALL)):
         strip = ()
         for _ in tl.static_range(WIDE):
             strip = strip + ((widen(zeros.to(dy.dtype.element_ty)), zeros),)

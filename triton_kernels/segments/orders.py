@@ -42,7 +42,7 @@ def count_faults(
     `before` is the id that precedes the first, or None. A lone program gets `bad` for `faults`.
     """
     first = -1 if before is None else tl.load(before)
-    found = tl.zeros((S.tile,), tl.int32)
+    found = tl.full((S.tile,), 0, tl.int32)
     for step in range(S.steps):
         row = _own(step, S.steps, S)
         own = _kept(tl.load(given + row, mask=row < S.rows, other=-1), S)

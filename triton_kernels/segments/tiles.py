@@ -31,7 +31,7 @@ def lanes(S: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tall(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """A value of each lane as one of each row of the tile."""
-    return x + tl.zeros((S.height, 1), x.dtype)
+    return x + tl.full((S.height, 1), 0, x.dtype)
 
 
 @triton.jit
