@@ -116,6 +116,7 @@ def ops_called_by(make_workloads, monkeypatch):
             if callable(function) and name.islower():
                 public.add(label)
                 monkeypatch.setattr(module, name, partial(watched, function, label))
+    jax.clear_caches()  # or a workload that another test has traced would call nothing
     for workload in make_workloads():
         if workload.group != WHOLE_STEPS:
             programs.result_types(workload)

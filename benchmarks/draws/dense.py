@@ -40,8 +40,8 @@ def _softmax(dice: Dice, op: str) -> Workload:
 def _row_norm(dice: Dice, op: str) -> Workload:
     shape = dice.shape((8, 2**17))
     if op == "rms_norm" and dice.chance(0.4):
-        return norms._with_residual(shape, dice.dtype)
-    return norms._rows(op, shape, dice.dtype)
+        return norms.with_residual(shape, dice.dtype)
+    return norms.of_rows(op, shape, dice.dtype)
 
 
 def _group_norm(dice: Dice, op: str) -> Workload:
@@ -98,7 +98,7 @@ def _name(op: str) -> str:
 
 
 def _unary(dice: Dice, op: str) -> Workload:
-    return primitives._arithmetic(_name(op), dice.dtype, _any_shape(dice))
+    return primitives.arithmetic(_name(op), dice.dtype, _any_shape(dice))
 
 
 def _with_ones(dice: Dice, shape: Shape) -> Shape:
@@ -108,7 +108,7 @@ def _with_ones(dice: Dice, shape: Shape) -> Shape:
 def _binary(dice: Dice, op: str) -> Workload:
     shape = _any_shape(dice)
     other, dtype = _with_ones(dice, shape), "bf16" if dice.dtype == "f16" else dice.dtype
-    drawn = primitives._arithmetic(_name(op), dtype, shape, other)  # its sums overflow float16
+    drawn = primitives.arithmetic(_name(op), dtype, shape, other)  # its sums overflow float16
     return dataclasses.replace(drawn, name=f"{drawn.name} and {list(other)}")
 
 
@@ -129,7 +129,7 @@ def _rearranging(dice: Dice, op: str) -> Workload:
 
 def _creation(dice: Dice, op: str) -> Workload:
     shape, name = _any_shape(dice), _name(op)
-    [drawn] = [w for w in primitives._creation(shape, dice.dtype) if w.name.startswith(name)]
+    [drawn] = [w for w in primitives.creation(shape, dice.dtype) if w.name.startswith(name)]
     return dataclasses.replace(drawn, name=drawn.name.replace("[]", str(list(shape))))
 
 

@@ -25,7 +25,7 @@ from benchmarks.workloads.spec import (
     widen,
 )
 
-_POINTWISE = (
+POINTWISE = (
     "squared_error",
     "l2_loss",
     "sigmoid_binary_cross_entropy",
@@ -151,7 +151,7 @@ def _pointwise(dice: Dice, op: str) -> Workload:
         "",
         labelled(op, {"reduction": reduction} | ({"weights": True} if has_weights else {})),
         ours,
-        also_checkpointed({name: partial(stock, f) for name, f in losses._POINTWISE[op].items()}),
+        also_checkpointed({name: partial(stock, f) for name, f in losses.POINTWISE[op].items()}),
         dice.dtype,
         shape,
         Floats(shape, DTYPES[dice.dtype], None, has_gradient=False),
@@ -165,5 +165,5 @@ DRAWERS = {
     _cross_entropy: ("cross_entropy",) * 4,
     _linear_cross_entropy: ("linear_cross_entropy",) * 2,
     _other_head: ("linear_log_probs", "linear_token_loss", "linear_kl_divergence"),
-    _pointwise: _POINTWISE,
+    _pointwise: POINTWISE,
 }

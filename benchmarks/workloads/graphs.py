@@ -38,7 +38,7 @@ SMALL_GRAPH, LARGE_GRAPH = Size(169_343, 2_500_000, 256), Size(2_450_000, 126_00
 ATOMS = Size(20_000, 10**6, 128)
 
 
-def _as_inputs(make: Callable[..., Any], *ids: Ids) -> tuple[Any, tuple[Ids, ...]]:
+def as_inputs(make: Callable[..., Any], *ids: Ids) -> tuple[Any, tuple[Ids, ...]]:
     """The structure of the pytree `make(*ids)`, and its leaves as a workload's inputs."""
     types = jax.eval_shape(make, *[jax.ShapeDtypeStruct(i.shape, i.dtype) for i in ids])
     made = functools.cache(lambda: jax.device_get(jax.tree.leaves(make(*[i.make() for i in ids]))))
@@ -91,7 +91,7 @@ class Stock:
 
     def attend(self, of_receivers: jax.Array, of_senders: jax.Array, x: jax.Array) -> jax.Array:
         scores = self.gather(of_receivers, "receivers") + self.gather(of_senders)
-        softmax = segments._softmax_by_hand(self.scatters)
+        softmax = segments.softmax_by_hand(self.scatters)
         return self.sum(x, softmax(jax.nn.leaky_relu(scores, 0.2), self.ends["receivers"]))
 
 
@@ -160,7 +160,7 @@ def forces(ops: Any, x: jax.Array, kernels: jax.Array, filters: jax.Array, at: j
 def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floats) -> Workload:
     senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
     make = partial(Graph.from_edges, num_nodes=size.nodes)
-    structure, leaves = _as_inputs(make, senders, _shuffled_ids(size.edges, size.nodes))
+    structure, leaves = as_inputs(make, senders, _shuffled_ids(size.edges, size.nodes))
     floats = (Floats((size.nodes, size.width), DTYPES[dtype], has_gradient=False), *parameters)
 
     def written_in(ops: Callable[[Graph], Any]) -> Function:
@@ -198,7 +198,7 @@ def _narrow(name: str, shape: tuple[int, int], count: int, dtype: str, given: st
     floats, ids = plain.inputs
     assert isinstance(ids, Ids)
     make = partial(jgo.Segments.from_ids, num_segments=count, indices_are_sorted=given == "sorted")
-    structure, leaves = _as_inputs(make, ids)
+    structure, leaves = as_inputs(make, ids)
     op = getattr(jgo, f"segment_{name}")
 
     def on_the_ids(function: Function) -> Function:

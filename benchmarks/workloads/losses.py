@@ -167,7 +167,7 @@ _SIGMOID: Spellings = {
     "jax": optax.sigmoid_binary_cross_entropy,
     "custom_vjp": _with_one_exponential,
 }
-_POINTWISE: dict[str, Spellings] = {
+POINTWISE: dict[str, Spellings] = {
     "squared_error": {"jax": optax.squared_error},
     "l2_loss": {"jax": optax.l2_loss},
     "sigmoid_binary_cross_entropy": _SIGMOID,
@@ -184,7 +184,7 @@ def _pointwise(name: str, scale: Scale) -> Workload:
         GROUP,
         name,
         partial(getattr(jgo, name), reduction="mean"),
-        also_checkpointed({label: mean(loss) for label, loss in _POINTWISE[name].items()}),
+        also_checkpointed({label: mean(loss) for label, loss in POINTWISE[name].items()}),
         scale.half,
         scale.square,
         Floats(scale.square, DTYPES[scale.half], None, has_gradient=False),
@@ -199,5 +199,5 @@ def workloads(scale: Scale) -> list[Workload]:
             cross_entropy(GROUP, *scale.matrix(8192, classes), scale.half)
             for classes in (128_256, 50_257, 32_000)
         ],
-        *[_pointwise(name, scale) for name in _POINTWISE],
+        *[_pointwise(name, scale) for name in POINTWISE],
     ]

@@ -61,7 +61,7 @@ class _Stock:
         return (self._at(queries, self.receivers) * self.gather(keys)).sum(-1)
 
     def edge_softmax(self, scores: jax.Array) -> jax.Array:
-        return segments._softmax_by_hand(self.scatters)(scores, self.receivers)
+        return segments.softmax_by_hand(self.scatters)(scores, self.receivers)
 
     def attention(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
         scores = self.edge_dot(queries, keys) * queries.shape[-1] ** -0.5
@@ -88,7 +88,7 @@ def message_op(
     senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
     receivers = Ids((size.edges,), partial(data.sorted_ids, size.edges, size.nodes, skew))
     make = partial(Graph.from_edges, num_nodes=size.nodes)
-    structure, leaves = graphs._as_inputs(make, senders, receivers)
+    structure, leaves = graphs.as_inputs(make, senders, receivers)
     of_nodes, of_edges = (size.nodes, heads, size.width), (size.edges, heads)
     shapes = {
         "gather": [of_nodes],

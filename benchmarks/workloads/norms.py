@@ -94,13 +94,13 @@ def _with_peer(workload: Workload, op: str, **description: Any) -> Workload:
     return dataclasses.replace(workload, peer={"op": op, **description}, optional=optional)
 
 
-def _rows(name: str, shape: Shape, dtype: str) -> Workload:
+def of_rows(name: str, shape: Shape, dtype: str) -> Workload:
     parameters = _parameters(shape[-1], 1 + (name == "layer_norm"))
     workload = simple(GROUP, name, getattr(jgo, name), spellings(name), dtype, shape, *parameters)
     return _with_peer(workload, name, shape=shape, dtype=dtype)
 
 
-def _with_residual(shape: Shape, dtype: str) -> Workload:
+def with_residual(shape: Shape, dtype: str) -> Workload:
     workload = simple(
         GROUP,
         "rms_norm with residual",
@@ -173,9 +173,9 @@ def workloads(scale: Scale) -> list[Workload]:
 
     half = scale.half
     return [
-        *[_rows("rms_norm", rows(width), half) for width in (128, 4096, 16384)],
-        *[_with_residual(rows(width), half) for width in (4096, 5120)],
-        *[_rows("layer_norm", rows(width), half) for width in (768, 4096, 16384)],
+        *[of_rows("rms_norm", rows(width), half) for width in (128, 4096, 16384)],
+        *[with_residual(rows(width), half) for width in (4096, 5120)],
+        *[of_rows("layer_norm", rows(width), half) for width in (768, 4096, 16384)],
         _groups(scale.images(64, 64, 64, 512), half),
         _groups(scale.images(128, 64, 64, 320), half),
     ]

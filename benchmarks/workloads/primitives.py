@@ -16,7 +16,7 @@ GROUP = "primitives"
 _LINEAR = ("negative", "add", "subtract")
 
 
-def _arithmetic(name: str, dtype: str, *shapes: Shape) -> Workload:
+def arithmetic(name: str, dtype: str, *shapes: Shape) -> Workload:
     stock = {"jax": getattr(jax.lax if name == "rsqrt" else jnp, name)}
     rereads: tuple[float, float] | None = None if name == "sign" else (0, 0)
     if name not in (*_LINEAR, "sign"):
@@ -37,7 +37,7 @@ def matmul(group: str, dtype: str, left: Shape, right: Shape) -> Workload:
     return simple(group, "matmul", primitives.matmul, stock, dtype, left, right, rereads=None)
 
 
-def _creation(shape: Shape, dtype: str) -> list[Workload]:
+def creation(shape: Shape, dtype: str) -> list[Workload]:
     size, key = math.prod(shape), Ids((2,), lambda: np.array([0, 7], np.uint32), np.uint32)
     full, stock_full = partial(primitives.full, shape), partial(jnp.full, shape)
     normal, stock_normal = (
@@ -57,13 +57,13 @@ def workloads(scale: Scale) -> list[Workload]:
     unary = ("abs", "cos", "exp", "negative", "rsqrt", "sign", "sin", "sqrt", "square")
     sides = (4096, 8192) if scale is FULL else (scale.width(512),)
     return [
-        *[_arithmetic(name, half, square) for name in unary],
-        *[_arithmetic(name, half, square, square[1:]) for name in ("add", "subtract")],
-        *[_arithmetic(name, half, square, square) for name in ("multiply", "divide")],
+        *[arithmetic(name, half, square) for name in unary],
+        *[arithmetic(name, half, square, square[1:]) for name in ("add", "subtract")],
+        *[arithmetic(name, half, square, square) for name in ("multiply", "divide")],
         *[linear(GROUP, "sum", half, square, axis=axis) for axis in (0, 1, None)],
         linear(GROUP, "transpose", half, square),
         linear(GROUP, "broadcast_to", half, square[1:], shape=square),
         linear(GROUP, "reshape", half, square, shape=-1),
-        *_creation(square, half),
+        *creation(square, half),
         *[matmul(GROUP, half, (side, side), (side, side)) for side in sides],
     ]

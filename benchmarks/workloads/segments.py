@@ -88,7 +88,7 @@ def _logsumexp_by_hand(scatters: Scatters) -> Function:
     return with_backward(forward, backward)
 
 
-def _softmax_by_hand(scatters: Scatters) -> Function:
+def softmax_by_hand(scatters: Scatters) -> Function:
     def forward(x: jax.Array, ids: jax.Array) -> tuple[jax.Array, Saved]:
         y = _widened(scatters.softmax)(x, ids)
         return y, (y, ids)
@@ -109,7 +109,7 @@ def _sum_after_sorting(count: int) -> Function:
     return with_backward(forward, lambda ids, cotangent: (cotangent[ids], None))
 
 
-_BY_HAND = {"max": _max_by_hand, "logsumexp": _logsumexp_by_hand, "softmax": _softmax_by_hand}
+_BY_HAND = {"max": _max_by_hand, "logsumexp": _logsumexp_by_hand, "softmax": softmax_by_hand}
 
 
 def widened_name(dtype: str) -> str:
