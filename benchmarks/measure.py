@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import glob
+import itertools
 import math
 import os
 import sys
@@ -195,7 +197,9 @@ def timed(
 ) -> Row:
     row, (stock, twins) = prepared.row, _distinct_stock(prepared)
     contenders = {"ours": prepared.ours.result()} | stock
-    runs = {name: programs.stopwatch(prepared.workload, p, sets) for name, p in contenders.items()}
+    # With a rotation of its own, a contender would find in the cache what the one before it read.
+    stopwatch = functools.partial(programs.stopwatch, rotation=itertools.cycle(sets))
+    runs = {name: stopwatch(prepared.workload, program) for name, program in contenders.items()}
     if jax.default_backend() == "cpu":
         times = timing.in_turns(runs, CPU_ROUNDS)
     else:

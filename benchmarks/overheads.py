@@ -1,5 +1,6 @@
 """`python -m benchmarks.overheads`: import, compile and eager-call costs, and growth with size."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -61,9 +62,8 @@ def _rows() -> Iterator[dict[str, Any]]:
         costs = []
         for workload in (family(4096), family(40960)):
             program = programs.lower(workload, workload.ours).compile()
-            seconds = timing.measure(programs.stopwatch(workload, program, _inputs(workload)))[
-                "seconds"
-            ]
+            run = programs.stopwatch(workload, program, itertools.cycle(_inputs(workload)))
+            seconds = timing.measure(run)["seconds"]
             memory = program.memory_analysis()
             costs.append((seconds, memory.temp_size_in_bytes + memory.output_size_in_bytes))
         for what, small, large in zip(("time", "memory"), *costs):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -138,10 +138,8 @@ def lower_error(workload: Workload) -> Any:
         return jax.jit(error, keep_unused=True).lower(results, inputs)
 
 
-def stopwatch(
-    workload: Workload, program: Any, sets: list[list[jax.Array]]
-) -> Callable[[int], None]:
-    rotation = itertools.cycle(sets)
+def stopwatch(workload: Workload, program: Any, rotation: Iterator[list[jax.Array]]) -> timing.Run:
+    """Each call of the program takes the next set of inputs."""
 
     def run(calls: int) -> None:
         for arrays in itertools.islice(rotation, calls):

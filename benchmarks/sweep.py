@@ -69,9 +69,8 @@ def _time(trial: tuple[str, dict[str, int]]) -> dict[str, Any]:
             _inputs.clear()
             _inputs[name] = programs.input_sets(workload, programs.lower_floats(workload).compile())
         with jgo.extend.tuning(tuning):
-            run = programs.stopwatch(
-                workload, programs.lower(workload, workload.ours).compile(), _inputs[name]
-            )
+            program = programs.lower(workload, workload.ours).compile()
+        run = programs.stopwatch(workload, program, itertools.cycle(_inputs[name]))
         run(1)
         with _stopwatch_lock:
             return {"name": name, "tuning": tuning} | timing.measure(run, repeats=9)

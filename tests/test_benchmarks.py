@@ -272,6 +272,19 @@ def test_on_a_cpu_contenders_take_turns_and_one_far_behind_drops_out():
     assert all(seconds[name] <= times["seconds"] == times["least"] for name, times in found.items())
 
 
+def test_no_contender_gets_the_inputs_that_the_one_before_it_had():
+    firsts = []
+
+    def noting(function, x):
+        jax.debug.callback(lambda first: firsts.append(float(first)), x[0], ordered=True)
+        return function(x)
+
+    stock, inputs = {"": partial(noting, jnp.cos)}, (Floats((8,), np.float32, 1.0, False),)
+    workload = Workload("", "", partial(noting, jnp.sin), stock, inputs)
+    [(_, row)] = measure.rows([workload], checks=False, profiles=False, stored={})
+    assert row["times"].keys() == {"ours", ""} and len(firsts) > 8 and np.diff(firsts).all()
+
+
 def test_the_check_sees_a_wrong_step_behind_large_values_and_takes_the_smaller_workload():
     def stepping(size):
         inputs = (Floats((8,), np.float32),)
