@@ -15,9 +15,13 @@ from jaxgpuops.extend import Op, define_op
 ENTRIES = "N"
 
 
+def sort_by(ids: jax.Array, carried: jax.Array) -> tuple[jax.Array, ...]:
+    """With exactly two operands XLA uses CUB's radix sort."""
+    return lax.sort((ids, carried), num_keys=1, is_stable=True)
+
+
 def sort(ids: jax.Array) -> Sorting:
-    # With exactly two operands XLA uses CUB's radix sort.
-    return Sorting(*lax.sort((ids, lax.iota(jnp.int32, ids.size)), num_keys=1, is_stable=True))
+    return Sorting(*sort_by(ids, lax.iota(jnp.int32, ids.size)))
 
 
 def permuted(array: jax.Array, permutation: jax.Array) -> jax.Array:

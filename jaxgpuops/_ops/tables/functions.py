@@ -373,6 +373,7 @@ def _stepped(
         rates=rates,
         seed=seed,
         first_row=place.first_row(len(arrays["rows"])),
+        all_rows=group.buffer.shape[0],
         rule=rule,
         outputs=tuple(arrays),
         implementation=implementation,

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core import axes
@@ -33,21 +32,19 @@ def _update(
     rates: jax.Array,
     seed: jax.Array,
     first_row: jax.Array,
+    all_rows: int,
     rule: Rule,
     mesh_axes: MeshAxes,
 ) -> dict[str, jax.Array]:
-    """Sorts the uses of all the devices' rows, so that no sum depends on the mesh."""
+    """Keeps the uses of all the devices' rows, so that no sum depends on the mesh."""
     if TABLE in mesh_axes:
         first_row += lax.axis_index(mesh_axes[TABLE]) * buffer["rows"].shape[0]
-    # With exactly two operands XLA uses CUB's radix sort.
-    carried = bags if weights is None else lax.iota(jnp.int32, bags.size)
-    targets, carried = lax.sort((targets, carried), num_keys=1, is_stable=True)
-    if weights is not None:
-        bags, weights = (a.at[carried].get(mode="promise_in_bounds") for a in (bags, weights))
     job = Update(
         buffer=buffer,
+        first_row=first_row,
+        all_rows=all_rows,
         targets=targets - first_row,
-        bags=carried if weights is None else bags,
+        bags=bags,
         weights=weights,
         gradients=gradients,
         rates=rates,

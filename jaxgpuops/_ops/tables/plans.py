@@ -11,6 +11,7 @@ from jaxgpuops.extend import setting
 
 
 def update(job: Update) -> dict[str, jax.Array]:
+    job = job.sorted()
     rows, is_rowwise = job.buffer["rows"], job.rule.is_rowwise
     names = {name: name for name in job.buffer} | ({"squares": "row_squares"} if is_rowwise else {})
     matrices = [array for array in (*job.buffer.values(), job.gradients) if array.ndim == 2]

@@ -9,26 +9,39 @@ from jax import lax
 
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain
-from jaxgpuops._engines.segments import rounding
+from jaxgpuops._engines.segments import JNP, readers, reductions, rounding
 from jaxgpuops._engines.segments.indexing import take, total
-from jaxgpuops._engines.segments.jobs import DROPPED
+from jaxgpuops._engines.segments.jobs import DROPPED, Reduce
+from jaxgpuops._engines.segments.orders import kept
+from jaxgpuops._engines.segments.sorting import permuted, sort, sort_by
 from jaxgpuops._kernels.tables.formulas import Rates, descended
 from jaxgpuops._ops.tables.optimizers import Rule
 from jaxgpuops.extend import setting
 
 _MOST_USES = 512  # that are added one by one
+_MANY_USES = 8  # of the average row
 _CHUNK = 2**16  # the elements of the rows that a CPU works on at a time, which stay in its cache
 
 
 class Update(NamedTuple):
     buffer: dict[str, jax.Array]  # "rows", and the rule's moments
-    targets: jax.Array  # the row of each use, sorted. One outside the buffer is dropped.
+    first_row: jax.Array  # of `buffer`, among `all_rows`
+    all_rows: int  # with those of the other devices
+    targets: jax.Array  # the row of each use. One outside the buffer is dropped.
     bags: jax.Array  # its row of `gradients`
     weights: jax.Array | None
     gradients: jax.Array
     rates: jax.Array
     seed: jax.Array
     rule: Rule
+
+    def sorted(self) -> "Update":
+        if self.weights is None:  # the sort carries the bags, which saves a gather
+            targets, bags = sort_by(self.targets, self.bags)
+            return self._replace(targets=targets, bags=bags)
+        targets, order, _ = sort(self.targets)
+        bags, weights = permuted(self.bags, order), permuted(self.weights, order)
+        return self._replace(targets=targets, bags=bags, weights=weights)
 
 
 def _stepped(job: Update, buffer: Any, ids: jax.Array, gradient: jax.Array) -> Any:
@@ -50,7 +63,7 @@ def _stepped(job: Update, buffer: Any, ids: jax.Array, gradient: jax.Array) -> A
 def _in_chunks(job: Update, size: Any) -> dict[str, jax.Array]:
     """Takes `size` uses at a time. The sum of a run that goes on is handed to the next chunk."""
     held, width = job.buffer["rows"].shape
-    targets = jnp.where((job.targets >= 0) & (job.targets < held), job.targets, DROPPED)
+    targets = kept(job.targets, held)
     ends = targets != jnp.append(targets[1:], DROPPED - 1)
 
     def chunked(array: jax.Array, padding: Any) -> jax.Array:
@@ -80,10 +93,35 @@ def _in_chunks(job: Update, size: Any) -> dict[str, jax.Array]:
     return lax.scan(take_chunk, (job.buffer, jnp.zeros(width, job.rates.dtype)), chunks)[0][0]
 
 
+def _on_every_row(job: Update) -> dict[str, jax.Array]:
+    """Needs no sort. Every device adds up all the rows, so that no sum depends on the mesh."""
+    held = len(job.buffer["rows"])
+    sums = Reduce(
+        reductions.SUM,
+        readers.ROWS,
+        job.gradients,
+        kept(job.first_row + job.targets, job.all_rows),
+        job.all_rows,
+        job.rates.dtype,
+        picks=job.bags,
+        weights=job.weights,
+        wants_count=True,
+    )
+    whole = JNP.reduce(sums)
+    gradient, uses = (
+        lax.dynamic_slice_in_dim(array, job.first_row, held) for array in (whole.value, whole.count)
+    )
+    ids = jnp.where(uses[:, 0] > 0, lax.iota(jnp.int32, held), DROPPED)
+    return _stepped(job, job.buffer, ids, gradient)
+
+
 def update(job: Update) -> dict[str, jax.Array]:
     uses, width = job.targets.size, job.gradients.shape[1]
     if not jax.export.is_symbolic_dim(uses) and (uses == 0 or job.gradients.size == 0):
         return job.buffer
+    if not jax.export.is_symbolic_dim(uses) and uses >= _MANY_USES * job.all_rows:
+        return _on_every_row(job)
+    job = job.sorted()
     size = setting("update.chunk", min(max(_CHUNK // width, 16), _MOST_USES))
     if jax.export.is_symbolic_dim(uses) or uses <= size:
         return _in_chunks(job, uses)
