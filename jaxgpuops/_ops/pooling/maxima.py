@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core.arguments import lowest
+from jaxgpuops._engines.respelling import respelt
 from jaxgpuops._ops.pooling import stages, views
 from jaxgpuops._ops.pooling.geometry import Axis, Geometry
 from jaxgpuops._ops.pooling.views import Axes
@@ -57,6 +58,7 @@ def _best(
     best = last[0]
     for values, _, does_count in reversed(earlier):
         best = jnp.where(((values >= best) | (values != values)) & does_count, values, best)
+    best = respelt(best, functools.reduce(jnp.maximum, [values for values, _ in candidates]))
     winner = jnp.broadcast_to(last[1], best.shape)
     for values, place, does_count in reversed(earlier):
         winner = jnp.where(((values == best) | (values != values)) & does_count, place, winner)
