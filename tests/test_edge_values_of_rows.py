@@ -330,3 +330,16 @@ def test_a_head_whose_classes_the_devices_do_not_divide(reduction, classes):
         for place in (lambda kernel: jax.lax.with_sharding_constraint(kernel, split), jnp.asarray)
     )
     jax.tree.map(partial(same, atol=1e-5), actual, expected)
+
+
+@pytest.mark.parametrize("others", [0, -np.inf])
+def test_a_nan_survives_the_maximum_of_a_large_array_on_a_cpu(others):
+    """XLA's own maximum drops it there."""
+    x, labels = np.zeros((64, 4096), np.float32), np.zeros(64, np.int32)
+    x[1], x[1, 5] = others, np.nan
+    losses = [partial(jgo.cross_entropy, labels=labels, label_smoothing=s) for s in (0.0, 0.1)]
+    with jax.default_device(jax.devices("cpu")[0]):
+        for function in (jgo.softmax, jgo.log_softmax, jgo.logsumexp, *losses):
+            for found in pull(function, x, 2):
+                is_nan = np.isnan(found).reshape(64, -1)
+                assert is_nan[1].all() and is_nan.sum() == is_nan.shape[1]
