@@ -139,9 +139,9 @@ def test_a_small_sum_takes_one_launch_a_pass(where, checks):
 @pytest.mark.parametrize("dtype", some([np.float32, jnp.bfloat16], 2))
 def test_the_cpu_s_loops_over_many_edges(dtype):
     rng = np.random.default_rng(4)
-    senders, receivers = np.int32(rng.integers(0, 6, 5001)), skewed_ids(rng, 5001, 6)
+    senders, receivers = np.int32(rng.integers(0, 6, 17001)), skewed_ids(rng, 17001, 6)
     graph = ops.Graph.from_edges(senders, receivers, 6)
-    x, bias = (rng.standard_normal(shape).astype(dtype) for shape in [(6, 2, 32), (5001, 2)])
+    x, bias = (rng.standard_normal(shape).astype(dtype) for shape in [(6, 2, 32), (17001, 2)])
 
     def attend(x, bias):
         return ops.attention(graph, x, x, x, bias=bias)
@@ -156,7 +156,30 @@ def test_the_cpu_s_loops_over_many_edges(dtype):
             slack=30,
         )
         memory = jax.jit(with_gradients(attend)).lower(x, bias).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 5001 * 64 * 4
+    assert memory.temp_size_in_bytes < 17001 * 64 * 4
+
+
+@pytest.mark.parametrize("name", ["std", "softmax", "weighted sum"])
+def test_the_cpu_s_loops_over_rows_that_it_computes(name):
+    rng = np.random.default_rng(5)
+    ids, x = skewed_ids(rng, 17001, 9), rng.standard_normal((17001, 64), np.float32)
+    weights = rng.random(17001, np.float32)
+    x += 100 * (name == "std")
+
+    def ours(x):
+        if name == "weighted sum":
+            return jgo.segment_sum(x, ids, 9, weights=weights)
+        return getattr(jgo, f"segment_{name}")(x, ids, 9)
+
+    def oracle(x):
+        if name == "weighted sum":
+            return oracles.segments("sum", x * weights[:, None], ids, 9)
+        return oracles.segments(name, x, ids, 9)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_right(ours, oracle, x, slack=10)
+        memory = jax.jit(ours).lower(x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < x.nbytes * (1.5 if name == "softmax" else 0.5)
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -20,14 +20,18 @@ def zero_with_derivative(x: jax.Array) -> jax.Array:
     return x - jax.lax.stop_gradient(x)
 
 
-def shifted(x: jax.Array, peak: jax.Array) -> jax.Array:
-    """`x - shift(peak)`, and exactly 0 where `x` is a finite peak.
+def below(x: jax.Array, top: jax.Array) -> jax.Array:
+    """`x - top` for a finite `top`, and exactly 0 where they are equal.
 
-    If `x` is a product, XLA may fuse it with the subtraction and skip its rounding. The peak was
+    If `x` is a product, XLA may fuse it with the subtraction and skip its rounding. `top` was
     rounded, so a plain difference would leave the rounding error, which can overflow `exp`.
     """
-    difference = x - shift(peak)
-    return jnp.where(x == shift(peak), zero_with_derivative(difference), difference)
+    difference = x - top
+    return jnp.where(x == top, zero_with_derivative(difference), difference)
+
+
+def shifted(x: jax.Array, peak: jax.Array) -> jax.Array:
+    return below(x, shift(peak))
 
 
 def times(weight: jax.Array, value: jax.Array) -> jax.Array:

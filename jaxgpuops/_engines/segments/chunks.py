@@ -1,6 +1,7 @@
-"""Jobs on picked rows as loops, for a CPU.
+"""Jobs as loops, for a CPU.
 
-There XLA writes out all the rows that it gathers. A chunk of them stays in the cache.
+There XLA writes out all the rows that it gathers or computes for a scatter. A chunk of them stays
+in the cache.
 """
 
 import dataclasses
@@ -14,17 +15,26 @@ from jax import lax
 from jaxgpuops._core import settings
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.segments.indexing import Slots, estimated_sizes
-from jaxgpuops._engines.segments.jobs import DROPPED, Dots, Reduce
+from jaxgpuops._engines.segments.jobs import DROPPED, Dots, Reduce, State
 
 _CHUNK = 2**15  # elements
+_CACHED = 2**20  # Up to so many elements stay in the cache anyway, and a loop has but one thread.
 
 
-def pay(picks: jax.Array | None, width: int) -> bool:
+def _pay(size: Any) -> bool:
     """JAX would keep every chunk to differentiate a loop, and XLA cannot split one."""
-    if picks is None or not settings.is_final.value:
-        return False
-    size = picks.size * width
-    return not jax.export.is_symbolic_dim(size) and size > 8 * _CHUNK
+    return settings.is_final.value and not jax.export.is_symbolic_dim(size) and size > _CACHED
+
+
+def pay_for_sums(job: Reduce) -> bool:
+    makes_rows = job.picks is not None or job.weights is not None or bool(job.operands)
+    size = job.ids.size * job.shape[1] * (2 if job.keeps_companion else 1)
+    return job.reduction.is_a_sum and makes_rows and _pay(size)
+
+
+def pay_for_dots(job: Dots) -> bool:
+    width = job.x.shape[1]
+    return job.picks is not None and job.heads != width and _pay(job.ids.size * width)
 
 
 def _entries(job: Reduce | Dots) -> dict[str, jax.Array]:
@@ -46,26 +56,33 @@ def _folded(step: Callable[..., Any], start: Any, arrays: dict[str, jax.Array], 
     return carry if done == rows else step(carry, {k: a[done:] for k, a in arrays.items()}, done)
 
 
-def sums(job: Reduce) -> jax.Array:
-    """The value of a sum, as accurate as `indexing.total` makes it."""
+def sums(job: Reduce) -> State:
+    """As accurate as `indexing.total` makes them."""
     width, dtype = job.shape[1], wide(job.row.dtype)
+    if job.picks is None:
+        job = dataclasses.replace(job, picks=lax.iota(jnp.int32, len(job.ids)))
     slots = None
     if dtype == jnp.float32 and not job.is_short:
         slots = Slots.of(job.ids, estimated_sizes(job.ids, job.count))
 
-    def add(tables: list[jax.Array], chunk: dict[str, Any], _first: Any) -> list[jax.Array]:
-        targets = chunk.pop("targets")
-        rows = job.reader.reference(dataclasses.replace(job, **chunk))
-        targets = jnp.where(rows.ids >= 0, targets, DROPPED)
+    def add(tables: list[jax.Array], targets: jax.Array, rows: Any) -> list[jax.Array]:
         return [
-            table.at[targets - first].add(rows.values, mode="drop", wrap_negative_indices=False)
+            table.at[targets - first].add(rows, mode="drop", wrap_negative_indices=False)
             for table, first in zip(tables, (0, job.count))
         ]
 
+    def add_chunk(fields: list[Any], chunk: dict[str, Any], _first: Any) -> list[Any]:
+        targets = chunk.pop("targets")
+        rows = job.reader.reference(dataclasses.replace(job, **chunk))
+        targets = jnp.where(rows.ids >= 0, targets, DROPPED)
+        return [add(own, targets, a) for own, a in zip(fields, (rows.values, rows.companions))]
+
     heights = [job.count, slots.capacity] if slots else [job.count]
     arrays = _entries(job) | {"targets": slots.targets if slots else job.ids}
-    tables = _folded(add, [jnp.zeros((height, width), dtype) for height in heights], arrays, width)
-    return slots.folded(*tables) if slots else tables[0]
+    zeros = [jnp.zeros((height, width), dtype) for height in heights]
+    fields = _folded(add_chunk, [zeros] * (2 if job.keeps_companion else 1), arrays, width)
+    value, *companions = (slots.folded(*tables) if slots else tables[0] for tables in fields)
+    return State(value, companions[0] if companions else None)
 
 
 def mapped(dots: Callable[[Dots], jax.Array], job: Dots) -> jax.Array:

@@ -27,10 +27,10 @@ from jaxgpuops._engines.segments import row_masks
 SHORT = 128
 # One row in this many is counted. The chance that a segment of 400 rows passes for short is 4e-9.
 _SAMPLED = 8
-# Up to this width, finding the long segments costs more than adding in float64.
-_NARROW = 8
+# Up to this width, or this many elements, finding the long segments costs more than float64 does.
+_NARROW, _SMALL = 8, 2**15
 # The elements that are cast to float64 at a time, so that they stay in the cache.
-_CHUNK = 2**14
+_CHUNK = 2**12
 
 _take = jax_private.primitive("jaxgpuops_take")
 _total = jax_private.primitive("jaxgpuops_total")
@@ -64,9 +64,16 @@ def _gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
+def _is_reused(table: jax.Array, ids: jax.Array) -> bool:
+    sizes = table.shape[0], ids.size
+    return not any(map(jax.export.is_symbolic_dim, sizes)) and 4 * sizes[0] <= sizes[1]
+
+
 def _cpu_gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     if table.shape[0] == 0 or table.dtype != jnp.float32:
         return _gather(table, ids)
+    if _is_reused(table, ids):  # XLA would compute a row of the table anew for each of its uses
+        table = lax.optimization_barrier(table)
     rows = table.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)  # XLA clamps
     return row_masks.on_a_cpu(~within(ids, table.shape[0]), rows, 0)
 
@@ -149,7 +156,7 @@ def _split_total(rows: jax.Array, ids: jax.Array, sizes: jax.Array) -> jax.Array
 
 def _cpu_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
     """For `[rows, width]` on one CPU device, at nearly the speed of the plain scatter."""
-    if rows.shape[1] <= _NARROW and count <= len(ids):
+    if (rows.shape[1] <= _NARROW or rows.size <= _SMALL) and count <= len(ids):
         return _chunked_total(rows, ids, count)
     sizes = estimated_sizes(ids, count)
     return lax.cond(

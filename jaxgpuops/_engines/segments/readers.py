@@ -7,6 +7,7 @@ from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, product
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Reader, Reduce, Rows, by_heads
+from jaxgpuops._engines.segments.row_masks import cleared, spoiled
 from jaxgpuops.extend import LazyModule
 
 _KERNELS = LazyModule("jaxgpuops._kernels.segments.readers")
@@ -27,7 +28,7 @@ def weighted(job: Reduce, values: jax.Array) -> Rows:
         values = by_heads(product if job.of_cotangents else chain, weights, values)
     if job.skips and job.picks is not None:
         ids = jnp.where(job.picks == DROPPED, DROPPED, ids)
-        values = jnp.where(job.picks[:, None] == SPOILED, jnp.nan, values)
+        values = spoiled(job.picks == SPOILED, values, values.dtype)
     return Rows(values, ids)
 
 
@@ -37,7 +38,7 @@ def _rows(job: Reduce) -> Rows:
 
 def _deviations(job: Reduce) -> Rows:
     values, ids, *_ = _rows(job)
-    deviations = jnp.where(ids[:, None] >= 0, values - take(job.operands["per_segment"], ids), 0)
+    deviations = cleared(ids < 0, values - take(job.operands["per_segment"], ids))
     return Rows(product(deviations, deviations), ids, companions=deviations)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core.arguments import is_float, lowest, spoiled_value
-from jaxgpuops._core.numerics import shift, shifted
+from jaxgpuops._core.numerics import below, shift
 from jaxgpuops._engines.segments import cancelling, products, spreads
 from jaxgpuops._engines.segments.indexing import scatter, take, total
 from jaxgpuops._engines.segments.jobs import Finish, Over, Reduce, Reduction, Rows, State
@@ -133,7 +133,7 @@ ARGMAX = Reduction(
 
 def _exponentials(rows: Rows, count: int) -> Pair:
     peaks = _peaks(rows, count)
-    terms = cancelling.exp(shifted(rows.values, take(peaks, rows.ids)))
+    terms = cancelling.exp(below(rows.values, take(shift(peaks), rows.ids)))
     return peaks, total(terms, rows.ids, count)
 
 

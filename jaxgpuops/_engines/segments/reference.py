@@ -35,13 +35,13 @@ def finished(job: Reduce, state: State) -> State:
 
 def _whole(job: Reduce) -> State:
     rows = job.reader.reference(job)
-    return State(*job.reduction.reference(rows, job.count))
+    state = State(*job.reduction.reference(rows, job.count))
+    return state if job.keeps_companion else state._replace(companion=None)
 
 
 def reduce(job: Reduce) -> State:
-    if job.reduction.is_a_sum and not job.keeps_companion and chunks.pay(job.picks, job.shape[1]):
-        value = lax.platform_dependent(cpu=lambda: chunks.sums(job), default=lambda: _whole(job)[0])
-        state = State(value, None)
+    if chunks.pay_for_sums(job):
+        state = lax.platform_dependent(cpu=lambda: chunks.sums(job), default=lambda: _whole(job))
     else:
         state = _whole(job)
     if not job.reduction.weighs:
@@ -58,7 +58,7 @@ def spread(job: Spread) -> jax.Array:
 
 
 def dots(job: Dots) -> jax.Array:
-    if job.heads == job.x.shape[1] or not chunks.pay(job.picks, job.x.shape[1]):
+    if not chunks.pay_for_dots(job):
         return _dots(job)
     return lax.platform_dependent(cpu=lambda: chunks.mapped(_dots, job), default=lambda: _dots(job))
 

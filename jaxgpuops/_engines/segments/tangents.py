@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core.numerics import chain, product, shifted
+from jaxgpuops._core.numerics import below, chain, product, shift
 from jaxgpuops._engines.segments import cancelling
 from jaxgpuops._engines.segments.indexing import take, total
 from jaxgpuops._engines.segments.row_masks import cleared
@@ -17,7 +17,7 @@ from jaxgpuops._engines.segments.row_masks import cleared
 
 def shares(x: jax.Array, ids: jax.Array, peaks: jax.Array, totals: jax.Array) -> jax.Array:
     """Each row's part of its segment's sum of exponentials, and 0 for a row that has none."""
-    found = cancelling.share(shifted(x, take(peaks, ids)), take(totals, ids))
+    found = cancelling.share(below(x, take(shift(peaks), ids)), take(totals, ids))
     return cleared(ids < 0, found)
 
 

@@ -19,7 +19,7 @@ from jaxgpuops._core import axes, meshes
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.lazy import Lazy
-from jaxgpuops._core.numerics import chain, shift, shifted
+from jaxgpuops._core.numerics import below, chain, shift
 from jaxgpuops._core.table import REFERENCE
 from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
 from jaxgpuops._engines.segments.indexing import take
@@ -159,7 +159,7 @@ def _weighted_sums(rows: Rows, count: int) -> State:
     assert rows.companions is not None
     scores = Rows(rows.companions, rows.ids)
     peaks, masses = reductions.LOGSUMEXP.reference(scores, count)
-    weights = jnp.exp(shifted(scores.values, take(peaks, rows.ids)))
+    weights = jnp.exp(below(scores.values, take(shift(peaks), rows.ids)))
     job = Reduce(reductions.SUM, readers.ROWS, rows.values, rows.ids, count, weights.dtype)
     sums = JNP.reduce(dataclasses.replace(job, picks=rows.picks, weights=weights)).value
     return State(sums, peaks, masses)
