@@ -149,6 +149,28 @@ def _all_factors(
 
 
 @triton.jit
+def _streamed_sums(
+    x: tl.tensor,
+    dy: tl.tensor,
+    scale: tl.tensor,
+    spans: tl.tuple,
+    centre: tl.tensor,
+    spread: tl.tensor,
+    R: tl.constexpr,
+) -> tl.tuple:
+    """Each row's drift and stretch, from blocks that are not kept."""
+    slopes, products = (), ()
+    for i in tl.static_range(len(spans)):
+        if R.parts > 4 and i == R.parts // 2:
+            tl.debug_barrier()  # keeps the compiler from loading both halves at once
+        span = spans[i]
+        piece = _piece(_stored(x, dy, span, ""), centre, spread)
+        slope = piece.dy * factors(scale, span.column, span.mask, R.norm, spread.dtype)
+        slopes, products = slopes + (slope,), products + (slope * piece.normed,)
+    return _total(slopes, R) if R.norm.is_centred else tl.zeros_like(spread), _total(products, R)
+
+
+@triton.jit
 def norm_rows_backward(
     x: tl.tensor,
     scale: tl.tensor,
@@ -187,17 +209,18 @@ def norm_rows_backward(
         slopes = [tl.zeros(span.mask.shape, DTYPE) for span in spans]
         row_drift, row_stretch = tl.zeros_like(spread), tl.zeros_like(spread)
 
+        if R.rereads:
+            row_drift, row_stretch = _streamed_sums(x, dy, scale, spans, centre, spread, R)
         # In a branch the scale is not loaded ahead, and x is not kept wide for what follows.
-        if R.holds_scale or R.rereads or walk // R.alignment * R.steps + step < R.rows:
+        elif R.holds_scale or walk // R.alignment * R.steps + step < R.rows:
             gains = held if R.holds_scale else _all_factors(scale, spans, R, DTYPE)
             products = ()
             for i in tl.static_range(len(spans)):
                 early = _piece(stored[i], centre, spread)
                 slopes = put(slopes, i, early.dy * gains[i])
                 products = products + (slopes[i] * early.normed,)
-                if not R.rereads:
-                    by_scale = put(by_scale, i, by_scale[i] + early.dy * early.normed)
-                    by_bias = put(by_bias, i, by_bias[i] + early.dy)
+                by_scale = put(by_scale, i, by_scale[i] + early.dy * early.normed)
+                by_bias = put(by_bias, i, by_bias[i] + early.dy)
             row_stretch = _total(products, R)
             if R.norm.is_centred:
                 row_drift = _total(slopes, R)
