@@ -28,7 +28,8 @@ from tests.support import (
 )
 
 NAN, INF = np.nan, np.inf
-NOT_SMALL = {"small_cross_entropy.most": 0}
+NARROW = {"weighed_rows.small": 0}
+NOT_SMALL = NARROW | {"weighed_rows.narrow": 0}
 
 
 def normal(*shape, dtype=np.float32):
@@ -109,8 +110,9 @@ EDGE_LOGITS[1], EDGE_LOGITS[4, 0] = NAN, INF
 
 
 @on_kernels
+@pytest.mark.parametrize("tuning", [{}, NARROW], ids=["small", "narrow"])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_a_small_cross_entropy_weighs_as_a_large_one_does(reduction, implementation):
+def test_the_kernel_weighs_as_the_reference_does(reduction, tuning, implementation):
     def loss(x, labels, weights):
         options = dict(class_weights=np.float32([2, 1, 0, 3, 1]), label_smoothing=0.1)
         return jgo.cross_entropy(x, labels, weights=weights, reduction=reduction, **options)
@@ -124,11 +126,43 @@ def test_a_small_cross_entropy_weighs_as_a_large_one_does(reduction, implementat
         ([1, 1, 1, 1, 1, 1], [1, 0, -1, 0, 0, 0]),  # weights that cancel
     ]:
         args = EDGE_LOGITS, np.int32(labels), np.float32(weights)
-        with jgo.use_implementation(implementation):
+        with jgo.use_implementation(implementation), jgo.extend.tuning(tuning):
             actual = function(*args)
         with jgo.use_implementation("xla"):
             expected = function(*args)
         jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), actual, expected)
+
+
+@on_kernels
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_few_classes_with_learnt_weights_under_vmap(reduction, is_dense, implementation):
+    x, weights = normal(2, 70, 5), np.abs(normal(2, 70))
+    labels = np.abs(normal(2, 70, 5)) if is_dense else ids(2, 70, high=5)
+    loss = jax.vmap(lambda x, y, w: jgo.cross_entropy(x, y, weights=w, reduction=reduction))
+
+    def oracle(x, y, w):
+        losses = [oracles.cross_entropy(*each, reduction=reduction) for each in zip(x, y, w)]
+        return jnp.stack(losses)
+
+    tuning, args = NARROW | {"rows.tile": 128}, (x, labels, weights)
+    assert {plan.steps for plan in plans_of(loss, *args, tuning=tuning, name="S")} == {1}
+    assert_right(loss, oracle, *args, implementation=implementation, tuning=tuning)
+
+
+@needs_compiler
+@pytest.mark.parametrize("reduction, least", [("none", 3 * 10 + 16), ("mean", 2 * 10 + 4)])
+def test_few_classes_move_little_but_their_logits(reduction, least):
+    """`least` is the bytes for each example. A mean reads the labels once more, for its divisor."""
+
+    def both_passes(x, labels, cotangent):
+        value, pullback = jax.vjp(lambda x: jgo.cross_entropy(x, labels, reduction=reduction), x)
+        return value, pullback(cotangent if value.ndim else jnp.ones_like(value))
+
+    rows = 2**29  # so that offsets need 64 bits
+    types = [((rows, 5), jnp.bfloat16), ((rows,), np.int32), ((rows,), np.float32)]
+    program = offline.compile_for_h100s(both_passes, [jax.ShapeDtypeStruct(*t) for t in types])
+    assert least <= sum(size for _, size in static.kernels(program)) / rows < least + 7
 
 
 @on_kernels
@@ -209,6 +243,37 @@ def test_strided_rows_are_streamed(implementation):
 
 
 # Odd widths
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    "length, dtype, lanes",
+    [(5, jnp.bfloat16, 2), (22, jnp.bfloat16, 4), (77, np.float16, 16), (19, np.float32, 8)],
+)
+def test_short_rows_that_few_threads_share(length, dtype, lanes, implementation):
+    x, where = normal(41, length, dtype=dtype), ids(41, length, high=9) > 0
+    where[:, 0] = True
+    ours, oracle = (partial(module.softmax, where=where) for module in (jgo, jax.nn))
+    assert {plan.lanes for plan in plans_of(ours, x)} == {lanes}
+    assert_right(ours, oracle, x, implementation=implementation, slack=3)
+
+
+@on_kernels
+def test_logits_whose_block_is_mostly_padding(implementation):
+    x, labels = normal(41, 80), ids(41, high=80)
+    loss, oracle = (mean_of(module.cross_entropy, label_smoothing=0.1) for module in (jgo, oracles))
+    assert [plan.lanes for plan in plans_of(loss, x, labels, tuning=NOT_SMALL)] == [16]
+    assert_right(loss, oracle, x, labels, implementation=implementation, tuning=NOT_SMALL)
+
+
+@needs_triton
+def test_fewer_threads_in_a_row_take_fewer_shuffles():
+    def shuffles(tuning):
+        with jgo.extend.tuning(tuning):
+            [record] = compiling.launches(jgo.softmax, half(4096, 21))
+        return compiling.compile_kernel(record, 90).ptx.count("shfl.sync")
+
+    assert 0 < 10 * shuffles({}) < shuffles({"rows.lanes": 32})
 
 
 @on_kernels

@@ -122,14 +122,33 @@ def _read_numbers(
 
 
 @triton.jit
+def _dealt(cells: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """As [parts, rows, lanes]. Triton gives threads to the last axes first."""
+    return cells.reshape(R.tile_rows, R.block // R.lanes, R.lanes).permute(1, 0, 2)
+
+
+@triton.jit
+def _load(
+    array: tl.tensor, span: Span, FILL: tl.constexpr, R: tl.constexpr, EVICT: tl.constexpr
+) -> tl.tensor:
+    """The threads that load a row also reduce it, so fewer of them need fewer shuffles."""
+    if R.lanes is None:
+        return tl.load(array + span.offsets, mask=span.mask, other=FILL, eviction_policy=EVICT)
+    else:
+        pointers, mask = array + _dealt(span.offsets, R), _dealt(span.mask, R)
+        cells = tl.load(pointers, mask=mask, other=FILL, eviction_policy=EVICT)
+        return cells.permute(1, 0, 2).reshape(R.tile_rows, R.block)
+
+
+@triton.jit
 def _read(
     inputs: Inputs, row: tl.tensor, span: Span, R: tl.constexpr, EVICT: tl.constexpr
 ) -> Piece:
     offsets, column, mask = span.offsets, span.column, span.mask
-    x = widen(tl.load(inputs.x + offsets, mask=mask, other=R.fill, eviction_policy=EVICT))
+    x = widen(_load(inputs.x, span, R.fill, R, EVICT))
     paired = inputs.paired
     if paired is not None:
-        paired = tl.load(paired + offsets, mask=mask, other=0, eviction_policy=EVICT).to(x.dtype)
+        paired = _load(paired, span, 0, R, EVICT).to(x.dtype)
     counts = mask
     if inputs.where is not None:
         flags = inputs.where + strided(row, R.where_rows) + column * R.where_column

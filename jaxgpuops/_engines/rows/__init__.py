@@ -12,7 +12,7 @@ from jaxgpuops._engines.rows.jobs import Sweep
 from jaxgpuops._engines.rows.shards import CLASSES
 from jaxgpuops.extend import LazyModule, declare_settings
 
-declare_settings("rows", "resident", "tile", "held", "body_from")
+declare_settings("rows", "resident", "tile", "held", "body_from", "lanes")
 declare_settings("chunks", "tile", "held", "lag", "most_streamed", "most_turning")
 
 

@@ -17,7 +17,7 @@ from jaxgpuops.extend import InPlace, launch, setting
 
 type Mode = Literal["resident", "streamed", "turning", "gather", "emit"]  # see the kernel's module
 
-_MOST_WARPS = 32
+_WARP, _MOST_WARPS = 32, 32
 # What a thread holds of all its operands: whole rows once they are widened, and chunks as stored.
 _RESIDENT_BYTES_PER_THREAD, _CHUNK_BYTES_PER_THREAD = 128, 64
 # The threads of a program: at least, for a tile of short rows and for a chunk; and at most.
@@ -36,6 +36,10 @@ _MOST_TURNING_CHUNKS = 4096
 _LAG_BYTES = 6_400_000
 # A row of odd length gets an aligned body if it has this many vectors.
 _LEAST_BODY_VECTORS = 16
+# How far a warp's load from several short rows may reach. L1 serves one line of 128 at a time.
+_LOAD_SPAN_BYTES = 384
+# A block that is at most so full is loaded in parts, and those that hold only padding cost nothing.
+_PADDED_FILL, _PART_BYTES = 0.8, 64
 # A tile of strided rows is this many vectors wide, so that it fills its sectors.
 _STRIDED_VECTORS = 4
 _LEAST_PLANE_TILES = 2
@@ -52,6 +56,7 @@ class RowPlan:
     alignment: int
     tile_rows: int
     block: int
+    lanes: int | None  # the columns of a row that one load takes, if not the whole block
     chunks: int
     warps: int
     lag: int
@@ -183,6 +188,20 @@ def _chunks(extent: _Extent) -> _Cut:
     return _Cut(extent.tile_rows(tile, block), block, setting("chunks.held", per_thread))
 
 
+def _lanes(job: Job, extent: _Extent, cut: _Cut) -> int | None:
+    """Fewer threads for each short row, where instructions and not memory would be the bound."""
+    row_bytes, lanes = extent.length * extent.itemsize, cut.block
+    is_whole = extent.inner == extent.alignment == 1 and cut.block >= extent.length
+    if not is_whole or cut.tile_rows == 1:
+        return None
+    if row_bytes % 8:  # loads are so narrow that a row would be spread over a whole warp
+        lanes = min(max(ceil_pow2(cdiv(_WARP * row_bytes, _LOAD_SPAN_BYTES)), 2), _WARP // 2)
+    elif not job.formula.is_lean and extent.length <= _PADDED_FILL * cut.block:
+        lanes = max(min(cut.block // 4, _PART_BYTES // extent.itemsize), 8 // extent.itemsize)
+    lanes = setting("rows.lanes", lanes)
+    return lanes if lanes < cut.block else None
+
+
 def _plan(job: Job, extent: _Extent, mode: Mode, cut: _Cut, lag: int = 0) -> RowPlan:
     shape, axis = job.x.shape, job.x.ndim + job.axis
     where_strides = tiling.strides(() if job.where is None else job.where.shape, len(shape))
@@ -195,6 +214,7 @@ def _plan(job: Job, extent: _Extent, mode: Mode, cut: _Cut, lag: int = 0) -> Row
         alignment=extent.alignment,
         tile_rows=cut.tile_rows,
         block=cut.block,
+        lanes=_lanes(job, extent, cut) if mode != "emit" else None,
         chunks=cdiv(extent.body, cut.block),
         warps=tiling.warps_for(cut.tile_rows * cut.block, cut.per_thread, _MOST_WARPS),
         lag=lag,
@@ -209,7 +229,9 @@ def _plan(job: Job, extent: _Extent, mode: Mode, cut: _Cut, lag: int = 0) -> Row
     )
 
 
-def _resident(job: Job, extent: _Extent) -> RowPlan | None:
+def resident(job: Job) -> RowPlan | None:
+    """Whole rows, a tile for each program, if they fit."""
+    extent = _Extent.of(job)
     cut = _whole_rows(job, extent, emits=True)
     return cut and _plan(job, extent, "resident", cut)
 
@@ -221,7 +243,7 @@ def in_tiles(job: Job, cells: int, per_thread: int) -> RowPlan | None:
         return None
     cut = _Cut(extent.tile_rows(cells, cut.block), cut.block, per_thread)
     plan = _plan(job, extent, "resident", cut)
-    return dataclasses.replace(plan, warps=min(plan.warps, _MOST_THREADS // 32))
+    return dataclasses.replace(plan, warps=min(plan.warps, _MOST_THREADS // _WARP))
 
 
 def streaming_lag(*, rows: int, chunks: int, chunk_bytes: int) -> int | None:
@@ -318,7 +340,7 @@ def sweep(
     extent, out = _Extent.of(job), None
     if stats is None:
         in_one_launch = emits and not job.split_over
-        plan = (_resident(job, extent) or _streamed(job, extent)) if in_one_launch else None
+        plan = (resident(job) or _streamed(job, extent)) if in_one_launch else None
         stats, out = _gather(job, plan or _gathering(job, extent, emits))
     if emits and out is None:
         given = {name: getattr(stats, name) for name in _gathered(job.formula)}

@@ -20,7 +20,7 @@ type Arrays = dict[str, Any]
 
 _plans = LazyModule("jaxgpuops._ops.cross_entropy.plans")
 
-declare_settings("small_cross_entropy", "most", "tile", "lone")
+declare_settings("weighed_rows", "small", "narrow", "tile", "lone")
 
 
 def _job(
@@ -52,6 +52,10 @@ def _job(
     return formulas.shielded(backend, on_this_device(job, mesh_axes, uneven))
 
 
+def _in_one_launch(job: Job, inputs: Arrays, **options: Any) -> Arrays | None:
+    return _plans.in_one_launch(job, inputs["given"], inputs["divisor"], **options)
+
+
 def _forward(
     backend: Backend,
     *,
@@ -64,10 +68,15 @@ def _forward(
 ) -> Arrays:
     job = _job(backend, mesh_axes, uneven, factors=factors, **inputs)
     emits = "logits_gradient" in wanted
-    if backend.on_gpu and (found := _plans.in_one_launch(job, inputs["given"], emits=emits)):
-        stats = Stats(**{name: found[name] for name in GATHERED})
-        unweighted = formulas.unweighted_loss(job, stats)
-        return found | dict(logits_gradient=found.get("gradient"), unweighted=unweighted)
+    if backend.on_gpu and (found := _in_one_launch(job, inputs, emits=emits)):
+        found["logits_gradient"] = found.get("gradient")
+        if wanted <= {"loss", "logits_gradient"}:
+            return found
+        if "peak" in found:
+            stats = Stats(**{name: found[name] for name in GATHERED})
+        else:  # XLA drops this launch unless weights or targets get a gradient
+            stats, _gradient = backend.sweep(job, emits=False)
+        return found | stats._asdict() | dict(unweighted=formulas.unweighted_loss(job, stats))
     stats, gradient = backend.sweep(job.but(has_room="peak" in wanted), emits=emits)
     unweighted = formulas.unweighted_loss(job, stats)
     losses = weighing.weighted(factors, unweighted)
@@ -93,7 +102,7 @@ def _backward(
     if "logits" in wanted:
         found = None
         if backend.on_gpu:
-            found = _plans.in_one_launch(job, inputs["given"], emits=True, cotangent=cotangent)
+            found = _in_one_launch(job, inputs, emits=True, cotangent=cotangent)
         gradients["logits"] = found["gradient"] if found else backend.sweep(job, stats)[1]
     if "targets" in wanted:
         of_targets = job.but(formula=TARGET_GRADIENT, result_dtype=inputs["targets"].dtype)
@@ -103,7 +112,7 @@ def _backward(
 
 def _signature(*, axis: int, reduces: bool, **_: Any) -> str:
     full, row = rows.terms(axis)
-    weighed = dict(labels=row, shares=row, factors=row, class_weights=CLASSES)
+    weighed = dict(labels=row, shares=row, factors=row, class_weights=CLASSES, divisor="")
     return axes.signature(
         dict(logits=full, targets=full, **weighed, given=row),
         dict(loss="" if reduces else row, logits_gradient=full, unweighted=row)

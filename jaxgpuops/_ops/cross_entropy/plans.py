@@ -1,7 +1,6 @@
-"""Launches the kernel that takes a whole pass of a small cross-entropy."""
+"""Launches the kernel that takes a whole pass of a cross-entropy with few logits or classes."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import triton.language as tl
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.rows import plans as rows
 from jaxgpuops._engines.rows.jobs import GATHERED, Job
-from jaxgpuops._kernels.cross_entropy import small as kernels
+from jaxgpuops._kernels.cross_entropy import weighing as kernels
 from jaxgpuops._ops.cross_entropy.weighing import Given
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2
@@ -20,6 +19,8 @@ from jaxgpuops.extend import launch, setting
 
 # Up to this many logits, launches take longer than the work does.
 _MOST_LOGITS = 2**22
+# Up to this many bytes in a row, the examples' factors and statistics would add a tenth or more.
+_NARROW_BYTES = 256
 _MOST_ROWS_OF_A_MEAN = 4096  # whose weights every program adds up
 _TILE_CELLS, _CELLS_PER_THREAD = 4096, 8
 # One program takes up to this many cells sooner than a second launch adds up several programs'.
@@ -27,14 +28,13 @@ _LONE_CELLS = 2**15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SmallPlan:
+class WeighingPlan:
     """The kernel's constants, beside those of the rows."""
 
     ignore_index: int | None  # None too if the labels' dtype cannot hold it
     weights: tuple[int, ...]  # their strides, in the form of `tiling.terms`
     reduces: bool
-    is_mean: bool
-    rows_block: int
+    rows_block: int | None  # for a mean whose divisor the kernel adds up
     steps: int  # the tiles that a program takes
 
 
@@ -57,50 +57,67 @@ def _examples(job: Job) -> tuple[int, ...]:
     return job.x.shape[:axis] + job.x.shape[axis + 1 :]
 
 
-def _plans(job: Job, given: Given) -> tuple[rows.RowPlan, SmallPlan] | None:
-    examples, is_mean = _examples(job), given.reduction == "mean"
-    count, reduces = math.prod(examples), given.reduction != "none"
-    if job.x.size > setting("small_cross_entropy.most", _MOST_LOGITS) or job.split_over:
-        return None
-    # A mean needs the weights of the examples on all devices.
-    if is_mean and (examples != given.examples or count > _MOST_ROWS_OF_A_MEAN):
-        return None
-    if not all(map(_is_readable, (given.labels, given.weights))):
-        return None
-    plan = rows.in_tiles(job, setting("small_cross_entropy.tile", _TILE_CELLS), _CELLS_PER_THREAD)
-    if plan is None:
-        return None
+def _is_small(job: Job) -> bool:
+    return job.x.size <= setting("weighed_rows.small", _MOST_LOGITS)
+
+
+def _row_plan(job: Job) -> rows.RowPlan | None:
+    if _is_small(job):
+        cells = setting("weighed_rows.tile", _TILE_CELLS)
+        return rows.in_tiles(job, cells, _CELLS_PER_THREAD)
+    row_bytes = job.x.shape[job.axis] * job.x.dtype.itemsize
+    is_narrow = row_bytes <= setting("weighed_rows.narrow", _NARROW_BYTES)
+    return rows.resident(job) if is_narrow else None
+
+
+def _steps(plan: rows.RowPlan, reduces: bool) -> int:
     cells = plan.tasks * plan.tile_rows * plan.block
-    is_lone = reduces and cells <= setting("small_cross_entropy.lone", _LONE_CELLS)
+    is_lone = reduces and cells <= setting("weighed_rows.lone", _LONE_CELLS)
+    return plan.tasks if is_lone else cdiv(plan.tasks, 2 * tiling.MULTIPROCESSORS)
+
+
+def _plans(job: Job, given: Given) -> tuple[rows.RowPlan, WeighingPlan] | None:
+    if job.split_over or not all(map(_is_readable, (given.labels, given.weights))):
+        return None
+    if (plan := _row_plan(job)) is None:
+        return None
+    examples, reduces = _examples(job), given.reduction != "none"
+    # It sees only this device's weights.
+    can_add_up = _is_small(job) and examples == given.examples and plan.rows <= _MOST_ROWS_OF_A_MEAN
     strides = tiling.strides(() if given.weights is None else given.weights.shape, len(examples))
-    return plan, SmallPlan(
+    return plan, WeighingPlan(
         ignore_index=_ignore_index(given),
         weights=tiling.terms(examples, strides),
         reduces=reduces,
-        is_mean=is_mean,
-        rows_block=ceil_pow2(count),
-        steps=plan.tasks if is_lone else cdiv(plan.tasks, 2 * tiling.MULTIPROCESSORS),
+        rows_block=ceil_pow2(plan.rows) if given.reduction == "mean" and can_add_up else None,
+        steps=_steps(plan, reduces) if _is_small(job) else 1,
     )
 
 
 def in_one_launch(
-    job: Job, given: Given, *, emits: bool, cotangent: jax.Array | None = None
+    job: Job,
+    given: Given,
+    divisor: jax.Array | None,
+    *,
+    emits: bool,
+    cotangent: jax.Array | None = None,
 ) -> dict[str, jax.Array] | None:
-    """The statistics, the `loss` and the logits' `gradient`; or None if the job is not small.
+    """The `loss`, the logits' `gradient` and a small job's statistics; or None for another job.
 
     It reads `given` in place of the job's labels and factors, so XLA drops the code that makes
     those. With a cotangent, it gives the gradient alone.
     """
     if (plans := _plans(job, given)) is None:
         return None
-    plan, small = plans
-    programs, dtype = cdiv(plan.tasks, small.steps), wide(job.x.dtype)
+    plan, weighing = plans
+    programs, dtype = cdiv(plan.tasks, weighing.steps), wide(job.x.dtype)
     of_rows = jax.ShapeDtypeStruct(_examples(job), dtype)
-    losses = jax.ShapeDtypeStruct((programs,), dtype) if small.reduces else of_rows
-    outputs: dict[str, Any] = dict.fromkeys(GATHERED, of_rows) | {"loss": losses}
+    losses = jax.ShapeDtypeStruct((programs,), dtype) if weighing.reduces else of_rows
+    outputs: dict[str, Any] = dict.fromkeys(GATHERED, of_rows if _is_small(job) else None)
+    outputs["loss"] = losses
     formula = job.formula.device_code.load()
     found = launch(
-        kernels.small_cross_entropy,
+        kernels.weighed_rows,
         programs,
         warps=plan.warps,
         x=job.x,
@@ -108,17 +125,18 @@ def in_one_launch(
         labels=given.labels,
         weights=given.weights,
         class_weights=job.column_weights,
+        divisor=None if weighing.rows_block else divisor,
         cotangent=cotangent,
         **(outputs if cotangent is None else dict.fromkeys(outputs)),
         gradient=tiling.like(job.x) if emits else None,
         R=plan,
-        S=small,
+        S=weighing,
         DTYPE=getattr(tl, dtype.name),
         GATHER=formula.gather,
         EMIT=formula.emit,
         REBASE=formula.rebase,
         ADD_LABEL=formula.add_label,
     )
-    if small.reduces and "loss" in found:
+    if weighing.reduces and "loss" in found:
         found["loss"] = found["loss"].sum()
     return found

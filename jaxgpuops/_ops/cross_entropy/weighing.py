@@ -24,6 +24,12 @@ class Weighing(NamedTuple):
     shares: jax.Array | None  # the target's weight on the label
     factors: jax.Array  # each example's weight in the result: 0 if ignored, NaN for a bad label
     class_weights: jax.Array | None
+    divisor: jax.Array | None  # of a mean. It is in `factors` already, and has no gradient.
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """Those that a loss is made of."""
+        return {name: array for name, array in self._asdict().items() if name != "divisor"}
 
 
 @jax.tree_util.register_dataclass
@@ -59,11 +65,15 @@ def _of_labels(class_weights: jax.Array, labels: jax.Array, implementation: str 
     return embedding_lookup(whole, picks, implementation=implementation)
 
 
-def _normalised(factors: jax.Array, counted: jax.Array) -> jax.Array:
-    """The factors of a mean: 0 if nothing counts, and NaN if the weights that count cancel."""
+def _normalised(factors: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The factors of a mean: 0 if nothing counts, and NaN if the weights that count cancel.
+
+    Then their divisor, which is inf in the former case and 0 in the latter.
+    """
     total, is_empty = counted.sum(), jnp.all(counted == 0)
     divided = factors / jnp.where(total == 0, jnp.where(is_empty, 1, jnp.nan), total)
-    return jnp.where(is_empty | ((total == 0) & (factors == 0)), 0, divided)
+    divided = jnp.where(is_empty | ((total == 0) & (factors == 0)), 0, divided)
+    return divided, jax.lax.stop_gradient(jnp.where(is_empty, jnp.inf, total))
 
 
 def weigh(
@@ -108,9 +118,8 @@ def weigh(
     if traced_smoothing is not None:
         given = jnp.ones(loss.classes, dtype) if class_weights is None else class_weights
         class_weights = given * traced_smoothing
-    if reduction == "mean":
-        factors = _normalised(factors, counted)
-    return Weighing(labels, shares, jnp.where(is_bad, jnp.nan, factors), class_weights)
+    factors, divisor = _normalised(factors, counted) if reduction == "mean" else (factors, None)
+    return Weighing(labels, shares, jnp.where(is_bad, jnp.nan, factors), class_weights, divisor)
 
 
 @jax.custom_jvp

@@ -66,7 +66,7 @@ def _cross_entropy(
     )
     loss, stats = operands.call(
         passes.cross_entropy,
-        arrays | weighed._asdict() | {"z_loss": traced_z_loss},
+        arrays | weighed.arrays | {"z_loss": traced_z_loss},
         options=options,
         reduces=reduction != "none",
         reports=return_stats,

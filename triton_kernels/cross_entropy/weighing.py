@@ -1,7 +1,7 @@
-"""A whole pass of a small cross-entropy: checks, weighing, the row sweep and the reduction.
+"""A whole pass of a cross-entropy on short rows: checks, weighing, the row sweep and the reduction.
 
-`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.SmallPlan`. The weighing is that of
-`cross_entropy.weighing.weigh`. For a mean, each program adds up all the weights for itself.
+`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`. The weighing is that
+of `cross_entropy.weighing.weigh`. In a small mean, each program adds up all the weights for itself.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import is_finite, store, strided
+from ..common import is_finite, program, store, strided
 from ..rows.formulas import Formula, PerRow, Stats
 from ..rows.kernel import Inputs, Task, emit, gather, locate, publish, read_pieces
 from .formulas import unweighted_loss
@@ -46,20 +46,18 @@ def _weigh(
 
 
 @triton.jit
-def _total_weight(
-    inputs: Inputs, R: tl.constexpr, S: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tuple:
-    """That of the examples that count, and whether there are none."""
+def _divisor(inputs: Inputs, R: tl.constexpr, S: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The weight of the examples that count, or inf if there are none."""
     every = _weigh(inputs, tl.arange(0, S.rows_block)[:, None], R, S, DTYPE)
     counted = every.weight * every.class_weight
     any_counts = tl.max((counted != 0).to(tl.int32), 0, keep_dims=True)
-    return tl.sum(counted, 0, keep_dims=True), any_counts == 0
+    return tl.where(any_counts == 0, float("inf"), tl.sum(counted, 0, keep_dims=True))
 
 
 @triton.jit
-def _normalised(weight: tl.tensor, total: tl.tensor, is_empty: tl.tensor) -> tl.tensor:
+def _normalised(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
     divided = weight / tl.where(total == 0, float("nan"), total)
-    return tl.where(is_empty | ((total == 0) & (weight == 0)), 0, divided)
+    return tl.where((total == 0) & (weight == 0), 0, divided)
 
 
 @triton.jit
@@ -77,6 +75,7 @@ def _times_cotangent(
 def _walk(
     formula: Formula,
     inputs: Inputs,
+    divisor: tl.tensor,
     cotangent: tl.tensor,
     loss: tl.tensor,
     parts: Stats,
@@ -85,18 +84,20 @@ def _walk(
     S: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    if S.is_mean:
-        total, is_empty = _total_weight(inputs, R, S, DTYPE)
+    if divisor is not None:
+        total = tl.load(divisor + tl.zeros((1, 1), tl.int32))
+    elif S.rows_block is not None:
+        total = _divisor(inputs, R, S, DTYPE)
     sums = tl.full((R.tile_rows, 1), 0, DTYPE)
     for step in range(S.steps):
         # A tile past the last would lie in a plane that is not there.
-        if tl.program_id(0) * S.steps + step < R.tasks:
-            task = locate(tl.program_id(0) * S.steps + step, R)
+        if program(R.huge) * S.steps + step < R.tasks:
+            task = locate(program(R.huge) * S.steps + step, R)
             pieces, live = read_pieces(inputs, task, R, ""), task.row < R.rows
             weighed = _weigh(inputs, task.row, R, S, DTYPE)
             factor = weighed.weight
-            if S.is_mean:
-                factor = _normalised(factor, total, is_empty)
+            if divisor is not None or S.rows_block is not None:
+                factor = _normalised(factor, total)
             factor = tl.where(weighed.is_bad, float("nan"), factor)
             if cotangent is not None:
                 factor = _times_cotangent(factor, cotangent, task, R, S)
@@ -118,12 +119,13 @@ def _walk(
 
 
 @triton.jit
-def small_cross_entropy(
+def weighed_rows(
     x: tl.tensor,
     targets: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
     class_weights: tl.tensor,
+    divisor: tl.tensor,
     cotangent: tl.tensor,
     loss: tl.tensor,
     peak: tl.tensor,
@@ -145,6 +147,7 @@ def small_cross_entropy(
     _walk(
         Formula(GATHER, EMIT, REBASE, ADD_LABEL),
         inputs,
+        divisor,
         cotangent,
         loss,
         parts,
