@@ -7,8 +7,11 @@ conditional counts as the branch that moves most.
 import collections
 import math
 import re
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks import hlo, offline, programs, traffic
@@ -21,6 +24,7 @@ from jaxgpuops._triton import launch
 type Costs = list[tuple[str, int]]
 
 _HEAVY = 0.2  # of the bytes of the largest launch
+_JUMP = re.compile(r"BRA\b.*?`\((\S+)\)")
 _FREE = (
     "add-dependency",
     "after-all",
@@ -119,11 +123,27 @@ def row(workload: Workload) -> Row:
     return {"least_bytes": programs.least_bytes(workload), "programs": found, "failures": failures}
 
 
+def _instructions(kernel: compiling.Kernel) -> int | None:
+    """Those that a thread runs at most; or None if the kernel has a loop."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.cubin)
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name]
+        listing = subprocess.check_output(command, text=True)
+    body = listing[: listing.rindex("EXIT")]  # subroutines for rare values follow, and padding
+    if any(f"\n{jump[1]}:" in body[: jump.start()] for jump in _JUMP.finditer(body)):
+        return None
+    return len(re.findall(r"/\*[0-9a-f]{4,}\*/", body))
+
+
 def _kernel_figures(record: launch.Record) -> Row:
-    kernel = compiling.compile_kernel(record, 90)
+    kernel, programs = compiling.compile_kernel(record, 90), math.prod(record.grid)
+    count, threads = _instructions(kernel), 32 * record.warps * programs
     return {
         "name": kernel.name,
-        "programs": math.prod(record.grid),
+        "programs": programs,
+        "instructions_per_byte": count and count * threads / traffic.touched(record),
         "registers": kernel.registers,
         "spilled_bytes": kernel.spilled_bytes,
         "widest_access": max(kernel.widest("ld"), kernel.widest("st")),

@@ -12,6 +12,8 @@ MULTIPROCESSORS = 132
 LARGE_BYTES = 2**25  # a program that moves less is bound by its launches
 BYTES_PER_LAUNCH = 2**24  # what a launch should move at least, beyond one for each pass
 WIDEST_ACCESS, COMPILE_SECONDS, SPILLED_BYTES = 16, 8, 64
+# An H100 can start 132 x 128 at 1.75 GHz, while it moves 3 TB/s.
+INSTRUCTIONS_PER_BYTE = 10
 SHARE_OF_COPY, SHARE_ON_A_CPU = 0.7, 0.9
 NOTABLE = 1.1
 
@@ -23,11 +25,12 @@ class Symptom(NamedTuple):
 
 def _of_kernel(kernel: Row) -> list[Symptom]:
     name, programs, spilled = kernel["name"], kernel["programs"], kernel["spilled_bytes"]
-    width = kernel["widest_access"]
+    width, work = kernel["widest_access"], kernel["instructions_per_byte"] or 0
     return [
         Symptom(MULTIPROCESSORS / programs, f"{name} runs {programs} programs"),
         Symptom(1 + min(spilled / SPILLED_BYTES, 7), f"{name} spills {spilled} bytes"),
         Symptom((WIDEST_ACCESS / width) ** 0.5, f"{name} moves {width} bytes at a time"),
+        Symptom(work / INSTRUCTIONS_PER_BYTE, f"{name} takes {work:.0f} instructions a byte"),
     ]
 
 

@@ -14,6 +14,7 @@ from benchmarks.hlo import Instruction
 
 _TAKES_A_PART = ("dynamic-slice", "gather", "slice")
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # and which operand is the update
+_ALIAS = re.compile(r"\{\d*\}: \(\d+, \{\}\)")  # of a result and an operand
 _RENAMES = ("bitcast", "reshape")
 
 
@@ -36,7 +37,9 @@ _INDEXED = {
     "segment_spread": _Indexed("ids", ("source", "divisors", "peaks", "x")),
     "add_rows": _Indexed("ids", updated=("table",)),
     "update_rows": _Indexed("ids", updated=("rows", "means", "squares", "row_squares")),
+    "unpool_spread": _Indexed("y", unread=("owners",)),
 }
+_IDLE = ("unpool_claim", "unpool_settle")  # unless the pool's windows overlapped
 
 
 def _update_size(instruction: Instruction) -> int:
@@ -80,10 +83,11 @@ def _nbytes(array: Any) -> int:
 def _untouched(call: Instruction, launches: Sequence[Any]) -> int:
     """The bytes in a Triton call's operands and results that its kernel does not move."""
     # The call does not name its kernel, so the sizes of the arrays tell which launch it is.
-    sizes = {array.bytes for i in (call, *call.operands) for array in i.results}
+    sizes = [array.bytes for i in (call, *call.operands) for array in i.results]
+    count = len(sizes) - len(_ALIAS.findall(call.attributes))
     for launch in launches:
-        if sizes == set(map(_nbytes, launch.arrays.values())):
-            return _untouched_by(launch)
+        if (count, set(sizes)) == (len(launch.arrays), set(map(_nbytes, launch.arrays.values()))):
+            return sum(sizes) if launch.kernel.__name__ in _IDLE else _untouched_by(launch)
     return 0
 
 
@@ -109,6 +113,8 @@ def _untouched_by(launch: Any) -> int:
 
 def touched(launch: Any) -> int:
     """About how many bytes a launch moves, from its record alone."""
+    if launch.kernel.__name__ in _IDLE:
+        return 0
     return sum(map(_nbytes, launch.arrays.values())) - _untouched_by(launch)
 
 

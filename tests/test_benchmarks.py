@@ -28,7 +28,7 @@ from benchmarks import (
     timing,
 )
 from benchmarks.draws import draws
-from benchmarks.workloads import Floats, Workload, activations, at_scale, workloads
+from benchmarks.workloads import Floats, Workload, activations, at_scale, softmaxes, workloads
 from benchmarks.workloads.scales import TINY
 from benchmarks.workloads.spec import WHOLE_STEPS
 from jaxgpuops._checks import compiling
@@ -153,6 +153,29 @@ def test_the_static_ranking_finds_an_idle_gpu():
         (33, "idle", "pointwise runs 4 programs"),
         (2, "twice", "2.0 times the least bytes"),
     ]
+
+
+@needs_compiler
+def test_the_static_ranking_finds_a_kernel_that_instructions_bound():
+    def figures(shape):
+        row = static.in_detail(softmaxes.rows_op("", "softmax", shape, "bf16"))
+        return row, [kernel["instructions_per_byte"] for kernel in row["kernels"]]
+
+    with jgo.extend.tuning({"rows.lanes": 32}):
+        row, spread_out = figures((2**20, 21))
+    assert "instructions a byte" in symptoms.ranked([row | {"name": ""}])[0][2]
+    assert 1 < max(figures((2**20, 21))[1]) < symptoms.INSTRUCTIONS_PER_BYTE < min(spread_out)
+    assert figures((64, 2**18))[1] == [None, None]  # these wait in a loop
+
+
+@needs_compiler
+def test_launches_with_arrays_of_the_same_sizes_are_told_apart():
+    [draw] = [draw for draw in draws(1) if draw.op == "graph.edge_softmax"]
+    workload = draw.workload()
+    program = programs.lower(workload, workload.ours, offline.absent_gpus()[0]).compile()
+    both = programs.both_passes(workload, workload.ours)
+    launched = static.kernels(program, compiling.launches(both, *programs.types(workload)))
+    assert all(size > 0 for _, size in launched)
 
 
 def f32(*shape):

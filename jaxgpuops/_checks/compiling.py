@@ -1,11 +1,11 @@
 """Finds a function's kernels, and compiles them for a GPU that need not be there."""
 
 import dataclasses
-import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ ARCHITECTURES = (80, 90, 100)
 class Kernel:
     name: str
     ptx: str
+    cubin: bytes
     registers: int
     spilled_bytes: int
     shared_bytes: int
@@ -56,13 +57,14 @@ def compile_kernel(record: launch.Record, architecture: int) -> Kernel:
         text, shared_bytes = ptx.compile_source(source, architecture, record.warps, record.stages)
     tools = triton.knobs.nvidia
     assembler = tools.ptxas if toolchain.PTX_VERSIONS[architecture] <= 87 else tools.ptxas_blackwell
-    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
-        file.write(text)
-        file.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        given, made = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        given.write_text(text)
         target = f"sm_{architecture}{'a' * (architecture >= 90)}"
-        command = [assembler.path, "-v", "-arch", target, "-o", os.devnull, file.name]
+        command = [assembler.path, "-v", "-arch", target, "-o", made, given]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        cubin = made.read_bytes()
     registers, spilled = (
         int(re.findall(p, report)[0]) for p in (r"(\d+) registers", r"(\d+) bytes spill")
     )
-    return Kernel(record.kernel.__name__, text, registers, spilled, shared_bytes)
+    return Kernel(record.kernel.__name__, text, cubin, registers, spilled, shared_bytes)
