@@ -136,6 +136,18 @@ def test_a_small_sum_takes_one_launch_a_pass(where, checks):
     assert [r.kernel.__name__ for r in records] == [*checks, "segment_sift", "segment_spread"]
 
 
+@pytest.mark.parametrize("rows, warps", [(300, 4), (1100, 16)])
+@on_kernels
+def test_a_few_long_segments_of_odd_width_are_sifted(rows, warps, implementation):
+    rng = np.random.default_rng(6)
+    ids, x = skewed_ids(rng, rows, 3), rng.standard_normal((rows, 21), np.float32)
+    ours = partial(jgo.segment_max, segment_ids=ids, num_segments=3)
+    [record] = compiling.launches(ours, x)
+    assert (record.kernel.__name__, record.warps) == ("segment_sift", warps)
+    oracle = partial(oracles.segments, "max", ids=ids, count=3)
+    assert_right(ours, oracle, x, implementation=implementation)
+
+
 @pytest.mark.parametrize("dtype", some([np.float32, jnp.bfloat16], 2))
 def test_the_cpu_s_loops_over_many_edges(dtype):
     rng = np.random.default_rng(4)

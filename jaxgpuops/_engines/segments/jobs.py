@@ -104,6 +104,7 @@ class Reader(NamedTuple):
 
     reference: Callable[["Reduce"], Rows]
     device_code: Lazy
+    takes_dots: bool = False  # whether its kernel notes each row's dot product with `per_segment`
 
 
 class Slope(NamedTuple):

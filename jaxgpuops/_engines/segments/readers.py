@@ -53,5 +53,5 @@ ROWS = Reader(_rows, _KERNELS.rows)
 DEVIATIONS = Reader(_deviations, _KERNELS.deviations)
 # `values * per_value`, with `values` as the companion, for a sum.
 MOMENTS = Reader(_moments, _KERNELS.moments)
-# `ROWS` for a sum of cotangents. The kernel also takes their dot products with `per_segment`.
-ROWS_AND_DOTS = Reader(_rows, _KERNELS.rows_and_dots)
+# `ROWS` for a sum of cotangents, in the walk that gives the weights' gradient too.
+ROWS_AND_DOTS = Reader(_rows, _KERNELS.rows_and_dots, takes_dots=True)

@@ -220,7 +220,7 @@ def _slab_bytes(job: Reduce) -> int:
 
 def _first_warps(job: Reduce, row_bytes: int) -> int:
     """A walk that is bound by instructions needs the fewest with a lone warp."""
-    if job.reader is readers.ROWS_AND_DOTS:  # its heads share one store
+    if job.reader.takes_dots:  # its heads share one store
         return 2 if row_bytes >= 2 * 32 * tiling.VECTOR_BYTES else 1
     has_short_loads = row_bytes <= _NARROW_BYTES or row_bytes % tiling.VECTOR_BYTES != 0
     return 1 if has_short_loads or job.keeps_companion else 2
@@ -228,7 +228,7 @@ def _first_warps(job: Reduce, row_bytes: int) -> int:
 
 def _first_level(job: Reduce, store: Store) -> WalkPlan:
     rows, width, dtype = len(job.ids), job.shape[1], jnp.dtype(job.loads_like or job.row.dtype)
-    sums_columns = job.reduction.weighs or job.reader is readers.ROWS_AND_DOTS
+    sums_columns = job.reduction.weighs or job.reader.takes_dots
     # Such readers would repeat their work on a group in each of its slabs.
     slab = 0 if sums_columns or store.whole_rows else _slab_bytes(job)
     is_narrow = width * dtype.itemsize <= _NARROW_BYTES
@@ -266,7 +266,7 @@ def _sorted(job: Reduce) -> Reduce:
         return job
     # Weights for each head may be as large as the rows, so they stay where they are.
     stay = heads_of(job.weights) > 1 or job.reduction.weighs
-    if stay or job.reader is readers.ROWS_AND_DOTS:
+    if stay or job.reader.takes_dots:
         job = dataclasses.replace(job, operands={**job.operands, "entries": permutation})
     return job if stay else dataclasses.replace(job, weights=permuted(weights, permutation))
 
@@ -301,7 +301,7 @@ def walk(job: Reduce, store: Store) -> dict[str, jax.Array]:
     job, outputs, noted = _sorted(job), dict(store.in_place), dict[str, jax.Array]()
     constants = dict(_functions(job), STORE=store.device_code, **store.operands)
     plan, inputs = _first_level(job, store), _inputs(job)
-    if job.reader is readers.ROWS_AND_DOTS:
+    if job.reader.takes_dots:
         notes = jax.ShapeDtypeStruct((plan.rows, plan.groups * plan.parts), wide(job.row.dtype))
         inputs |= dict(notes=notes, NOTE=reader_kernels.note_dots)
     while True:
@@ -344,14 +344,21 @@ def _blanks(job: Reduce) -> dict[str, Any]:
     return _launch(blanks.segment_blanks, plan, **arrays, **outputs)
 
 
+def _sifting_tile(job: Reduce) -> _Tile:
+    """The first with enough lanes for the rows. Fewer columns and more warps both give more."""
+    dtype = jnp.dtype(job.loads_like or job.row.dtype)
+    shapes = (4, _LINE_BYTES), (4, _NARROW_BYTES), (16, _NARROW_BYTES)
+    tiles = [_Tile.of(job, dtype, warps, size // dtype.itemsize) for warps, size in shapes]
+    return next((tile for tile in tiles if len(job.ids) <= _LONGEST_SIFT * tile.lanes), tiles[0])
+
+
 def _sifted(job: Reduce) -> dict[str, jax.Array] | None:
     """The outputs from one launch, if the job is small enough for each segment to see every id."""
-    rows, dtype = len(job.ids), jnp.dtype(job.loads_like or job.row.dtype)
-    tile = _Tile.of(job, dtype, 4, _LINE_BYTES // dtype.itemsize)
+    rows, tile = len(job.ids), _sifting_tile(job)
     ways = min(tile.lanes, ceil_pow2(cdiv(rows, 4)))
     walk, bands = ceil_pow2(cdiv(rows, ways)), cdiv(job.count * ways, tile.lanes)
     plan = _plan(job, tile, rows=rows, bands=bands, walk=walk, unroll=setting("walk.unroll", 8))
-    if walk > _LONGEST_SIFT or plan.programs * walk > setting("sift.work", 2**16):
+    if walk > _LONGEST_SIFT or plan.programs * plan.warps * walk > setting("sift.work", 2**18):
         return None
     arrays = dict(_inputs(job), bad=job.bad, **_output_types(job))
     return _launch(sift.segment_sift, plan, WAYS=ways, **_functions(job), **arrays)
