@@ -127,6 +127,20 @@ def test_long_windows_are_not_written_out_on_a_cpu(kind):
     assert program.memory_analysis().temp_size_in_bytes < 16 * x.size * 4
 
 
+@pytest.mark.parametrize("shape", [(2, 131, 3), (2, 9, 67, 3)])
+def test_a_few_long_uneven_windows_in_jnp(shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    pool = partial(jgo.adaptive_avg_pool, output_shape=(3,) * (len(shape) - 2))
+
+    def oracle(x):
+        for axis, size in enumerate(shape[1:-1], 1):
+            windows = [np.arange(o * size // 3, -(-(o + 1) * size // 3)) for o in range(3)]
+            x = jnp.stack([x.take(window, axis).mean(axis) for window in windows], axis)
+        return x
+
+    assert_right(pool, oracle, x, implementation="xla")
+
+
 def test_a_window_too_large_to_number():
     x = jax.ShapeDtypeStruct((1, 2**17, 2**16, 1), jnp.bfloat16)
     with pytest.raises(ValueError, match=r"adaptive_max_pool: .* enable x64"):

@@ -99,10 +99,11 @@ def test_random_collections(seed, implementation):
 
 
 @on_both_backends
-def test_bad_ids_and_bounds_spoil_their_bags_and_reach_no_other_table(implementation):
+@pytest.mark.parametrize("stripes", [2, 16], ids=["few rows", "more rows than uses"])
+def test_bad_ids_and_bounds_spoil_their_bags_and_reach_no_other_table(stripes, implementation):
     tables = {"a": Table(3, 2), "b": Table(3, 2)}
     features = {"x": Feature("a"), "y": Feature("b", "mean"), "z": Feature("b", None)}
-    collection = Collection(tables, features, jgo.tables.sgd(1.0), 2)
+    collection = Collection(tables, features, jgo.tables.sgd(1.0), stripes)
     state = collection.from_arrays(dict.fromkeys(tables, np.ones((3, 2))))
     batch = {
         "x": np.array([[3, 0], [2**32 + 1, 0], [0, 0]]),
@@ -164,10 +165,11 @@ def test_rounding_keeps_exact_values_and_is_the_same_on_every_backend(dtype, imp
     assert np.isnan(ours[4]).all() and (ours[5] == -np.inf).all() and len(np.unique(ours[2:4])) == 2
 
 
-def test_a_row_with_very_many_uses_is_summed_in_float32():
-    collection, uses = single(3, 4, jgo.tables.sgd(1.0), jnp.float32), 30_000
+@pytest.mark.parametrize("rows", [3, 20_000], ids=["a small table", "a large one"])
+def test_a_row_with_very_many_uses_is_summed_in_float32(rows):
+    collection, uses = single(rows, 4, jgo.tables.sgd(1.0), jnp.float32), 30_000
     gradient = {"f": np.full((uses, 4), 0.1, jnp.bfloat16)}
-    state = collection.from_arrays({"t": np.zeros((3, 4))})
+    state = collection.from_arrays({"t": np.zeros((rows, 4))})
     state = collection.update(state, {"f": np.ones(uses, int)}, gradient)
     assert_close(
         collection.to_arrays(state)["t"][1], np.full(4, -uses * float(gradient["f"][0, 0]))

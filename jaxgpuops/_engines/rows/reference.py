@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpuops._core.arguments import nominal_size
 from jaxgpuops._core.numerics import shift, zero_with_derivative
 from jaxgpuops._engines.rows.jobs import Job, Stats
 
 # A sum of exponentials below this has a single peak, and loses over three bits when 1 is taken off.
 _DOMINATED = 1.125
+# A CPU stores the exponentials of rows up to this long more slowly than it takes them twice.
+_SHORT_ROW = 32
 
 # From a value, its job and statistics, and the tangents of the job's arrays: the value's tangent.
 type TangentRule = Callable[[jax.Array, Job, Stats, Job], jax.Array]
@@ -61,25 +64,26 @@ def exponential_stats(
     `matters(peak)` tells which rows need an exact excess, if few do.
     """
     peak = peak_of(job, logits)
-    total = jnp.exp(shifted(job, peak)).sum(job.axis)
+    terms = jnp.exp(shifted(job, peak))
+    total = terms.sum(job.axis)
     excess = total - 1
     if job.formula.needs_exact_excess:
         is_dominated = (total > 0.5) & (total < _DOMINATED)
         if matters is not None:
             is_dominated &= matters(peak)
-        fixed, one = lax.stop_gradient((job, job.along(jnp.minimum(total, 1))))
+        fixed, stored, one = lax.stop_gradient((job, terms, job.along(jnp.minimum(total, 1))))
+        shares = job.has_room and nominal_size([terms.shape[job.axis]]) > _SHORT_ROW
 
         def others() -> jax.Array:
             """A second sum, in which a lone peak's term is 0.
 
             It is spelt so that a CPU stores nothing more: no `where`, no constant, and terms that
-            XLA shares with the first sum only if it has room.
+            it shares with the first sum only if it has room.
             """
-            top = peak if job.has_room else jnp.where(is_dominated, peak, 0)
-            terms = jnp.exp(shifted(fixed, top))
-            return jnp.minimum(terms, one - terms).sum(job.axis)
+            again = stored if shares else jnp.exp(shifted(fixed, jnp.where(is_dominated, peak, 0)))
+            return jnp.minimum(again, one - again).sum(job.axis)
 
-        exact = others() if matters is None else if_any(is_dominated, others, peak)
+        exact = if_any(is_dominated, others, peak)
         excess = jnp.where(is_dominated, exact + zero_with_derivative(excess), excess)
     return Stats(peak, excess, jnp.zeros_like(peak), jnp.zeros_like(peak))
 

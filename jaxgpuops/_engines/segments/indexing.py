@@ -29,8 +29,8 @@ SHORT = 128
 _SAMPLED = 8
 # Up to this width, or this many elements, finding the long segments costs more than float64 does.
 _NARROW, _SMALL = 8, 2**15
-# The elements that are cast to float64 at a time, so that they stay in the cache.
-_CHUNK = 2**12
+# The elements that are cast to float64 at a time: an eighth of all, within these bounds.
+_LEAST_CHUNK, _MOST_CHUNK = 2**12, 2**14
 
 _take = jax_private.primitive("jaxgpuops_take")
 _total = jax_private.primitive("jaxgpuops_total")
@@ -88,7 +88,8 @@ def _float64_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
 
 def _chunked_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
     """`_float64_total` without a copy of the rows, which XLA would make on a CPU."""
-    size = min(max(_CHUNK // rows.shape[1], 1), len(ids))
+    elements = min(max(rows.size // 8, _LEAST_CHUNK), _MOST_CHUNK)
+    size = min(max(elements // rows.shape[1], 1), len(ids))
     chunks, rest = divmod(len(ids), size)
 
     def add_chunk(index: jax.Array, sums: jax.Array) -> jax.Array:

@@ -112,6 +112,11 @@ def fits(axes: Axes) -> bool:
 
 def gathered(values: jax.Array, places: jax.Array | None, axes: Axes) -> jax.Array:
     """For each input, the sum of the values of the windows that hold it, or that it won."""
+    for dim, axis in axes.items():
+        padded = dataclasses.replace(axis, size=axis.before + axis.size, before=0)
+        if _meetings({dim: padded}) < _meetings({dim: axis}):  # its blocks start where windows do
+            whole = gathered(values, places, {**axes, dim: padded})
+            return views.sliced(whole, dim, axis.before, axis.size)
     every, rank = _blocks(axes), values.ndim
     shape = [axes[dim].size if dim in axes else values.shape[dim] for dim in range(-rank, 0)]
     if not _meetings(axes):

@@ -124,6 +124,12 @@ def sums(x: jax.Array, axes: Axes) -> jax.Array:
 
 
 def _spread_along(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    if axis.adaptive and axis.window > _MOST_UNROLLED and _is_few(axis):
+        pieces = [
+            jnp.repeat(_total([views.sliced(values, dim, o, 1) for o in windows]), len(piece), dim)
+            for piece, windows in _segments(axis)
+        ]
+        return jnp.concatenate(pieces, dim)
     if (axis.adaptive or axis.stride > 1) and gathering.fits({dim: axis}):
         return gathering.gathered(values, None, {dim: axis})
     if pair := stages.tiled(axis):

@@ -19,7 +19,7 @@ from jaxgpuops._ops.tables.optimizers import Rule
 from jaxgpuops.extend import setting
 
 _MOST_USES = 512  # that are added one by one
-_MANY_USES = 8  # of the average row
+_MANY_USES = 2  # of the average row
 _CHUNK = 2**16  # the elements of the rows that a CPU works on at a time, which stay in its cache
 
 
