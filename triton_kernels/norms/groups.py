@@ -103,7 +103,11 @@ def _publish(parts: tl.tensor, value: tl.tensor, chunk: _Chunk, G: tl.constexpr)
 
 @triton.jit
 def _collect(parts: tl.tensor, chunk: _Chunk, G: tl.constexpr) -> tl.tensor:
-    """What all the chunks of its sets have published, as [groups, parts]."""
+    """What all the chunks of its sets have published, as [groups, parts].
+
+    It goes before the load of the cells. Triton lays a tile out as the last large load that feeds
+    it, and would move the cells through shared memory to suit this one.
+    """
     part = tl.arange(0, G.parts_block)[None, :]
     mask = chunk.is_set & (part < G.set_parts)
     if G.straddles:
@@ -181,23 +185,18 @@ def norm_groups(
     task -= G.lag
     if G.mode != "gather" and task >= 0:
         chunk = _locate(task, G)
+        if G.mode == "streamed":
+            streaming.wait(arrivals, task, G)
+            parts = Moments(
+                _collect(counts, chunk, G), _collect(means, chunk, G), _collect(squares, chunk, G)
+            )
         values = _cells(x, chunk, G.last_use)
         gain = factors(scale, chunk.channel, chunk.is_channel, G.norm, DTYPE)
         shift = read(bias, chunk.channel, chunk.is_channel, DTYPE)
         if G.mode == "emit":
             centre, spread = _of_sets(mean, chunk, DTYPE), _of_sets(inverse, chunk, DTYPE)
         else:
-            if G.mode == "streamed":
-                streaming.wait(arrivals, task, G)
-                whole = merged(
-                    Moments(
-                        _collect(counts, chunk, G),
-                        _collect(means, chunk, G),
-                        _collect(squares, chunk, G),
-                    )
-                )
-            else:
-                whole = _moments(values.to(DTYPE), chunk)
+            whole = merged(parts) if G.mode == "streamed" else _moments(values.to(DTYPE), chunk)
             of_groups = inverse_deviation(whole.squares / G.set_size, G.norm)
             write(mean, chunk.set, whole.mean, chunk.is_set & (chunk.part == 0))
             write(inverse, chunk.set, of_groups, chunk.is_set & (chunk.part == 0))
@@ -307,15 +306,16 @@ def norm_groups_backward(
     task -= G.lag
     if G.mode != "gather" and task >= 0:
         chunk = _locate(task, G)
+        if G.mode == "streamed":
+            streaming.wait(arrivals, task, G)
+            each_drift, each_stretch = _collect(drifts, chunk, G), _collect(stretches, chunk, G)
         stored = _load(saved, chunk, G, G.last_use, DTYPE)
         if G.mode == "emit":
             own_drift = _of_sets(drift, chunk, DTYPE)
             own_stretch = _of_sets(stretch, chunk, DTYPE)
         else:
             if G.mode == "streamed":
-                streaming.wait(arrivals, task, G)
-                all_drift = row_sum(_collect(drifts, chunk, G))
-                all_stretch = row_sum(_collect(stretches, chunk, G))
+                all_drift, all_stretch = row_sum(each_drift), row_sum(each_stretch)
             else:
                 all_drift, all_stretch = _sums(stored, chunk, d_scales, d_biases, G, ACTIVATION)
             own_drift = _to_channels(all_drift / G.set_size, chunk)
