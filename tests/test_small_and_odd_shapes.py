@@ -346,6 +346,26 @@ def test_a_wide_rms_norm_that_holds_its_row(implementation):
 
 
 @on_kernels
+def test_a_wide_layer_norm_that_reads_its_row_twice(implementation):
+    x, scale, bias = normal(5, 14000), normal(14000), normal(14000)
+    backward = plans_of(jgo.layer_norm, x, scale, bias)[1]
+    assert backward.rereads and backward.parts > 4
+
+    def oracle(x, scale, bias):
+        return jax.nn.standardize(x, epsilon=1e-6) * scale + bias
+
+    assert_right(jgo.layer_norm, oracle, x, scale, bias, implementation=implementation)
+
+
+@needs_triton
+def test_a_streamed_group_norm_moves_no_tile_through_shared_memory():
+    x = jax.ShapeDtypeStruct((16, 64, 64, 320), jnp.bfloat16)
+    records = compiling.launches(with_gradients(partial(jgo.group_norm, num_groups=32)), x)
+    assert [record.constants["G"].mode for record in records] == ["streamed"] * 2
+    assert all(compiling.compile_kernel(record, 90).shared_bytes <= 2048 for record in records)
+
+
+@on_kernels
 @pytest.mark.parametrize("channels, groups", [(30, 10), (44, 4)])
 def test_groups_that_straddle_chunks(channels, groups, implementation):
     shape, tuning = (2, 20, channels), {"tile": 64, "width": 8, "chunks.lag": 2}
