@@ -140,7 +140,7 @@ TARGETS = [
         "^norms: group",
         over_stock,
         2,
-        "Both passes are far from the bandwidth, backward most; not profiled further.",
+        "Compiled, a program has dozens of barriers, and nearly ten instructions for each byte.",
     ),
     Target("Norms: ahead of Liger", "^norms", over_peer("liger"), 1),
     Target(

@@ -78,13 +78,13 @@ def test_one_busy_table_is_spread_over_the_devices():
 @needs_devices
 def test_a_small_table_with_many_uses_steps_alike_on_any_mesh():
     rng, features = np.random.default_rng(0), {"f": Feature("t", "mean", ignore_index=-1)}
-    collection = Collection({"t": Table(9, 24)}, features, jgo.tables.adagrad(0.1), stripes=4)
+    collection = Collection({"t": Table(9, 24)}, features, jgo.tables.adagrad(0.1), stripes=12)
     arrays = {"t": rng.standard_normal((9, 24), np.float32)}
     ids = np.where(rng.random((6000, 8)) < 0.7, 7, rng.integers(-1, 6, (6000, 8)))
     steps = [({"f": ids}, {"f": rng.random((6000, 24), np.float32)})] * 2
     update = jax.jit(collection.update, compiler_options={"xla_backend_extra_options": ""})
     found = []
-    for mesh in ([(4,), AUTO], [(2,), EXPLICIT], [()]):
+    for mesh in ([(4,), AUTO], [(3,), AUTO], [(2,), EXPLICIT], [()]):
         with on_mesh(*mesh):
             state = collection.from_arrays(arrays)
             assert "stablehlo.sort" not in update.lower(state, *steps[0]).as_text()
