@@ -76,9 +76,10 @@ def row_gradients(features, arrays, batch, gradients):
     sums = {name: np.zeros(array.shape) for name, array in arrays.items()}
     is_used = {name: np.zeros((len(array), 1), bool) for name, array in arrays.items()}
     for name, feature in features.items():
+        gradient = np.asarray(gradients[name], np.float64)
         for place, row, factor in uses(feature, batch[name])[1]:
             if 0 <= row < len(sums[feature.table]):
-                sums[feature.table][row] += factor * np.asarray(gradients[name], np.float64)[place]
+                sums[feature.table][row] += factor * gradient[place]
                 is_used[feature.table][row] = True
     return sums, is_used
 
