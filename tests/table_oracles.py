@@ -1,5 +1,7 @@
 """A collection of tables, id by id in float64 NumPy, and a batch with every kind of feature."""
 
+import collections
+
 import numpy as np
 
 from jaxgpuops.tables import Bags, Feature, Table
@@ -53,8 +55,12 @@ def uses(feature, given):
         members = [(b if feature.combiner else i, i) for b, span in spans for i in span]
     members = [(place, at) for place, at in members if ids[at] != feature.ignore_index]
 
+    weights_by_place = collections.defaultdict(list)
+    for place, at in members:
+        weights_by_place[place].append(weights[at])
+
     def divisor(place):
-        own = np.array([weights[at] for other, at in members if other == place])
+        own = np.array(weights_by_place[place])
         return {"mean": own.sum(), "sqrtn": np.linalg.norm(own)}.get(feature.combiner, 1)
 
     return shape, [(place, ids[at], weights[at] / divisor(place)) for place, at in members]
