@@ -141,6 +141,13 @@ def test_a_few_long_uneven_windows_in_jnp(shape):
     assert_right(pool, oracle, x, implementation="xla")
 
 
+def test_a_cpu_stores_the_winners_places_for_the_gradient():
+    gradient = jax.grad(lambda x: jnp.square(jgo.max_pool(x, (3, 3), 2, "SAME")).sum())
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = jax.jit(gradient).lower(np.zeros((2, 16, 16, 8), np.float32)).compile()
+    assert "u8[2,8,8,8]" in program.as_text().partition("ENTRY")[2]
+
+
 def test_a_window_too_large_to_number():
     x = jax.ShapeDtypeStruct((1, 2**17, 2**16, 1), jnp.bfloat16)
     with pytest.raises(ValueError, match=r"adaptive_max_pool: .* enable x64"):

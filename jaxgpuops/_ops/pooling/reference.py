@@ -74,7 +74,8 @@ def max_pool_backward(
     """`x`'s gradient. Only its shape and dtype are read."""
     if x.size == 0:
         return jnp.zeros_like(x)
-    values = widen(_scaled(dy, alpha))
+    # A CPU would search every window again for each input that it holds.
+    values, place = widen(_scaled(dy, alpha)), jax.lax.optimization_barrier(place)
     is_regular = not any(axis.adaptive for axis in geometry.axes)
     has_rows = (
         planes(x.shape, geometry.dims).channels >= _LEAST_CHANNELS if not is_regular else True
