@@ -17,8 +17,9 @@ from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.segments.indexing import Slots, estimated_sizes
 from jaxgpuops._engines.segments.jobs import DROPPED, Dots, Reduce, State
 
-_CHUNK = 2**15  # elements
-_CACHED = 2**20  # Up to so many elements stay in the cache anyway, and a loop has but one thread.
+# The elements of a chunk. XLA shares a large one between its threads, which a large job can afford.
+_LEAST_CHUNK, _MOST_CHUNK, _PREFERRED_CHUNKS = 2**15, 2**20, 16
+_CACHED = 2**20  # Up to so many elements stay in the cache anyway.
 
 
 def _pay(size: Any) -> bool:
@@ -46,7 +47,8 @@ def _entries(job: Reduce | Dots) -> dict[str, jax.Array]:
 def _folded(step: Callable[..., Any], start: Any, arrays: dict[str, jax.Array], width: int) -> Any:
     """Applies `step(carry, chunk of the arrays, its first row)`. The last chunk may be shorter."""
     rows = len(arrays["ids"])
-    size = min(max(_CHUNK // width, 1), rows)
+    elements = min(max(rows * width // _PREFERRED_CHUNKS, _LEAST_CHUNK), _MOST_CHUNK)
+    size = min(max(elements // width, 1), rows)
 
     def whole_chunk(index: jax.Array, carry: Any) -> Any:
         chunk = {k: lax.dynamic_slice_in_dim(a, index * size, size) for k, a in arrays.items()}
