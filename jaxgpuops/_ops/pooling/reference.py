@@ -68,14 +68,19 @@ def _scatter_windows(
     return added.sum(0).reshape(shape)
 
 
+def _stored(of_windows: jax.Array) -> jax.Array:
+    """A CPU would compute it anew, forward pass and all, for each input that a window holds."""
+    return jax.lax.optimization_barrier(of_windows)
+
+
 def max_pool_backward(
     dy: jax.Array, place: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
 ) -> jax.Array:
     """`x`'s gradient. Only its shape and dtype are read."""
     if x.size == 0:
         return jnp.zeros_like(x)
-    # A CPU would search every window again for each input that it holds.
-    values, place = widen(_scaled(dy, alpha)), jax.lax.optimization_barrier(place)
+    dy, place = _stored(dy), _stored(place)
+    values = widen(_scaled(dy, alpha))
     is_regular = not any(axis.adaptive for axis in geometry.axes)
     has_rows = (
         planes(x.shape, geometry.dims).channels >= _LEAST_CHANNELS if not is_regular else True
@@ -110,7 +115,7 @@ def avg_pool_backward(
     """`x`'s gradient. Only its shape and dtype are read."""
     if x.size == 0:
         return jnp.zeros_like(x)
-    shares = widen(dy) * (alpha / jnp.maximum(_counts(x, geometry), 1))
+    shares = widen(_stored(dy)) * (alpha / jnp.maximum(_counts(x, geometry), 1))
     if all(axis.is_global for axis in geometry.axes):  # rounds once for each window
-        shares = jax.lax.optimization_barrier(shares.astype(x.dtype))
+        shares = _stored(shares.astype(x.dtype))
     return sums.spread(shares, geometry.by_dim).astype(x.dtype)
