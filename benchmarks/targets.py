@@ -40,7 +40,14 @@ _OFF_THE_ROOFLINE = (
     "Two trips through memory for large windows, narrow segments, rows too long for L2 and "
     "float16 `cross_entropy`; short loads for odd widths."
 )
-_ON_A_CPU = "Checks of bad ids, more accurate sums and formulas, and sorts that stock does without."
+_ON_A_CPU = (
+    "Checks of bad ids, more accurate sums and formulas, loops that save memory but use fewer "
+    "threads, and exponentials or logits that we compute again where stock stores them."
+)
+_CPU_MEMORY = (
+    "Checked copies of the ids beside narrow rows, a product's count of zeros, and a head's second "
+    "array of logits."
+)
 TARGETS = [
     Target(
         "ResNet-50: 1x stock",
@@ -55,7 +62,7 @@ TARGETS = [
     Target("Random shapes above 100 µs: 70% of copy", "", of_copy_if_long, 0.7, source="gpu draws"),
     Target("Random shapes: 1x stock", "", over_stock, 1, _SMALL, "gpu draws"),
     Target("CPU, every op: 0.9x stock", _OPS, over_stock, 0.9, _ON_A_CPU, "cpu"),
-    Target("CPU, every op: 0.9x stock in memory", _OPS, leaner_than_stock, 0.9, source="cpu"),
+    Target("CPU, every op: 0.9x stock in memory", _OPS, leaner_than_stock, 0.9, _CPU_MEMORY, "cpu"),
     Target("CPU, random shapes: 0.9x stock", "", over_stock, 0.9, _ON_A_CPU, "cpu draws"),
     Target(
         "CPU, random shapes: 0.9x stock in memory", "", leaner_than_stock, 0.9, source="cpu draws"
