@@ -140,7 +140,7 @@ over_in_place = pytest.mark.parametrize(
     "function, shape",
     [
         (jgo.softmax, (2, 40_960)),
-        (lambda x: jgo.segment_max(x, np.arange(2048) % 8, 8), (2048, 64)),
+        (lambda x: jgo.segment_max(x, np.arange(2**15) % 8, 8), (2**15, 8)),
         (lambda x: jgo.max_unpool(x, np.arange(2**14).reshape(-1, 64) % 61, (64,)), (256, 64)),
         (_sparse_step, (64, 64)),
     ],
