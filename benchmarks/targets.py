@@ -45,8 +45,8 @@ _ON_A_CPU = (
     "threads, and exponentials or logits that we compute again where stock stores them."
 )
 _CPU_MEMORY = (
-    "Checked copies of the ids beside narrow rows, a product's count of zeros, and a head's second "
-    "array of logits."
+    "Checked copies of the ids beside narrow rows, a product's count of zeros, and further arrays "
+    "of a chunk's logits for a head's statistics."
 )
 TARGETS = [
     Target(
