@@ -1,5 +1,6 @@
 """What the public functions share: compilation, dtype rules and argument checks."""
 
+import difflib
 import functools
 import inspect
 import itertools
@@ -70,6 +71,32 @@ def _narrow_ids(arguments: dict[str, Any]) -> None:
             arguments[name] = jax.tree.map(narrowed, arguments[name])
 
 
+def _check_ignore_index(op: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | None):
+        raise TypeError(
+            f"{op}: ignore_index={value!r} is not valid. Pass one integer, or None. To ignore "
+            "several ids, map them to one with jnp.where first."
+        )
+
+
+def _explain_refusal(op: str, known: Sequence[str], static: Collection[str], given: Any) -> None:
+    """Raises an error that names the argument, if one of `given` is why `jax.jit` has refused."""
+    for name, value in given.items():
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, 1)
+            remedy = f"Did you mean {nearest[0]}?" if nearest else f"Pass some of {list(known)}."
+            raise TypeError(f"{op}: there is no argument {name!r}. {remedy}") from None
+        for leaf in () if name in static else jax.tree.leaves(value):
+            if isinstance(leaf, numbers.Number | np.generic | np.ndarray | jax.Array):
+                continue
+            remedy = "Pass an array or a number."
+            if isinstance(leaf, str):
+                remedy = f"Pass an array, and options by name: {sorted({*static} & {*known})}."
+            elif callable(leaf) and not isinstance(leaf, type):
+                remedy = "Pass an array or a number; for a schedule, its value `schedule(step)`."
+            raise TypeError(f"{op}: {name} is a {type(leaf).__name__}. {remedy}") from None
+
+
 def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
     """Jits a public function, so that an eager call runs its checks once for each signature."""
 
@@ -81,28 +108,37 @@ def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
         in_order = tuple(signature.parameters)
 
         def needs_preparing(name: str, value: Any) -> bool:
+            if name == "ignore_index":
+                return value is not None and type(value) is not int
             if name in static_names:
                 return not _is_frozen(value)
             if name not in _ID_ARGUMENTS or value is None or isinstance(value, jax.Array):
                 return False
             return any(map(_would_wrap, jax.tree.leaves(value)))
 
+        def prepared(op: str, bound: inspect.BoundArguments) -> Any:
+            for name in bound.arguments.keys() & static_names:
+                bound.arguments[name] = frozen(op, name, bound.arguments[name])
+            _check_ignore_index(op, bound.arguments.get("ignore_index"))
+            ids = [bound.arguments.get(name) for name in _ID_ARGUMENTS]
+            if any(map(_would_wrap, jax.tree.leaves(ids))):
+                _narrow_ids(bound.arguments)
+            return compiled(*bound.args, **bound.kwargs)
+
         @functools.wraps(function)
         def call(*args: Any, **named: Any) -> Any:
             if jax.config.jax_disable_jit:  # `debug_nans` would stop at the NaN kept for bad values
                 with jax.disable_jit(False):
                     return call(*args, **named)
-            given = (*zip(in_order, args), *named.items())
-            if not any(itertools.starmap(needs_preparing, given)):
+            given = dict(zip(in_order, args), **named)
+            op = given.get("op", function.__name__)  # for a helper that ops share
+            try:
+                if any(itertools.starmap(needs_preparing, given.items())):
+                    return prepared(op, signature.bind(*args, **named))
                 return compiled(*args, **named)
-            bound = signature.bind(*args, **named)
-            op = bound.arguments.get("op", function.__name__)  # for a helper that ops share
-            for name in bound.arguments.keys() & static_names:
-                bound.arguments[name] = frozen(op, name, bound.arguments[name])
-            ids = [bound.arguments.get(name) for name in _ID_ARGUMENTS]
-            if any(map(_would_wrap, jax.tree.leaves(ids))):
-                _narrow_ids(bound.arguments)
-            return compiled(*bound.args, **bound.kwargs)
+            except TypeError:
+                _explain_refusal(op, in_order, static_names, given)
+                raise
 
         return call  # type: ignore[return-value]
 
@@ -175,6 +211,17 @@ def as_real(op: str, value: ArrayLike, integers: bool = False) -> jax.Array:
     return array.astype(jnp.int32 if dtype == jnp.bool_ else dtype)
 
 
+def as_bias(op: str, bias: ArrayLike) -> jax.Array:
+    """An array that is added. A boolean one is refused, since it is surely meant as a mask."""
+    array = jnp.asarray(bias)
+    if array.dtype == jnp.bool_:
+        raise TypeError(
+            f"{op}: bias has dtype bool, and would be added as 0 and 1. To mask with it, pass "
+            "jnp.where(mask, 0, -jnp.inf)."
+        )
+    return array
+
+
 def ready_for(op: str, array: jax.Array, other: jax.Array) -> jax.Array:
     """Casts `array` to combine with `other`, unless widening it in a kernel does that anyway."""
     dtype = promoted(op, array, other, integers=True)
@@ -182,6 +229,11 @@ def ready_for(op: str, array: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def as_ids(op: str, name: str, value: ArrayLike) -> jax.Array:
+    if isinstance(value, tuple) and any(getattr(part, "ndim", 0) for part in value):
+        raise TypeError(
+            f"{op}: {name} is a tuple of {len(value)} arrays. Pass one array of ids, and any "
+            "lengths or offsets by name."
+        )
     ids = jnp.asarray(value)
     if ids.size == 0:
         return ids.astype(jnp.int32)

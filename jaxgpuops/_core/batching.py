@@ -8,6 +8,7 @@ This happens before the op is differentiated, so in the first two a shared param
 gradient. `derivatives.py` sees to that in the third.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,7 +55,8 @@ def _by_its_own_rule(
 ) -> dict[str, jax.Array] | None:
     if call.op.vmap is None or call.direction == "backward" or call.mapped:
         return None
-    if not set(call.wanted) <= set(call.results):
+    is_told = "wanted" in inspect.signature(call.op.vmap).parameters
+    if not is_told and not set(call.wanted) <= set(call.results):
         return None
     names = {argument_of(slot.key) for slot in keep(call.operands, is_mapped)}
     size = keep(arrays, is_mapped)[0].shape[0]
@@ -63,8 +65,11 @@ def _by_its_own_rule(
         for slot, a, m in zip(call.operands, arrays, is_mapped)
     }
     mapped = call.signature.arguments.pick(names)
-    with settings.tuning(dict(call.tuning)):
-        returned = call.apply(call.op.vmap, leaves, mapped, implementation=call.implementation)
+    with call.config.restored(), settings.tuning(dict(call.tuning)):
+        wanted = call.signature.outputs.pick(call.wanted)
+        returned = call.apply(
+            call.op.vmap, leaves, mapped, wanted=wanted, implementation=call.implementation
+        )
     return None if returned is None else call.signature.outputs.unpack(returned)
 
 

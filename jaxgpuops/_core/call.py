@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes, meshes, sealed, settings
+from jaxgpuops._core.arguments import nominal_size
 from jaxgpuops._core.axes import argument_of
+from jaxgpuops._core.config import Config
 from jaxgpuops._core.table import REFERENCE, Direction, Target
 
 if TYPE_CHECKING:
@@ -27,6 +29,13 @@ class Slot(NamedTuple):
     key: str
 
 
+class Vmapped(NamedTuple):
+    """What a pass is told about the vmaps around it, so that it can bound their total memory."""
+
+    examples: int = 1
+    arguments: frozenset[str] = frozenset()  # those that differ between the examples
+
+
 @dataclasses.dataclass(frozen=True)
 class Share:
     """What a pass is told about the part of the arrays that its device has."""
@@ -34,6 +43,7 @@ class Share:
     mesh_axes: MeshAxes = dataclasses.field(default_factory=dict)
     # For a label that is not split evenly, its whole length. The parts are padded at their ends.
     uneven: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    vmapped: Vmapped = dataclasses.field(default_factory=Vmapped)
 
 
 def leaves_by_key(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +58,7 @@ class Call:
     implementation: str | None
     options: tuple[tuple[str, Any], ...]
     tuning: settings.Tuning
+    config: Config
     signature: axes.Axes
     structure: Any  # of the arguments, as a dict of pytrees
     operands: tuple[Slot, ...]
@@ -133,14 +144,23 @@ class Call:
             function = jax.vmap(function, [0 if slot in level else None for slot in self.operands])
         return function
 
+    def _vmapped(self, arrays: Sequence[Any]) -> Vmapped:
+        shapes = {slot: list(array.shape) for slot, array in zip(self.operands, arrays)}
+        levels = [level.intersection(self.operands) for level in reversed(self.mapped)]
+        sizes = [[shapes[slot].pop(0) for slot in level] for level in levels]
+        slots = [slot for level in levels for slot in level if slot.role == "argument"]
+        names = frozenset(argument_of(slot.key) for slot in slots)
+        return Vmapped(nominal_size([own[0] for own in sizes if own]), names)
+
     def output_types(self, arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         """The outputs' shapes and dtypes, which the reference defines."""
         return _output_types(self, tuple((a.shape, a.dtype) for a in arrays))
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         """Traces this pass as plain jnp code, on whole arrays."""
-        with _traced_for(Target(), self.tuning), settings.is_final(False):
-            return self.under_its_vmaps(functools.partial(self._in_jnp, Share()))(*arrays)
+        with self._traced_for(Target()), settings.is_final(False):
+            one = functools.partial(self._in_jnp, Share(vmapped=self._vmapped(arrays)))
+            return self.under_its_vmaps(one)(*arrays)
 
     def in_ops(self, *arrays: jax.Array) -> list[jax.Array]:
         """Traces this backward pass as the op's `backward_in_ops`, on whole arrays."""
@@ -151,14 +171,26 @@ class Call:
             found = self._invoke(function, Share(), operands)
             return [found[key] for key in self.wanted]
 
-        with _traced_for(Target(), self.tuning):
+        with self._traced_for(Target()):
             return self.under_its_vmaps(one_example)(*arrays)
 
     def run(self, target: Target, share: Share, *arrays: jax.Array) -> list[jax.Array]:
         """Traces this pass on one device's share of the arrays."""
+        share = dataclasses.replace(share, vmapped=self._vmapped(arrays))
         one = functools.partial(self.but(mapped=())._on_backend, target.backend, share)
-        with _traced_for(target, self.tuning):
+        with self._traced_for(target):
             return self.under_its_vmaps(one)(*arrays)
+
+    @contextlib.contextmanager
+    def _traced_for(self, target: Target) -> Iterator[None]:
+        """Restores the call's settings. JAX's strict modes are for the caller's code alone."""
+        with (
+            self.config.restored(),
+            settings.lowering_to(target, self.tuning),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            yield
 
     def _on_backend(self, backend: str, share: Share, *arrays: jax.Array) -> list[jax.Array]:
         """The backend's pass. Whatever it has not got, or has nothing to do for, is jnp's."""
@@ -219,6 +251,7 @@ class Call:
             wanted=self.returns.pick(names),
             mesh_axes=share.mesh_axes,
             uneven=share.uneven,
+            vmapped=share.vmapped,
             zeros=self.zeros,
         )
         found = leaves_by_key(self.returns.unpack(returned))
@@ -247,17 +280,6 @@ class Call:
         return list(pullback(list(cotangents.values())))
 
 
-@contextlib.contextmanager
-def _traced_for(target: Target, tuning: settings.Tuning) -> Iterator[None]:
-    """JAX's strict modes are for the caller's code, and not for an op's insides."""
-    with (
-        settings.lowering_to(target, tuning),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
-        yield
-
-
 @functools.lru_cache(maxsize=1024)
 def _output_types(call: Call, types: tuple[Any, ...]) -> list[jax.ShapeDtypeStruct]:
     def of_arguments(*arrays: jax.Array) -> list[jax.Array]:  # a gradient has its argument's type
@@ -265,5 +287,5 @@ def _output_types(call: Call, types: tuple[Any, ...]) -> list[jax.ShapeDtypeStru
         return [leaves[key] for key in call.wanted]
 
     function = call.reference if call.direction == "forward" else call.under_its_vmaps(of_arguments)
-    with meshes.outside_any_mesh():
+    with call.config.restored(), meshes.outside_any_mesh():
         return jax.eval_shape(function, *[jax.ShapeDtypeStruct(*type_) for type_ in types])

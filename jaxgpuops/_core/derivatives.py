@@ -290,7 +290,8 @@ def _tangent_transpose(cotangents: Sequence[Any], *arrays: Any, of: _Transposed)
     tangents = dict(zip(of.backward.wanted, arrays[len(of.saved) :]))
     unknown = {key: t.aval for key, t in tangents.items() if ad.is_undefined_primal(t)}
     call = of.backward.but(wanted=tuple(unknown) if given else ())
-    found = _with_cotangents(call, of.operands(arrays), given)
+    with call.config.restored():
+        found = _with_cotangents(call, of.operands(arrays), given)
     placed = {key: meshes.placed_like(gradient, unknown[key]) for key, gradient in found.items()}
     return [None] * len(of.saved) + [placed.get(key) for key in tangents]
 
@@ -306,7 +307,8 @@ def _tangent_vmap(arrays: Sequence[Any], dims: Sequence[Any], *, of: _Transposed
 
 
 def _tangent_lowering(context: Any, *values: Any, of: _Transposed) -> Any:
-    return mlir.lower_fun(of.spelled_out)(context, *values)
+    with of.backward.config.restored():
+        return mlir.lower_fun(of.spelled_out)(context, *values)
 
 
 # The rules of a pass, in JAX's terms.
@@ -315,7 +317,8 @@ def _tangent_lowering(context: Any, *values: Any, of: _Transposed) -> Any:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     moving = {slot: t for slot, t in zip(call.operands, tangents) if is_moving(t)}
     rule = _forward_jvp if call.direction == "forward" else _backward_jvp
-    outputs, slopes = rule(call, dict(zip(call.operands, primals)), moving)
+    with call.config.restored():
+        outputs, slopes = rule(call, dict(zip(call.operands, primals)), moving)
     return list(outputs.values()), _or_zeros(slopes, outputs)
 
 
@@ -325,7 +328,8 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call) -> list[Any]
     known = {slot: array for slot, array in operands.items() if slot not in unknown}
     given = {key: g for key, g in zip(call.wanted, cotangents) if is_moving(g)}
     rule = _forward_transpose if call.direction == "forward" else _backward_transpose
-    found = rule(call, known, unknown, given) if given else {}
+    with call.config.restored():
+        found = rule(call, known, unknown, given) if given else {}
     return [found.get(slot) for slot in call.operands]
 
 

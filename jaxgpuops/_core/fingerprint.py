@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxgpuops._core import sealed
+from jaxgpuops._core import sealed, traced
 from jaxgpuops._core.call import Call
 from jaxgpuops._core.table import Target
 from jaxgpuops._triton import toolchain
@@ -44,8 +43,7 @@ def _unprinted(jaxpr: Any) -> Iterator[bytes]:
     """What a jaxpr's text leaves out: its arrays, and its kernels' code."""
     literals = [v.val for eqn in jaxpr.eqns for v in eqn.invars if hasattr(v, "val")]
     for array in (*getattr(jaxpr, "consts", ()), *literals):
-        is_key = jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
-        yield np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+        yield traced.array_bytes(array)
     for equation in jaxpr.eqns:
         for parameter in jax.tree.leaves(equation.params):
             if isinstance(parameter, sealed.Code):
@@ -64,7 +62,8 @@ def _without_addresses(text: str) -> bytes:
 def of_pass(call: Call, target: Target, whole: Any, arrays: Sequence[jax.Array]) -> str:
     """From a pass's settings, its functions' source, and the trace of `whole`, which runs it."""
     jaxpr = whole.trace(*arrays).jaxpr
-    settings = (call, call.options, call.signature, call.operands, call.wanted, call.tuning, target)
+    what = (call, call.options, call.signature, call.operands, call.wanted)
+    settings = (*what, call.tuning, call.config, target)
     digest = hashlib.sha256(_package())
     for text in (str(jaxpr), repr(settings), *map(_source, call.functions(target))):
         digest.update(_without_addresses(text))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
@@ -48,7 +49,9 @@ def left_to_xla(function: Callable[..., Any], types: Sequence[Any]) -> Callable[
 def lower_untyped(function: Callable[..., Any], context: Any, values: Sequence[Any]) -> Any:
     """Lowers a function. Inside shard_map, the types of what varies have done their work by now."""
     types = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in context.avals_in]
-    with jax_private.ignoring_what_varies():
+    # A block that enabled x64 around the call has ended by now.
+    is_wide = any(t.dtype in (np.float64, np.int64, np.uint64) for t in types)
+    with jax_private.ignoring_what_varies(), jax.enable_x64(is_wide or jax.enable_x64.value):
         return mlir.lower_fun(function)(context.replace(avals_in=types), *values)
 
 

@@ -20,6 +20,7 @@ from jaxgpuops._core import (
     table,
 )
 from jaxgpuops._core.call import Call, Slot, leaves_by_key
+from jaxgpuops._core.config import Config
 from jaxgpuops._core.reverse import Saved
 
 
@@ -87,6 +88,8 @@ def define_op(
     to the mesh axis names for its collectives; and `uneven`, which gives the whole length of such
     a label if it does not divide, so that the last devices' parts end in padding of any content.
     `zeros` names the arguments that are known to be 0, so that a pass need not have them in memory.
+    `vmapped` has the number of `examples` that vmap runs the pass on at once, and the names of the
+    `arguments` that differ between them.
 
     Args:
       name: The op's name in the table. It may be any, and may be used again.
@@ -110,7 +113,8 @@ def define_op(
         hold whatever else the forward pass reads, and saved outputs must not depend on these.
       vmap: `vmap(mapped, **arrays, **options, implementation)` spells the op for many examples at
         once, or returns None. `mapped` names the arguments that have the examples as a first
-        axis. It is for mapped axes that cannot join the `...` axes.
+        axis. It is for mapped axes that cannot join the `...` axes. It returns the results; or if
+        it declares `wanted`, those outputs.
       backward_in_ops: Like `backward`, on whole arrays and in jnp and other ops, to which it
         passes on the `implementation` that it gets. Forward mode and higher derivatives then come
         from it, and so run on those ops' kernels, where otherwise they are the reference's.
@@ -177,6 +181,7 @@ def _forward_pass(
         implementation=op.backends.select(implementation),
         options=tuple(options.items()),
         tuning=settings.current_tuning(),
+        config=Config.current(),
         signature=signature,
         structure=jax.tree.structure(arguments),
         operands=tuple(Slot("argument", key) for key in leaves),

@@ -53,7 +53,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 def _lower(context: Any, *values: Any, call: Call, for_cuda: bool) -> Any:
     target = targets.choose(call.op.backends, call.implementation, context, for_cuda)
-    with jax.named_scope(repr(call)):
+    with call.config.restored(), jax.named_scope(repr(call)):
         return meshes.lower_untyped(sharding.split_pass(call, target, context), context, values)
 
 

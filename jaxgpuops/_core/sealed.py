@@ -15,6 +15,7 @@ import jax
 from jax.interpreters import ad, batching, mlir
 
 from jaxgpuops._core import jax_private, meshes, targets
+from jaxgpuops._core.config import Config
 from jaxgpuops._core.masks import keep, of_masked, restore
 from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON
 
@@ -29,12 +30,14 @@ class Code:
     function: Callable[..., Sequence[jax.Array]]
     types: tuple[Any, ...]  # of the outputs
     implementation: str | None
+    config: Config = dataclasses.field(default_factory=Config.current)
 
     def __repr__(self) -> str:
         return self.name
 
     def derived(self, how: str, function: Callable[..., Any], types: Sequence[Any]) -> "Code":
-        return Code(f"{how}({self.name})", function, tuple(types), self.implementation)
+        name = f"{how}({self.name})"
+        return dataclasses.replace(self, name=name, function=function, types=tuple(types))
 
 
 _sealed = jax_private.primitive("jaxgpuops_sealed")
@@ -107,7 +110,8 @@ def _lower(context: Any, *values: Any, code: Code, for_cuda: bool) -> Any:
     if kernels:
         rules = {p: functools.partial(f, implementation=kernels) for p, f in scatter_rules.items()}
         context = jax_private.with_primitives_replaced(context, rules)
-    return meshes.lower_untyped(meshes.left_to_xla(code.function, code.types), context, values)
+    with code.config.restored():
+        return meshes.lower_untyped(meshes.left_to_xla(code.function, code.types), context, values)
 
 
 ad.primitive_jvps[_sealed] = _jvp

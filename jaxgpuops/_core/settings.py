@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import difflib
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ _asked: contextvars.ContextVar[dict[str, int] | None] = contextvars.ContextVar("
 
 
 def declare_settings(kernel: str, *names: str) -> None:
-    """Declares a kernel's launch settings, so that `tuning` can refuse a misspelt one."""
+    """Declares a kernel's launch settings, so that `tuning` accepts them."""
     _declared.update(f"{kernel}.{name}" for name in names)
 
 
@@ -32,12 +33,15 @@ def declared() -> frozenset[str]:
 def tuning(overrides: Mapping[str, int]) -> contextlib.AbstractContextManager[Any]:
     """Overrides launch settings in a block: `"rows.tile"` for one kernel, `"tile"` for all."""
     known = _declared | {name.rpartition(".")[2] for name in _declared}
-    for name in overrides.keys() - known:
-        if meant := difflib.get_close_matches(name, known, cutoff=0.75):
+    for name, value in overrides.items():
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name), known, 5, cutoff=0)
             raise ValueError(
-                f"tuning: there is no setting {name!r}. Pass one of {meant}; or if it is your "
+                f"tuning: there is no setting {name!r}. The nearest are {nearest}. If it is your "
                 "own, declare it with jaxgpuops.extend.declare_settings."
             )
+        if not isinstance(value, numbers.Integral) or int(value) < 0:
+            raise ValueError(f"tuning: {name}={value!r} is not valid. Pass an integer from 0 up.")
     return _tuning(tuple(sorted(overrides.items())))
 
 

@@ -189,7 +189,7 @@ def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
         split = Split.of(call, left, placed, pads=call.declares(target, "uneven"))
 
         def local(*shards: jax.Array) -> list[jax.Array]:
-            with meshes.outside_any_mesh():
+            with call.config.restored(), meshes.outside_any_mesh():
                 return jax.jit(functools.partial(split.run, call, target))(*shards)
 
         return (

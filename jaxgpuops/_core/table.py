@@ -58,7 +58,7 @@ class Backends:
     def select(self, implementation: str | None) -> str | None:
         """The implementation that a call gets. None leaves the choice to lowering."""
         if implementation is None:
-            implementation = _default.value
+            implementation = default_implementation.value
             if implementation not in (TRITON, INTERPRET, *self.entries):
                 return None
         self.lookup(implementation)
@@ -67,7 +67,7 @@ class Backends:
 
 _rows: dict[str, Backends] = {}
 _built_in: set[Backends] = set()
-_default = jax.make_user_context(default_value=None)
+default_implementation = jax.make_user_context(default_value=None)
 
 
 def enter(row: Backends) -> None:
@@ -140,4 +140,4 @@ def use_implementation(name: str | None) -> contextlib.AbstractContextManager[An
     choices = [None, INTERPRET, *sorted({backend for backend, _ in table()})]
     if name not in choices:
         raise ValueError(f"use_implementation: name={name!r} is unknown. Pass one of {choices}.")
-    return _default(name)
+    return default_implementation(name)

@@ -22,7 +22,8 @@ def _activate(
     operands = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
     if bias is not None:
         why = "one value for each entry of x's last axis"
-        arguments.same_shape(op.name, "bias", operands["bias"], operands["x"].shape[-1:], why)
+        added = arguments.as_bias(op.name, bias)
+        arguments.same_shape(op.name, "bias", added, operands["x"].shape[-1:], why)
     # A parameter that is a Python float, as the defaults are, has no say in the dtype.
     typed = [
         operand

@@ -190,7 +190,7 @@ def _attend(
     if bias is None:
         graph = in_receiver_order(graph)
     else:
-        bias = jnp.asarray(bias)
+        bias = arguments.as_bias(op, bias)
         shape = (graph.num_edges, *heads)
         arguments.same_shape(op, "bias", bias, shape, "one number for each edge and head")
     dtype = arguments.promoted(op, *operands, values, *[] if bias is None else [bias])

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide
-from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._core.call import MeshAxes, Vmapped
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.shards import CLASSES, Columns, Uneven
 from jaxgpuops._ops.heads import loops, plans
@@ -56,10 +56,11 @@ class Work:
     backend: Backend
     of_logits: Callable[[Chunk], Arrays]
     terms: Mapping[str, str]  # of the arguments. Any other array has one value for each row.
-    wanted: Set[str]  # arguments for their gradients, and values for each row
+    wanted: Set[str]  # arguments and "logits" for their gradients, and values for each row
     options: Mapping[str, Any]
     mesh_axes: MeshAxes
     uneven: Uneven
+    vmapped: Vmapped
 
     def run(self, arrays: Arrays, weighs: bool) -> Arrays:
         """The wanted values. `x`'s gradient is still to be summed over the split classes.
@@ -90,7 +91,17 @@ class Work:
         gradient = 0 if dtype == x.dtype else x.dtype.itemsize  # or else it replaces the logits
         held = dtype.itemsize + gradient // products
         rows = arrays["is_needed"].size
-        return plans.plan(self.backend.on_gpu, rows, x.shape[-1], self._classes(arrays), held)
+        shares_kernel = "kernel" not in {*self.vmapped.arguments, *self.wanted}
+        sizes = rows, x.shape[-1], self._classes(arrays), held
+        return plans.plan(self.backend.on_gpu, *sizes, self.vmapped.examples, shares_kernel)
+
+    def kernel_gradient(self, arrays: Arrays, dlogits: jax.Array) -> jax.Array:
+        """`x.T @ dlogits` over all the rows, as the kernel is stored, in float32 or wider."""
+        x, classes = arrays["x"], dlogits.shape[-1]
+        padded = loops.resized(dlogits.reshape(-1, classes), 1, self._plan(arrays).classes)
+        dot = self._dot("rh,rc->K", "kernel", wide(x.dtype))
+        total = dot(_finite(x).reshape(len(padded), x.shape[-1]), padded)
+        return loops.resized(total, self._class_axis("kernel") or 0, classes)
 
     def _run(self, plan: plans.Plan, loop: Any, weighs: bool, arrays: Arrays) -> Arrays:
         shape, classes = arrays["is_needed"].shape, self._classes(arrays)
@@ -104,6 +115,8 @@ class Work:
         zeros = self._zeros(arrays | per_row)
         step = partial(self._step, columns, arrays, zeros)
         of_rows, sums = loop(step, plan, per_row, zeros)
+        if "logits" in of_rows:
+            of_rows["logits"] = loops.resized(of_rows["logits"], 1, classes)
         for name, total in sums.items():
             if (axis := self._class_axis(name)) is not None:
                 sums[name] = loops.resized(total, axis, classes)
@@ -134,6 +147,9 @@ class Work:
             if name in _OF_ROWS:
                 dtype = jnp.int32 if name == "prediction" else wide(arrays["x"].dtype)
                 of_rows[name] = jnp.zeros_like(arrays["counts"], dtype)
+            elif name == "logits":
+                shape = (arrays["counts"].shape[0], self._classes(arrays))
+                of_rows[name] = jnp.zeros_like(arrays["x"], held_dtype(arrays["x"]), shape)
             elif self._is_per_row(name):
                 of_rows[name] = jnp.zeros_like(arrays[name], held_dtype(arrays[name]))
             else:
@@ -164,6 +180,9 @@ class Work:
                 found["x"] = self._dot("rc,K->rh", "kernel", summed)(dlogits, kernel)
             if "kernel" in wanted:
                 found["kernel"] = self._dot("rh,rc->K", "kernel", summed)(_finite(x), dlogits)
+            if "loss_scale" in found:
+                for name in wanted & {"logits", "x", "kernel", "bias"}:
+                    found[name] = found[name].astype(summed) / found["loss_scale"]
 
         def result(name: str, like: jax.Array) -> jax.Array:
             value = found[name] if name in found else jnp.zeros_like(arrays[name])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -179,10 +180,6 @@ def _of_tokens(
     )
     scale = operands.scale(op, temperature, hidden)
     arrays |= dict(labels=weighed.labels, factors=weighed.factors, scale=scale) | (own or {})
-    for i, name in enumerate(loss.extras if loss else ()):
-        arguments.same_shape(
-            op, f"extras[{i}]", arrays[name], ids.shape, "one value for each label"
-        )
     return operands.call(
         passes.token_loss if loss else passes.log_probs,
         arrays,
@@ -259,8 +256,9 @@ def linear_token_loss(
 
     Args:
       loss: A jnp function of one token: it gets scalars, and returns one. It may close over arrays
-        that all tokens share. Those and the extras have gradients.
-      *extras: Arrays of the labels' shape, such as advantages and old log-probabilities.
+        that all tokens share. Those and the extras have gradients. It is traced in every call,
+        so it may be any callable, such as a module with parameters.
+      *extras: Arrays of the labels' shape, such as advantages, old log-probabilities or PRNG keys.
       reduction: `"none"`, `"sum"`, or `"mean"` over the rows that are not ignored.
 
     Example:
@@ -276,6 +274,9 @@ def linear_token_loss(
     op = "linear_token_loss"
     operands.check_temperature(op, temperature)
     option, own = TokenLoss.of(op, loss, (x, kernel, bias), extras)
+    for i, extra in enumerate(map(jnp.asarray, extras)):
+        why = "one value for each label"
+        arguments.same_shape(op, f"extras[{i}]", extra, jnp.asarray(labels).shape, why)
     return _of_tokens(
         op=op,
         x=x,

@@ -2,9 +2,10 @@
 
 Each function returns, by name, the rows' `"unweighted"` losses and their statistics, and the
 gradient of each wanted array, `"logits"` among them. A gradient that it leaves out is 0.
+If it returns a `"loss_scale"`, the logits' gradient has been multiplied by that.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,16 @@ type Arrays = dict[str, Any]
 
 def cotangent_of(name: str) -> str:
     return f"{name}_cotangent"
+
+
+def loss_scale(cotangents: Sequence[jax.Array], exponent: int) -> jax.Array:
+    """The power of two that brings the largest finite cotangent to about `2**exponent`.
+
+    It keeps a gradient that is rounded to float16 from underflowing or overflowing.
+    """
+    sizes = jnp.abs(lax.stop_gradient(jnp.stack(cotangents)))
+    largest = jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
+    return jnp.ldexp(jnp.float32(1), exponent - jnp.frexp(largest)[1].clip(-100))
 
 
 class Chunk(NamedTuple):
@@ -72,11 +83,16 @@ def _through_statistics(chunk: Chunk, stats: Stats | None, own: Arrays) -> Array
     if not own and not any(cotangent_of(name) in chunk.arrays for name in names):
         return {}
     cotangents = [own.get(name, 0) + chunk.arrays.get(cotangent_of(name), 0) for name in names]
+    found = {}
+    if own and chunk.arrays["x"].dtype == jnp.float16:  # only now is the size of the slopes known
+        found["loss_scale"] = loss_scale(cotangents, 4)
+        cotangents = [cotangent * found["loss_scale"] for cotangent in cotangents]
     job = _token_job(chunk, formulas.TOKENS, *cotangents)
-    stats, gradient = chunk.emitted(job, stats, "scale")
-    if "scale" not in chunk.wanted:
-        return {"logits": gradient}
-    return {"logits": gradient, "scale": formulas.token_scale_gradient(job, stats).sum()}
+    stats, found["logits"] = chunk.emitted(job, stats, "scale")
+    if "scale" in chunk.wanted:
+        total = formulas.token_scale_gradient(job, stats).sum()
+        found["scale"] = total / found.get("loss_scale", 1)
+    return found
 
 
 def log_probs(chunk: Chunk) -> Arrays:
@@ -129,8 +145,7 @@ def token_loss(chunk: Chunk) -> Arrays:
         return jnp.where(counts, array, fixed[counts.argmax()]) if counts.size else array
 
     def losses(moving: Arrays) -> jax.Array:
-        values = {name: tamed(name, array) for name, array in (given | moving).items()}
-        return loss(TokenStats(*[values[name] for name in TokenStats._fields]), values)
+        return loss({name: tamed(name, array) for name, array in (given | moving).items()})
 
     own = [name for name in (*loss.extras, *loss.constants) if name in chunk.wanted]
     if not own and chunk.wanted.isdisjoint({"logits", "scale"}):

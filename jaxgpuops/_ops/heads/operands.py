@@ -33,7 +33,7 @@ def layer(
         )
     dtype = arguments.promoted(op, x, kernel)
     if bias is not None:
-        bias = jnp.asarray(bias)
+        bias = arguments.as_bias(op, bias)
         arguments.same_shape(op, "bias", bias, kernel.shape[1:], "one value for each class")
         # A float32 bias does not drag half-precision products up to float32.
         summed = arguments.promoted(op, x, kernel, bias)

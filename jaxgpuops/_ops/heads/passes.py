@@ -1,10 +1,12 @@
 """The heads' ops. All take `x`, `kernel` and `factors`, which is 0 for a row that is ignored.
 
 A summed loss finds its gradients in the forward pass, while it has each chunk's logits. Any other
-result makes them again in the backward pass.
+result makes them again in the backward pass. With fewer rows than `x` has columns, the gradient of
+the logits is smaller than the kernel's, so that is saved, and the last product waits for backward.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
@@ -14,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._core.call import MeshAxes, Vmapped
 from jaxgpuops._core.numerics import chain, times, zero_with_derivative
 from jaxgpuops._engines import rows
 from jaxgpuops._engines.rows import Backend
@@ -52,11 +54,10 @@ def _gradient_of(name: str) -> str:
     return f"{name}_gradient"
 
 
-def _lift(head: _Head, cotangents: Arrays) -> jax.Array:
-    """A power of two that lifts the logits' gradient out of float16's subnormal range."""
-    sizes = jnp.abs(lax.stop_gradient(jnp.stack(list(cotangents.values()))))
-    largest = jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
-    return jnp.ldexp(jnp.float32(1), head.lift - jnp.frexp(largest)[1].clip(-100))
+def _work(head: _Head, backend: Backend, inputs: Arrays, wanted: Set[str], share: Arrays) -> Work:
+    terms = head.terms(**inputs)
+    options = {name: value for name, value in inputs.items() if name not in terms}
+    return Work(backend, head.of_logits, terms, wanted, options, **share)
 
 
 def _run(
@@ -70,16 +71,25 @@ def _run(
     """The wanted values and gradients, from the cotangents of each row's loss and statistics."""
     terms = head.terms(**inputs)
     arrays = {name: inputs[name] for name in terms.keys() - {"factors"} if inputs[name] is not None}
-    options = {name: value for name, value in inputs.items() if name not in terms}
     arrays["is_needed"] = jnp.stack([c != 0 for c in cotangents.values()]).any(0)
-    moving = wanted & arrays.keys()
-    lift = _lift(head, cotangents) if moving and arrays["x"].dtype == jnp.float16 else None
+    moving, lift = wanted & {"logits", *arrays}, None
+    if moving and arrays["x"].dtype == jnp.float16:
+        lift = losses.loss_scale(list(cotangents.values()), head.lift)
     arrays |= {name: c if lift is None else c * lift for name, c in cotangents.items()}
     weighs = "factors" in wanted
     wanted = wanted - {"factors"} | ({"unweighted"} if weighs else set())
-    work = Work(backend, head.of_logits, terms, wanted, options, **share)
-    found = work.run(dict(sorted(arrays.items())), weighs)
+    found = _work(head, backend, inputs, wanted, share).run(dict(sorted(arrays.items())), weighs)
     return found if lift is None else found | {name: found[name] / lift for name in moving}
+
+
+def _kernel_gradient(work: Work, inputs: Arrays, dlogits: jax.Array) -> jax.Array:
+    """The kernel's gradient from that of the logits, which the forward pass has saved."""
+    arrays = {name: inputs[name] for name in work.terms if inputs[name] is not None}
+    arrays["is_needed"] = inputs["factors"] != 0
+    if inputs["x"].dtype != jnp.float16:
+        return work.kernel_gradient(arrays, dlogits)
+    lift = losses.loss_scale([dlogits], 14)
+    return work.kernel_gradient(arrays, (dlogits * lift).astype(jnp.float16)) / lift
 
 
 def _spoiled(inputs: Arrays) -> jax.Array:
@@ -94,15 +104,17 @@ def _forward(
     wanted: Set[str],
     mesh_axes: MeshAxes,
     uneven: Uneven,
+    vmapped: Vmapped,
     **inputs: Any,
 ) -> Arrays:
     factors = inputs["factors"]
-    moving = {name for name in head.terms(**inputs) if _gradient_of(name) in wanted}
+    moving = {name for name in ("logits", *head.terms(**inputs)) if _gradient_of(name) in wanted}
     values = {*wanted & set(_STATS), *["unweighted"] * ("loss" in wanted)}
-    share: Arrays = dict(mesh_axes=mesh_axes, uneven=uneven)
+    share: Arrays = dict(mesh_axes=mesh_axes, uneven=uneven, vmapped=vmapped)
     found = _run(head, backend, inputs, {"factors": factors}, moving | values, **share)
     found["factors"] = found.get("unweighted")
-    outputs = {_gradient_of(name): found[name].astype(held_dtype(inputs[name])) for name in moving}
+    like = inputs | {"logits": inputs["x"]}
+    outputs = {_gradient_of(name): found[name].astype(held_dtype(like[name])) for name in moving}
     if "loss" in wanted:
         each = weighing.weighted(factors, found["unweighted"])
         outputs["loss"] = each.sum() if inputs["reduces"] else each
@@ -119,22 +131,29 @@ def _backward(
     head: _Head,
     backend: Backend,
     cotangent: Any,
-    _outputs: Arrays,
+    outputs: Arrays,
     *,
     wanted: Set[str],
     mesh_axes: MeshAxes,
     uneven: Uneven,
+    vmapped: Vmapped,
     **inputs: Any,
 ) -> Arrays:
     given = cotangent if isinstance(cotangent, dict) else {"loss": cotangent}
     factors, of_loss = inputs["factors"], given.get("loss")
-    cotangents = {} if of_loss is None else {"factors": times(factors, of_loss)}
+    share: Arrays = dict(mesh_axes=mesh_axes, uneven=uneven, vmapped=vmapped)
+    dlogits = None if of_loss is None else outputs.get(_gradient_of("logits"))
+    is_saved = dlogits is not None  # then only the kernel's gradient is wanted
+    cotangents = {} if of_loss is None or is_saved else {"factors": times(factors, of_loss)}
     for name in DIFFERENTIABLE_STATS:
         if (slope := given.get(name)) is not None:
             slope = times(slope, _spoiled(inputs)) if name == "log_prob" else slope
             cotangents[cotangent_of(name)] = jnp.where(factors == 0, 0, slope)
     moving = wanted - {"factors"} if of_loss is None else wanted
-    found = _run(head, backend, inputs, cotangents, moving, mesh_axes=mesh_axes, uneven=uneven)
+    found = _run(head, backend, inputs, cotangents, moving, **share) if cotangents else {}
+    if dlogits is not None:
+        of_the_loss = _kernel_gradient(_work(head, backend, inputs, wanted, share), inputs, dlogits)
+        found["kernel"] = found.get("kernel", 0) + chain(given["loss"], of_the_loss)
     if "factors" in wanted:
         is_zero = of_loss is None
         found["factors"] = (
@@ -144,31 +163,51 @@ def _backward(
 
 
 def _signature(head: _Head, *, reduces: bool, **inputs: Any) -> str:
+    """The outputs are the results, and the gradients of the sum of the losses."""
     terms, results = head.terms(**inputs), dict.fromkeys(head.results, _ROW)
-    if not reduces:
-        return axes.signature(terms, results)
     gradients = {_gradient_of(name): term for name, term in terms.items()}
-    return axes.signature(terms, results | {"loss": _SCALAR} | gradients)
+    gradients[_gradient_of("logits")] = f"{_ROW} {CLASSES}"
+    return axes.signature(terms, results | ({"loss": _SCALAR} if reduces else {}) | gradients)
 
 
-def _saves(head: _Head, *, reduces: bool, **inputs: Any) -> Saved:
-    names = list(head.terms(**inputs))
-    return Saved(names, gradients={name: _gradient_of(name) for name in names} if reduces else None)
+def _saves(head: _Head, *, reduces: bool, wanted: Set[str], **inputs: Any) -> Saved:
+    names, shape = list(head.terms(**inputs)), inputs["x"].shape
+    if not reduces:
+        return Saved(names)
+    gradients = {name: _gradient_of(name) for name in names}
+    is_static = not any(map(jax.export.is_symbolic_dim, shape))
+    if "kernel" in wanted and is_static and 0 < math.prod(shape[:-1]) < shape[-1]:
+        del gradients["kernel"]
+        return Saved(names, [_gradient_of("logits")], gradients)
+    return Saved(names, gradients=gradients)
 
 
 def _define(head: _Head) -> Op:
-    def of_examples(mapped: Set[str], *, implementation: Any, **inputs: Any) -> Arrays | None:
+    def of_examples(
+        mapped: Set[str], *, wanted: Set[str], implementation: Any, **inputs: Any
+    ) -> Arrays | None:
         """Examples that share a kernel are the rows of one call, and each sums its own losses."""
-        terms = head.terms(**inputs)
-        per_row = {name for name, term in terms.items() if term.startswith(_ROW)}
-        if not inputs["reduces"] or "x" not in mapped or not mapped <= per_row:
+        if "x" not in mapped:
+            return None
+        shape = inputs["x"].shape[:-1]
+        if loss := inputs.get("loss"):  # a number of each example becomes one of each of its tokens
+            own = [name for name in loss.constants if name in mapped and inputs[name].ndim == 1]
+            inputs |= {name: lax.broadcast_in_dim(inputs[name], shape, [0]) for name in own}
+            inputs["loss"] = loss.with_extras(own)
+        per_row = {name for name, term in head.terms(**inputs).items() if term.startswith(_ROW)}
+        if not mapped <= per_row:
+            return None
+        if not wanted <= {*head.results, *map(_gradient_of, ("logits", *per_row))}:
             return None
         for name in per_row - mapped:
-            inputs[name] = lax.broadcast(inputs[name], inputs["x"].shape[:1])
-        results = head.results if inputs["reports"] else ("loss",)
-        values = op(**inputs | {"reduces": False}, outputs=results, implementation=implementation)
-        found = dict(zip(results, values))
-        return found | {"loss": found["loss"].sum(tuple(range(1, found["loss"].ndim)))}
+            if inputs[name] is not None:
+                inputs[name] = lax.broadcast(inputs[name], shape[:1])
+        names = tuple(sorted(wanted))
+        values = op(**inputs | {"reduces": False}, outputs=names, implementation=implementation)
+        found = dict(zip(names, values))
+        if inputs["reduces"] and "loss" in found:
+            found["loss"] = found["loss"].sum(tuple(range(1, found["loss"].ndim)))
+        return found
 
     op = define_op_over(
         head.name,

@@ -44,10 +44,23 @@ class Plan(NamedTuple):
         return not self.is_one_chunk or self.tail > 0
 
 
-def plan(on_gpu: bool, rows: int, hidden: int, classes: int, logit_bytes: int) -> Plan:
-    """`logit_bytes` is what a chunk holds for each logit of each product."""
-    figures = _ON_GPU if on_gpu else _ON_CPU
-    fitting = max(_CHUNK_BYTES // (classes * logit_bytes), min(hidden // 2, _LEAST_ROWS))
+def plan(
+    on_gpu: bool,
+    rows: int,
+    hidden: int,
+    classes: int,
+    logit_bytes: int,
+    examples: int,
+    shares_kernel: bool,
+) -> Plan:
+    """The chunks of one example's `rows`, where vmap runs the chunks of all `examples` at once.
+
+    `logit_bytes` is what a chunk holds for each logit of each product. `shares_kernel` is false if
+    each example has a kernel, or a gradient of it, of its own.
+    """
+    figures, examples = _ON_GPU if on_gpu else _ON_CPU, max(examples, 1)
+    least = min(hidden // 2, _LEAST_ROWS) // (examples if shares_kernel else 1)
+    fitting = max(_CHUNK_BYTES // (examples * classes * logit_bytes), least)
     good = min(max(_GOOD_ROWS, figures.logits // classes), fitting)
     most = setting("linear.rows", max(good // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE)
     if jax.export.is_symbolic_dim(rows):

@@ -29,7 +29,8 @@ def _parameters(op: str, size: int, each: str, **given: ArrayLike | None) -> dic
     found: dict[str, Any] = dict.fromkeys(given)
     for name, value in given.items():
         if value is not None:
-            found[name] = arguments.as_real(op, value)
+            array = arguments.as_bias(op, value) if name == "bias" else value
+            found[name] = arguments.as_real(op, array)
             arguments.same_shape(op, name, found[name], (size,), f"one value for each {each}")
     return found
 

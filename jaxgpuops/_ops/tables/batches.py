@@ -47,6 +47,11 @@ def _as_int32(op: str, name: str, ids: Any) -> Any:
 
 def _checked_bags(op: str, given: Any) -> tuple[Bags, int]:
     """One feature's bags, and their number."""
+    if type(given) is tuple and any(map(np.ndim, given)):
+        raise TypeError(
+            f"{op}: got a tuple of {len(given)} arrays. Pass one array of ids, or "
+            "Bags(ids, lengths=lengths) for ragged bags."
+        )
     bags = given if isinstance(given, Bags) else Bags(given)
     indices, lengths, offsets = (_as_int32(op, *item) for item in zip(Bags._fields, bags[:3]))
     if indices is None:
