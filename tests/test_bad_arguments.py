@@ -12,6 +12,7 @@ from jaxgpuops import primitives
 
 image, rows, ids = np.ones((2, 6, 6, 3), np.float32), np.ones((4, 5), np.float32), np.arange(4)
 graph, segments = jgo.graph.Graph.from_edges(ids, ids, 4), jgo.Segments.from_ids(ids, 4)
+collection = jgo.tables.Collection({"t": jgo.tables.Table(4, 2)}, {"f": jgo.tables.Feature("t")})
 
 CALLS = {
     "Graph.from_edges: senders has shape .3,.": lambda: graph.from_edges(ids[:3], ids, 4),
@@ -150,6 +151,38 @@ CALLS = {
         rows, ids[None], lengths=ids
     ),
     "sgd: rows is a .* `select`": lambda: jgo.sparse.sgd(rows, ids, rows, 0.1),
+    "attention: bias has dtype bool.*jnp.where.mask": lambda: jgo.graph.attention(
+        graph, rows, rows, rows, bias=ids > 0
+    ),
+    "linear_log_probs: bias has dtype bool": lambda: jgo.linear_log_probs(
+        rows, rows.T, ids, bias=ids > 0
+    ),
+    "relu: bias has dtype bool": lambda: jgo.relu(rows, bias=rows[0] > 0),
+    "layer_norm: bias has dtype bool": lambda: jgo.layer_norm(rows, bias=rows[0] > 0),
+    "layer_norm: there is no argument 'typo'. Pass .*scale": lambda: jgo.layer_norm(
+        rows, typo=jnp.bfloat16
+    ),
+    "rms_norm: there is no argument 'eps.*mean epsilon": lambda: jgo.rms_norm(rows, epsilom=1e-5),
+    "gated: up is a str. .* by name: .'activation'": lambda: jgo.gated(rows, "silu"),
+    "segment_sum: weights is a str": lambda: jgo.segment_sum(rows, ids, 4, weights="none"),
+    "cross_entropy: ignore_index=1.5 .* one integer": lambda: jgo.cross_entropy(
+        rows, ids, ignore_index=1.5
+    ),
+    "linear_cross_entropy: ignore_index=.0, 1. .* jnp.where": lambda: jgo.linear_cross_entropy(
+        rows, rows.T, ids, reduction="sum", ignore_index=(0, 1)
+    ),
+    "embedding_bag: ignore_index=True": lambda: jgo.embedding_bag(rows, ids, ignore_index=True),
+    "embedding_lookup: ignore_index=1.0": lambda: jgo.embedding_lookup(rows, ids, ignore_index=1.0),
+    "select: ignore_index='pad'": lambda: jgo.sparse.select(rows, ids, ignore_index="pad"),
+    "embedding_bag: indices is a tuple of 2 .* by name": lambda: jgo.embedding_bag(
+        rows, (ids, ids)
+    ),
+    "Collection.lookup: feature 'f': got a tuple .* Bags.ids, lengths": lambda: collection.lookup(
+        collection.init(jax.random.key(0)), {"f": (ids, ids)}
+    ),
+    "sgd: learning_rate is a function.* `schedule.step.`": lambda: jgo.sparse.sgd(
+        rows, jgo.sparse.select(rows, ids), rows, lambda step: 0.1
+    ),
     "add: shapes .* do not broadcast": lambda: primitives.add(rows, rows.T),
     "matmul: a has shape .4, 5. and b .4, 5.": lambda: primitives.matmul(rows, rows),
     "matmul: precision='best' .*'highest'": lambda: primitives.matmul(

@@ -222,18 +222,18 @@ def test_a_zero_weight_does_not_hide_a_bad_index():
 
     value, dtable, dweights = pull(bag, f32([2, 3]), f32([[4, 0], [5, NAN]]), cotangent=[1, 1])
     same(value, [NAN, 15])
-    same(dtable, [4, 5])
-    same(dweights, [[2, 0], [3, 0]])
+    same(dtable, [4, NAN])
+    same(dweights, [[2, NAN], [3, 0]])
 
 
 @on_every_implementation
-def test_ids_that_break_their_promise_of_order_get_no_gradient():
+def test_ids_that_break_their_promise_of_order_give_a_gradient_of_nan():
     where = dict(segment_ids=i32([1, 0]), num_segments=2, indices_are_sorted=True)
     bag = partial(jgo.embedding_bag, indices=i32([0, 1]))
     for op in (jgo.segment_mean, jgo.segment_logsumexp, jgo.segment_softmax, bag):
         value, gradient = pull(partial(op, **where), f32([1, 2]), cotangent=[1, 2])
         same(value, [NAN, NAN])
-        same(gradient, [0, 0])
+        same(gradient, [0, NAN] if op is bag else [NAN, NAN])
 
 
 @on_jnp
@@ -263,7 +263,8 @@ def test_a_broken_promise_spoils_only_its_own_example():
     where = dict(num_segments=2, indices_are_sorted=True)
     for op in (jgo.segment_sum, partial(jgo.embedding_bag, indices=i32([0, 1, 2]))):
         mapped = jax.vmap(lambda x, ids, op=op: op(x, segment_ids=ids, **where), (None, 0))
-        value, gradient = pull(lambda x, f=mapped: f(x, ids), x, cotangent=np.ones((3, 2)))
+        cotangent = [[1, 1], [0, 0], [1, 1]]
+        value, gradient = pull(lambda x, f=mapped: f(x, ids), x, cotangent=cotangent)
         same(value, [[3, 4], [NAN, NAN], [0, 6]])
         same(gradient, [1, 2, 2])
 

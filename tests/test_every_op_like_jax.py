@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.test_util import check_grads
 
 import jaxgpuops as jgo
@@ -23,7 +24,14 @@ from jaxgpuops._checks.comparing import (
 from jaxgpuops._core import sealed
 from jaxgpuops._core.masks import of_masked
 from tests.cases import CASES, TRANSFORMED, over
-from tests.support import in_turns, needs_triton, on_both_backends, right_answer, some
+from tests.support import (
+    IMPLEMENTATIONS,
+    in_turns,
+    needs_triton,
+    on_both_backends,
+    right_answer,
+    some,
+)
 
 DIFFERENTIABLE = [c for c in TRANSFORMED if floats_of(c.arguments()) and "argmax" not in c.name]
 LINEAR = [case for case in CASES if case.linear_in]
@@ -199,3 +207,57 @@ def test_export_for_cuda():
         assert "triton" not in export(jgo.softmax).mlir_module()
     with pytest.raises(RuntimeError, match=r"softmax: .*implementation='xla'"):
         export(lambda x: jgo.softmax(x, implementation="triton"))
+
+
+@over(CASES)
+def test_index_checks_are_quiet(case):
+    checked = checkify.checkify(with_gradients(case.function), checkify.index_checks)
+    error = jax.jit(lambda *args: checked(*args)[0])(*case.arguments())
+    assert error.get() is None
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("rows", [8, 1000], ids=["short table", "long table"])
+def test_index_checks_are_quiet_in_a_sparse_step(rows, implementation):
+    def step(table, ids):
+        chosen = jgo.sparse.select(table, ids)
+        return jgo.sparse.sgd(table, chosen, jnp.ones_like(chosen.values), 1.0)
+
+    with jgo.use_implementation(implementation):
+        checked = jax.jit(checkify.checkify(step, checkify.index_checks))
+        error, table = checked(jnp.zeros((rows, 2)), np.int32([3, 3, 7, 0]))
+    assert error.get() is None
+    assert_close(table[:, 0], -1.0 * np.isin(np.arange(rows), [0, 3, 7]))
+
+
+@pytest.mark.parametrize("case, implementation", in_turns(TRANSFORMED, IMPLEMENTATIONS))
+def test_x64_that_is_enabled_inside_jit(case, implementation):
+    """The block has ended by the time that the program is lowered."""
+
+    def in_a_block(*args):
+        with jax.enable_x64():
+            wide = [a.astype(np.float64) if a.dtype == np.float32 else a for a in args]
+            found = with_gradients(case.function)(*wide)
+            return [leaf.astype(np.float32) for leaf in floats_of(found)]
+
+    args = case.arguments()
+    with jgo.use_implementation(implementation):
+        actual = jax.jit(in_a_block)(*args)
+    assert_close(actual, floats_of(right_answer(case.oracle, *args)), slack=case.slack)
+
+
+def test_a_pass_is_traced_with_the_options_of_its_call():
+    seen = []
+
+    def reference(*, x):
+        seen.append((jax.default_matmul_precision.value, jax.default_prng_impl.value))
+        return jnp.sin(x)
+
+    op = jgo.extend.define_op("test_options", reference, axes="x: ... -> y: ...")
+
+    def function(x):
+        with jax.default_matmul_precision("bfloat16"), jax.default_prng_impl("rbg"):
+            return op(x=x)
+
+    assert_close(jax.hessian(jax.jit(function))(1.0), -np.sin(1.0))
+    assert set(seen) == {("bfloat16", "rbg")}

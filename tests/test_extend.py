@@ -228,6 +228,12 @@ def test_a_misspelt_setting():
     for name in ("rows.tlie", "row.tile", "tiles"):
         with pytest.raises(ValueError, match=f"no setting '{name}'.*tile'"):
             extend.tuning({name: 64})
+    for name in ("softmax.tile", "my_kernel.depth"):
+        with pytest.raises(ValueError, match=f"no setting '{name}'.*declare_settings"):
+            extend.tuning({name: 64})
+    with pytest.raises(ValueError, match=r"rows.tile=1.5 .* Pass an integer"):
+        extend.tuning({"rows.tile": 1.5})
+    extend.declare_settings("my_kernel", "depth")
     with extend.tuning({"my_kernel.depth": 3}):
         assert extend.setting("my_kernel.depth", 1) == 3
 

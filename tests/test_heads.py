@@ -262,11 +262,12 @@ def test_memory_on_an_h100(name):
     assert temporaries(program) <= most
 
 
+@pytest.mark.parametrize("hidden", [16, 96])
 @pytest.mark.parametrize("name", TRAINED)
-def test_the_products_of_a_chunk(name):
+def test_the_products_of_a_chunk(name, hidden):
     def products(function):
         with jgo.extend.tuning({"linear.rows": 32, "linear.tail": 0}):
-            program = jax.jit(function).lower(*large(64, 16, 128)).compiler_ir()
+            program = jax.jit(function).lower(*large(64, hidden, 128)).compiler_ir()
         return str(program).count("dot_general")
 
     loss, trained, _ = TRAINED[name]
@@ -281,6 +282,88 @@ def test_the_products_of_a_chunk(name):
 def test_few_rows_and_millions_of_classes():
     args = large(4096, 128, 2**21)[:3]
     assert temporaries(offline.compile_for_h100s(jax.grad(mean_loss, (0, 1)), args)) <= 2.6e9
+
+
+def _of_a_sequence(x, kernel, labels, advantage):
+    loss = lambda stats: -advantage * stats.log_prob  # noqa: E731
+    return jgo.linear_token_loss(loss, x, kernel, labels, reduction="mean")[0]
+
+
+# Losses of one sequence, which has one number of its own.
+OF_SEQUENCES = {
+    "cross_entropy": (
+        lambda x, w, y, a: a * mean_loss(x, w, y),
+        lambda x, w, y, a: a * oracles.cross_entropy(x @ w, y, reduction="mean"),
+    ),
+    "advantage": (
+        _of_a_sequence,
+        lambda x, w, y, a: a * oracles.cross_entropy(x @ w, y, reduction="mean"),
+    ),
+    "temperature": (
+        lambda x, w, y, a: jgo.linear_log_probs(x, w, y, temperature=a).log_prob.sum(),
+        lambda x, w, y, a: token_stats(x @ w, y, a).log_prob.sum(),
+    ),
+}
+SEQUENCES = (0, None, 0, 0)
+
+
+def vmap_of_grad(loss, argnums):
+    return jax.vmap(jax.grad(loss, argnums), SEQUENCES)
+
+
+def grad_of_vmap(loss, argnums):
+    return jax.grad(lambda *args: jax.vmap(loss, SEQUENCES)(*args).sum(), argnums)
+
+
+@on_both_backends
+@pytest.mark.parametrize("name", OF_SEQUENCES)
+@pytest.mark.parametrize(
+    "order, argnums", [(vmap_of_grad, 0), (vmap_of_grad, (0, 1, 3)), (grad_of_vmap, (0, 1, 3))]
+)
+def test_gradients_for_each_sequence(name, order, argnums, implementation):
+    x, kernel, labels, _ = problem(rows=18, ignored=0.2)
+    args = x.reshape(3, 6, -1), kernel, labels.reshape(3, 6), np.float32([0.5, 1, 2])
+    ours, oracle = OF_SEQUENCES[name]
+    with jgo.use_implementation(implementation), jgo.extend.tuning(SMALL_BLOCKS):
+        actual = jax.jit(order(ours, argnums))(*args)
+    assert_close(actual, jax.jit(order(oracle, argnums))(*args), slack=10)
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", OF_SEQUENCES)
+def test_memory_for_each_sequence(name):
+    x, kernel, _, _ = large(16 * 2048, 2048, 128_000)
+    args = shaped(x.dtype, 16, 2048, 2048), kernel, shaped(np.int32, 16, 2048), shaped("f", 16)
+    loss = OF_SEQUENCES[name][0]
+    assert temporaries(offline.compile_for_h100s(vmap_of_grad(loss, 0), args)) <= 1.2e9
+    assert temporaries(offline.compile_for_h100s(grad_of_vmap(loss, (0, 1)), args)) <= 2.6e9
+
+
+@needs_compiler
+@pytest.mark.parametrize("rows", [256, 2048])
+def test_the_gradient_of_a_scan_over_microbatches_holds_no_more_than_optax(rows):
+    def memory(loss):
+        def total(x, kernel, labels):
+            return jax.lax.map(lambda batch: loss(batch[0], kernel, batch[1]), (x, labels)).sum()
+
+        x, kernel, _, _ = large(rows, 2048)
+        args = shaped(x.dtype, 32, *x.shape), kernel, shaped(np.int32, 32, rows)
+        return temporaries(offline.compile_for_h100s(jax.grad(total, (0, 1)), args))
+
+    plain = memory(lambda x, w, y: optax.softmax_cross_entropy_with_integer_labels(x @ w, y).mean())
+    # Beside as many bytes as the logits have, each microbatch keeps the gradient of its x.
+    assert memory(mean_loss) <= plain + 32 * rows * 2048 * 2 + 2048 * 128_256 * 4 * (rows >= 2048)
+
+
+@over_heads
+@on_both_backends
+def test_fewer_rows_than_columns(name, implementation):
+    """The logits' gradient is saved, and the kernel's is made from it."""
+    (ours, oracle), args = HEADS[name], problem(rows=11, hidden=12, classes=13)
+    assert_right(ours, oracle, *args, implementation=implementation, tuning=SMALL_BLOCKS, slack=20)
+    if implementation is None:
+        expected = right_answer(oracle, *args, transform=with_curvature)
+        assert_close(jax.jit(with_curvature(ours))(*args), expected, slack=100)
 
 
 @needs_compiler
@@ -328,7 +411,8 @@ def test_layouts_give_the_right_answer(layout, name, axis_type):
         return HEADS[name][0](x, kernel, labels, extra)
 
     # The rows outweigh the kernel in one of them, and the kernel the rows in the others.
-    args = problem(rows=64 if "FSDP" in layout else 16, classes=36)
+    rows, hidden = (64, 8) if "FSDP" in layout else (16, 8 if "over both" in layout else 20)
+    args = problem(rows, hidden, classes=36)
     args = (*args[:3], np.abs(args[3]))
     mesh = jax.make_mesh((2, 2), BOTH, (axis_type,) * 2)
     expected = run(ours, *args, implementation="xla")

@@ -176,6 +176,17 @@ def test_a_row_with_very_many_uses_is_summed_in_float32(rows):
     )
 
 
+@pytest.mark.parametrize("chunk", [512, 16])
+def test_one_row_of_a_long_table_that_takes_every_use(chunk):
+    count = 2**20
+    collection = Collection({"t": Table(count, 2)}, {"f": Feature("t")}, tables.sgd(1.0))
+    state = collection.from_arrays({"t": np.zeros((count, 2), np.float32)})
+    batch, gradients = {"f": np.full(count, 7, np.int32)}, {"f": np.full((count, 2), 0.1, "f")}
+    with jgo.extend.tuning({"update.chunk": chunk}):
+        rows = collection.to_arrays(collection.update(state, batch, gradients))["t"]
+    np.testing.assert_allclose(rows[7], -0.1 * count, rtol=1e-5)
+
+
 def test_a_lookup_s_gradients_and_vmap():
     collection, (arrays, batch) = Collection(TABLES, FEATURES, stripes=12), tables_and_batch()
     cotangents = gradients_for(oracles.lookup(FEATURES, arrays, batch))

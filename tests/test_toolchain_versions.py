@@ -1,7 +1,10 @@
 """A sample of every kernel, which CI also runs on the oldest and the newest supported versions."""
 
+from importlib import metadata
+
 import jax
 import pytest
+from packaging.requirements import Requirement
 
 import jaxgpuops as jgo
 from benchmarks import offline
@@ -58,3 +61,14 @@ def test_every_architecture_lowers(architecture):
     case = BY_NAME["silu"]
     lowered = offline.lower_for_gpu(case.function, case.arguments(), architecture)
     assert "triton_kernel_call" in lowered.as_text()
+
+
+def test_the_package_allows_only_the_versions_of_jax_that_are_tested():
+    """CI installs the newest that the package allows, and the oldest."""
+    [required] = [
+        r
+        for r in map(Requirement, metadata.requires("jaxgpuops"))
+        if r.name == "jax" and not r.marker
+    ]
+    low, high = toolchain._SUPPORTED["jax"]
+    assert required.specifier == f">={low},<{high}"

@@ -1,7 +1,8 @@
 """The JAX options that were set when an op was called.
 
 An op's passes are traced when the program is lowered or differentiated. By then a block such as
-`with jax.enable_x64():` around the call has ended, so the call keeps the options and sets them again.
+`with jax.enable_x64():` around the call has ended, so the call keeps the options, and sets
+them again.
 """
 
 import contextlib

@@ -114,7 +114,7 @@ def _backward_pass(
     return primitive.bind(call, *operands.values())
 
 
-# Without the checkpoint, JAX would widen a half-precision gradient in the forward pass and save that.
+# Without the checkpoint, `scan` would widen a half-precision gradient first, and then save it.
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _scaled(gradient: jax.Array, cotangent: jax.Array) -> jax.Array:
     """The cotangent is a scalar, but for the leading axes of vmaps."""

@@ -1,8 +1,8 @@
 """Traces a function that a user passes to an op, once, at the time when it is passed.
 
 An op runs such a function when the program is lowered. By then the variables that it closes over
-may have changed, and `jax.jit` would take two calls with one function object for the same. So the op
-gets the function's jaxpr instead, which compares by what it computes.
+may have changed, and `jax.jit` would take two calls with one function object for the same. So the
+op gets the function's jaxpr instead, which compares by what it computes.
 """
 
 import dataclasses

@@ -38,7 +38,8 @@ def _scored(
 ) -> State:
     if inputs.weights is not None:
         own = inputs.weights + entry_at(inputs, place.position, S) * S.groups + tiles.group(S)
-        score += tl.load(own, mask=tiles.in_groups(picked.is_there, S), other=0).to(score.dtype)
+        bias = tl.load(own, mask=tiles.in_groups(picked.is_there, S), other=0).to(score.dtype)
+        score = tl.where(bias == -float("inf"), bias, score + bias)  # which masks even NaN
     value = tl.load(inputs.data + picked.offsets, mask=picked.mask, other=0).to(score.dtype)
     return State(value, tl.where(picked.is_there, score, float("nan")), empty.count + 1)
 

@@ -15,8 +15,10 @@ from ..common import program, store
 from .windows import inside, lanes, unravel
 
 # A value's fate: it is not in the output, it is where its index says, or it is in this cell of
-# its box, counted from FIRST_CELL. `reference.max_unpool` gives only the first two.
+# its box, counted from FIRST_CELL; or a bad index has made its plane NaN. `reference.max_unpool`
+# gives all but the third.
 DROPPED, AT_ITS_INDEX, FIRST_CELL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+SPOILED = tl.constexpr(255)
 
 
 @triton.jit
@@ -135,7 +137,7 @@ def _settle(
     tl.store(fates + offsets, AT_ITS_INDEX, mask=wins)
     tl.store(fates + _offsets(lane, rival, U.small_plane, U), DROPPED, mask=wins & is_contested)
     if _any(is_spoiled):
-        tl.store(fates + offsets, DROPPED, mask=exists & is_spoiled)
+        store(fates + offsets, tl.where(index == -1, DROPPED, SPOILED), exists & is_spoiled)
         for cell in tl.static_range(tl.constexpr(U.cells)):
             spot, in_output = _cells(lane, cell, 1, U)
             filled = out + _offsets(lane, spot, U.large_plane, U)
@@ -233,9 +235,13 @@ def unpool_backward(
         spot, in_output = _cells(lane, cell, 1, U)
         found = tl.load(cotangent + _offsets(lane, spot, U.large_plane, U), mask=in_output, other=0)
         gradient = tl.where(fate == FIRST_CELL + cell, found, gradient)
-    strays = fate == AT_ITS_INDEX
+    strays = (fate == AT_ITS_INDEX) | (fate == SPOILED)
     if _any(strays):
         index = tl.load(indices + offsets, mask=exists, other=0)
+        index = tl.where(inside(index, U.large_plane), index, U.large_plane - 1)
         fetched = tl.load(cotangent + _offsets(lane, index, U.large_plane, U), mask=strays, other=0)
+        fetched = tl.where((fate == SPOILED) & (fetched != 0), float("nan"), fetched).to(
+            fetched.dtype
+        )
         gradient = tl.where(strays, fetched, gradient)
     tl.store(dy + offsets, gradient, mask=exists)

@@ -128,14 +128,6 @@ def by_deviation(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def by_the_others(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
-    x, nonzeros = _of_row(operands.x, cells), _of_segment(operands.peaks, cells)
-    has_another_zero = _of_segment(operands.divisors, cells) > tl.where(x == 0, 1, 0)
-    others = tl.where(has_another_zero, 0, nonzeros / tl.where(x == 0, 1, x))
-    return times(_of_segment(operands.source, cells), others)
-
-
-@triton.jit
 def segment_spread(
     ids: tl.tensor,
     source: tl.tensor,

@@ -6,7 +6,7 @@ multiplies the two. Records say what they compute: a `Reduction`, a `Reader`, a 
 """
 
 from jaxgpuops._core.arguments import widen
-from jaxgpuops._engines.segments import reference
+from jaxgpuops._engines.segments import faults, products, reference
 from jaxgpuops._engines.segments.jobs import Backend
 from jaxgpuops.extend import LazyModule, declare_settings
 
@@ -18,15 +18,21 @@ declare_settings("spread", "warps", "tile")
 declare_settings("dots", "warps", "tile")
 declare_settings("segment_ids", "tile", "few_rows")
 declare_settings("order", "tile")
+declare_settings("product", "block")
+declare_settings("faults", "tile")
 
 PLANS = LazyModule("jaxgpuops._engines.segments.plans")
 _WALKS = LazyModule("jaxgpuops._engines.segments.walk_plans")
+_PRODUCTS = LazyModule("jaxgpuops._engines.segments.product_plans")
 JNP = Backend(
     reduce=reference.reduce,
     spread=reference.spread,
     dots=reference.dots,
     reduce_and_dots=reference.reduce_and_dots,
     add_rows=reference.add_rows,
+    product_gradient=products.gradient,
+    marked=faults.marked,
+    tied=faults.tied,
     for_several_uses=widen,
 )
 KERNELS = Backend(
@@ -35,5 +41,8 @@ KERNELS = Backend(
     dots=PLANS.dots,
     reduce_and_dots=_WALKS.reduce_and_dots,
     add_rows=PLANS.add_rows,
+    product_gradient=_PRODUCTS.gradient,
+    marked=PLANS.marked,
+    tied=lambda result, *_: result,  # JAX never differentiates a kernel
     for_several_uses=lambda array: array,
 )

@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxgpuops._core import arguments
 from jaxgpuops._engines.segments import PLANS
+from jaxgpuops._engines.segments.indexing import total
 from jaxgpuops._engines.segments.jobs import DROPPED, MOST_ROWS, SPOILED
 from jaxgpuops.extend import define_op
 
@@ -58,7 +59,7 @@ class Spans(NamedTuple):
 
 
 def _of_spans(*, starts: jax.Array, ends: jax.Array, outside: jax.Array, rows: int) -> jax.Array:
-    passed = jnp.cumsum(jnp.zeros(rows, jnp.int32).at[ends].add(1, mode="drop"), dtype=jnp.int32)
+    passed = jnp.cumsum(total(jnp.ones_like(ends), ends, rows), dtype=jnp.int32)
     start = jnp.append(starts, jnp.asarray(rows, jnp.int32))[passed]
     return jnp.where(start <= lax.iota(jnp.int32, rows), passed, outside)
 

@@ -19,8 +19,9 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import jax_private, meshes
+from jaxgpuops._core import jax_private, meshes, sealed
 from jaxgpuops._core.arguments import within
+from jaxgpuops._core.table import REFERENCE
 from jaxgpuops._engines.segments import row_masks
 
 # Adding this many float32 terms one by one leaves a relative error of at most 4e-6.
@@ -49,7 +50,18 @@ def total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
 def scatter(method: str, start: Any, rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
     """XLA's own scatter, such as `"max"`, into `count` rows that hold `start`."""
     table = jnp.full((count, *rows.shape[ids.ndim :]), np.array(start, rows.dtype))
-    return _update(method, table, ids, rows)
+    return updated(method, table, ids, rows)
+
+
+def updated(method: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """`table.at[ids].method(rows)`, such as `"set"`, without the rows whose ids are dropped.
+
+    The scatter is sealed, or else checkify would report each dropped id as out of bounds.
+    """
+    arrays = meshes.vary_together([table, ids, rows])
+    types = (jax.typeof(arrays[0]).update(weak_type=False),)
+    code = sealed.Code(method, lambda *given: [_update(method, *given)], types, REFERENCE)
+    return sealed.bind(code, *arrays)[0]
 
 
 def _update(method: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -79,7 +91,7 @@ def _cpu_gather(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _plain_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    return scatter("add", 0, rows, ids, count)
+    return _update("add", jnp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype), ids, rows)
 
 
 def _float64_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:

@@ -201,6 +201,34 @@ class Dots:
     spoils: bool = False  # whether a SPOILED pick gives NaN rather than 0
 
 
+@dataclasses.dataclass(frozen=True)
+class ProductGradient:
+    """For each row of `x`, its segment's cotangent times the segment's other rows."""
+
+    x: jax.Array
+    cotangent: jax.Array
+    dtype: Any
+    ids: jax.Array
+    is_sorted: bool
+    sorting: Sorting | None
+
+
+class Faults(NamedTuple):
+    """What tells which rows of a result are NaN because of bad ids. Each may be None."""
+
+    ids: Any = None  # each entry's row of the result, if that is not the entry's own number
+    picks: Any = None  # SPOILED for an entry whose index is bad
+    bad: Any = None  # for each row of the result, whether its segment is bad
+
+
+class Blame(NamedTuple):
+    """Which rows of an argument's gradient become NaN for such faults."""
+
+    entries: bool  # whether it has a row for each entry, and those of the bad entries do
+    last_row: bool
+    owns_last_row: jax.Array | None = None  # if the rows are split: whether this device has it
+
+
 class Backend(NamedTuple):
     reduce: Callable[[Reduce], State]
     spread: Callable[[Spread], jax.Array]
@@ -208,6 +236,11 @@ class Backend(NamedTuple):
     # Both gradients of a weighted sum of picked rows, which need the same cotangents.
     reduce_and_dots: Callable[[Reduce, Dots], tuple[jax.Array, jax.Array]]
     add_rows: Callable[..., jax.Array]
+    product_gradient: Callable[[ProductGradient], jax.Array]
+    # (gradient, cotangent, faults, blame) -> the gradient, with NaN if a bad result is used.
+    marked: Callable[[jax.Array, jax.Array, Faults, Blame], jax.Array]
+    # (result, faults, arguments with their blame) -> the result, with that in its own derivative.
+    tied: Callable[..., jax.Array]
     # For an array that several jobs read. In jnp it is widened once, so that the terms of its
     # derivative are added up before they are rounded.
     for_several_uses: Callable[[jax.Array], jax.Array]

@@ -12,11 +12,12 @@ from jax import lax
 from jaxgpuops._core.arguments import spoiled_value, wide
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segments.bounds import Spans
-from jaxgpuops._engines.segments.jobs import Dots, Spread, heads_of
+from jaxgpuops._engines.segments.jobs import Blame, Dots, Faults, Spread, heads_of
 from jaxgpuops._engines.segments.orders import id_before
 from jaxgpuops._engines.segments.sorting import ENTRIES
 from jaxgpuops._kernels.segments import bounds as bound_kernels
 from jaxgpuops._kernels.segments import dots as dot_kernels
+from jaxgpuops._kernels.segments import faults as fault_kernels
 from jaxgpuops._kernels.segments import orders, spreads
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2
@@ -63,6 +64,19 @@ class OrderPlan:
     tile: int
     steps: int  # the tiles of rows that one program has
     segment_steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FaultPlan:
+    entries: int
+    results: int  # the cotangent's rows
+    result_width: int
+    rows: int  # the gradient's
+    width: int
+    blames_entries: bool
+    blames_last_row: bool
+    tile: int
+    steps: int  # the tiles of entries and of results that one program looks at
 
 
 def _row_launch(kernel: Any, plan: SpreadPlan, **arrays: Any) -> Any:
@@ -134,6 +148,23 @@ def add_rows(
     plan = SpreadPlan(**_row_tiles(len(ids), table.size // len(table), table.dtype, len(table)))
     arrays = dict(table=InPlace(table), ids=ids, values=values, scales=scales, seed=seed)
     return _row_launch(spreads.add_rows, plan, **arrays)["table"]
+
+
+def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Blame) -> jax.Array:
+    entries = len(faults.picks if faults.ids is None else faults.ids)
+    flags = max(len(array) for array in (faults.picks, faults.bad) if array is not None)
+    tile = min(setting("faults.tile", 1024), max(ceil_pow2(flags), 128))
+    steps = cdiv(flags, 8 * tiling.MULTIPROCESSORS * tile)
+    sizes = entries, *cotangent.shape, *gradient.shape
+    return launch(
+        fault_kernels.mark_faults,
+        cdiv(flags, steps * tile),
+        **faults._asdict(),
+        cotangent=cotangent,
+        owns_last_row=blame.owns_last_row,
+        gradient=InPlace(gradient),
+        S=FaultPlan(*sizes, blame.entries, blame.last_row, tile, steps),
+    )["gradient"]
 
 
 def segment_ids(*, starts: jax.Array, ends: jax.Array, outside: jax.Array, rows: int) -> jax.Array:

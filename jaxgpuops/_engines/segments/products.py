@@ -1,70 +1,95 @@
-"""Derivatives of a segment's product that are right where some of its rows are 0.
+"""The derivatives of a segment's product, in jnp.
 
-As in `tangents.py`, arrays are whole, and a function returns its first argument as it is.
+The derivative by one row is the product of the other rows: those before it times those after it.
+Nothing is divided, so it is right where a factor is 0 or the whole product over- or underflows, and
+JAX can differentiate it again to any order.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxgpuops._engines.segments.indexing import scatter, take, total
+from jaxgpuops._core import numerics
+from jaxgpuops._core.arguments import widen
+from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments.jobs import DROPPED, ProductGradient
+from jaxgpuops._engines.segments.sorting import sort
 
-# A product of more zeros than this has derivatives of 0 up to this order.
-_MOST_ZEROS = 4
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def of_nonzeros(x: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    return scatter("multiply", 1, jnp.where(x == 0, 1, x), ids, count)
-
-
-@of_nonzeros.defjvp
-def _of_nonzeros_jvp(count: int, primals: Any, tangents: Any) -> Any:
-    x, ids = primals
-    result, is_factor = of_nonzeros(x, ids, count), (x != 0) & (ids[:, None] >= 0)
-    ratios = jnp.where(is_factor, tangents[0], 0) / jnp.where(is_factor, x, 1)
-    return result, result * total(ratios, ids, count)
+type Run = tuple[jax.Array, jax.Array]  # the product of some neighbouring rows, and their id
 
 
-def _smooth(x: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    """The product, with that of the zeros as a polynomial in their power sums (Newton's)."""
-    zeros, number = jnp.where(x == 0, x, 0), total((x == 0).astype(jnp.int32), ids, count)
-    powers = [total(zeros**k, ids, count) for k in range(1, _MOST_ZEROS + 1)]
-    products: list[Any] = [jnp.ones_like(powers[0])]
-    for k in range(1, _MOST_ZEROS + 1):
-        products.append(sum((-1) ** i * products[k - 1 - i] * powers[i] for i in range(k)) / k)
-    of_zeros = sum(jnp.where(number == k, found, 0) for k, found in enumerate(products))
-    return of_nonzeros(x, ids, count) * of_zeros
+@jax.jit
+def _multiply(left: jax.Array, right: jax.Array) -> jax.Array:
+    """A product in which 0 cancels an infinity, but not NaN."""
+    has_nan = jnp.isnan(left) | jnp.isnan(right)
+    return jnp.where(has_nan, jnp.nan, numerics.product(left, right))
 
 
-@jax.custom_jvp
-def product(result: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:
-    return result
+def _by_a_loop(x: jax.Array, ids: jax.Array, reverse: bool) -> jax.Array:
+    """For each row, the product of its segment's rows before it; with `reverse`, after it."""
+
+    def step(run: Run, row: Run) -> tuple[Run, jax.Array]:
+        earlier = jnp.where(run[1] == row[1], run[0], 1)
+        return (_multiply(earlier, row[0]), row[1]), earlier
+
+    return lax.scan(step, (jnp.ones_like(x[0]), ids[0]), (x, ids), reverse=reverse)[1]
 
 
-@product.defjvp
-def _product_jvp(primals: Any, tangents: Any) -> Any:
-    (result, x, ids), (_, dx, _) = primals, tangents
-    smooth = functools.partial(_smooth, ids=ids, count=result.shape[0])
-    return product(*primals), jax.jvp(smooth, (x,), (dx,))[1]
+def _by_a_tree(x: jax.Array, ids: jax.Array, reverse: bool) -> jax.Array:
+    """The same in parallel, for a device on which each step of a loop is a launch."""
+
+    def joined(run: Run, later: Run) -> Run:
+        return jnp.where(run[1] == later[1], _multiply(run[0], later[0]), later[0]), later[1]
+
+    edges = [(-1, 1, 0) if reverse else (1, -1, 0), (0, 0, 0)]
+    follows = lax.pad(ids, jnp.int32(DROPPED), edges) == ids
+    previous = jnp.where(follows, lax.pad(x, jnp.ones((), x.dtype), edges), 1)
+    return lax.associative_scan(joined, (previous, ids), reverse)[0]
+
+
+def _of_other_rows(x: jax.Array, ids: jax.Array, order: jax.Array | None) -> jax.Array:
+    """For each row, the product of the other rows of its segment. `order` sorts the ids."""
+    if order is not None:
+        promises: dict[str, Any] = dict(unique_indices=True, mode="promise_in_bounds")
+        found = _of_other_rows(x.at[order].get(**promises), ids.at[order].get(**promises), None)
+        return jnp.zeros_like(x).at[order].set(found, **promises)
+    if x.shape[0] == 0:
+        return x
+    x, ids = jnp.where(ids[:, None] >= 0, x, 1), ids[:, None]
+
+    def by(scan: Callable[..., jax.Array]) -> jax.Array:
+        return _multiply(scan(x, ids, reverse=False), scan(x, ids, reverse=True))
+
+    if jax.export.is_symbolic_dim(x.shape[0]):
+        return by(_by_a_loop)
+    return lax.platform_dependent(cpu=lambda: by(_by_a_loop), default=lambda: by(_by_a_tree))
+
+
+def gradient(job: ProductGradient) -> jax.Array:
+    order = None if job.is_sorted else (job.sorting or sort(job.ids)).permutation
+    others = _of_other_rows(widen(job.x), job.ids, order)
+    return numerics.chain(take(widen(job.cotangent), job.ids), others).astype(job.dtype)
+
+
+def of_other_devices(own: jax.Array, over: tuple[str, ...]) -> jax.Array:
+    """From each segment's product on this device, that of its rows on all the other devices."""
+    parts = lax.all_gather(own, over).at[lax.axis_index(over)].set(1)
+    return functools.reduce(_multiply, jnp.unstack(parts))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _others(found: jax.Array, x: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    return found
+def with_tangent(result: jax.Array, x: jax.Array, ids: jax.Array, is_sorted: bool) -> jax.Array:
+    """`result`, the segments' products of `x`, for JAX to differentiate as under "xla"."""
+    return result
 
 
-@_others.defjvp
-def _others_jvp(count: int, primals: Any, tangents: Any) -> Any:
-    (_, x, ids), (_, dx, _) = primals, tangents
-    slopes = jax.grad(lambda x: _smooth(x, ids, count).sum())
-    return _others(*primals, count), jax.jvp(slopes, (x,), (dx,))[1]
-
-
-def of_the_others(x: jax.Array, ids: jax.Array, nonzeros: jax.Array, zeros: jax.Array) -> jax.Array:
-    """For each row, the product of the other rows of its segment."""
-    is_zero = x == 0
-    found = jnp.where(take(zeros, ids) > is_zero, 0, take(nonzeros, ids) / jnp.where(is_zero, 1, x))
-    return _others(jax.lax.stop_gradient(found), x, ids, nonzeros.shape[0])
+@with_tangent.defjvp
+def _product_jvp(is_sorted: bool, primals: Any, tangents: Any) -> Any:
+    (result, x, ids), (_, dx, _) = primals, tangents
+    others = _of_other_rows(x, ids, None if is_sorted else sort(ids).permutation)
+    terms = numerics.chain(dx, others)
+    return with_tangent(*primals, is_sorted), total(terms, ids, result.shape[0])

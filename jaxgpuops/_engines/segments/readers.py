@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core.arguments import widen
-from jaxgpuops._core.numerics import chain, product
+from jaxgpuops._core.numerics import below, chain, product
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Reader, Reduce, Rows, by_heads
 from jaxgpuops._engines.segments.row_masks import cleared, spoiled
@@ -38,7 +38,7 @@ def _rows(job: Reduce) -> Rows:
 
 def _deviations(job: Reduce) -> Rows:
     values, ids, *_ = _rows(job)
-    deviations = cleared(ids < 0, values - take(job.operands["per_segment"], ids))
+    deviations = cleared(ids < 0, below(values, take(job.operands["per_segment"], ids)))
     return Rows(product(deviations, deviations), ids, companions=deviations)
 
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxgpuops._core.arguments import is_float, lowest, spoiled_value
 from jaxgpuops._core.numerics import below, shift
-from jaxgpuops._engines.segments import cancelling, products, spreads
+from jaxgpuops._engines.segments import cancelling, spreads
 from jaxgpuops._engines.segments.indexing import scatter, take, total
 from jaxgpuops._engines.segments.jobs import Finish, Over, Reduce, Reduction, Rows, State
 from jaxgpuops.extend import LazyModule
@@ -155,7 +155,7 @@ LOGSUMEXP = Reduction(
 
 def _product(rows: Rows, count: int) -> Pair:
     values = lax.stop_gradient(rows.values)
-    nonzeros = products.of_nonzeros(values, rows.ids, count)
+    nonzeros = scatter("multiply", 1, jnp.where(values == 0, 1, values), rows.ids, count)
     return nonzeros, _ties(values == 0, rows.ids, count, values.dtype)
 
 
@@ -169,6 +169,6 @@ PRODUCT = Reduction(
     _product,
     _merge_products,
     _KERNELS.PRODUCT,
-    spreads.BY_THE_OTHERS,
+    gradient=None,
     needs_companion=True,
 )

@@ -7,7 +7,7 @@ from jax import lax
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, slope_by
 from jaxgpuops._engines.segments import chunks
-from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments.indexing import take, total, updated
 from jaxgpuops._engines.segments.jobs import (
     SPOILED,
     Dots,
@@ -96,4 +96,4 @@ def add_rows(
     steps = widen(values) * jnp.expand_dims(scales, range(1, values.ndim))
     rows = rounded(flat(widen(take(table, ids)) + steps), table.dtype, seed, ids)
     rows = rows.reshape(values.shape)
-    return table.at[ids].set(rows, mode="drop", wrap_negative_indices=False)
+    return updated("set", table, ids, rows)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core.numerics import chain, product
+from jaxgpuops._core.numerics import below, chain, product
 from jaxgpuops._engines.segments import readers
 from jaxgpuops._engines.segments.jobs import Reader, Reduce, Rows, Slope, by_heads
 from jaxgpuops.extend import LazyModule
@@ -34,7 +34,7 @@ def _at_the_peaks(source: jax.Array, message: jax.Array, peaks: jax.Array, _: No
 def _by_deviation(
     source: jax.Array, message: jax.Array, peaks: jax.Array, shifts: jax.Array
 ) -> jax.Array:
-    return product(source, message - peaks - shifts)
+    return product(source, below(message, peaks) - shifts)
 
 
 WHOLE = Slope(lambda source, *_: source, _KERNELS.whole, readers.ROWS)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxgpuops._core import settings
 from jaxgpuops._core.arguments import widen
-from jaxgpuops._core.numerics import chain, product
-from jaxgpuops._engines.segments import products, tangents
+from jaxgpuops._core.numerics import below, chain, product
+from jaxgpuops._engines.segments import tangents
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import Formula, Spread, by_heads
 from jaxgpuops._engines.segments.row_masks import cleared
@@ -64,13 +64,8 @@ def _centred(job: Spread) -> jax.Array:
 
 
 def _by_deviation(job: Spread) -> jax.Array:
-    deviations = _x(job) - take(job.peaks, job.ids) - take(job.shifts, job.ids)
+    deviations = below(_x(job), take(job.peaks, job.ids)) - take(job.shifts, job.ids)
     return product(_divided(job), deviations)
-
-
-def _by_the_others(job: Spread) -> jax.Array:
-    others = products.of_the_others(_x(job), job.ids, job.peaks, job.divisors)
-    return chain(take(widen(job.source), job.ids), others)
 
 
 # `source / divisors * weights`
@@ -85,5 +80,3 @@ BY_SHARES = Formula(_by_shares, _KERNELS.by_shares)
 CENTRED = Formula(_centred, _KERNELS.centred)
 # `source * (x - peaks - shifts)`
 BY_DEVIATION = Formula(_by_deviation, _KERNELS.by_deviation)
-# `source` times the other rows, from the product of all but the zeros and the number of those
-BY_THE_OTHERS = Formula(_by_the_others, _KERNELS.by_the_others)

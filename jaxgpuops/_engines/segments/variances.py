@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.numerics import chain, product
+from jaxgpuops._core.numerics import chain, product, zero_with_derivative
 from jaxgpuops._engines.segments import readers, reductions
 from jaxgpuops._engines.segments.jobs import State
+
+_ROUNDINGS = 256  # twice the error of a long sum, in units of the last place
 
 
 class Moments(NamedTuple):
@@ -32,7 +34,11 @@ def moments(reduce: Callable[..., State]) -> Moments:
     divisors = jnp.maximum(sizes, 1).astype(squares.dtype)
     shifts = deviations / divisors
     variance = squares / divisors - product(shifts, shifts)
-    return Moments(variance - lax.stop_gradient(jnp.minimum(variance, 0)), centres, shifts, sizes)
+    # Equal rows all deviate from the rounded mean by one amount, so the two terms are equal but for
+    # their rounding. What that leaves must be 0, or its root would have a huge slope.
+    is_noise = variance <= _ROUNDINGS * jnp.finfo(variance.dtype).eps * jnp.square(shifts)
+    variance = jnp.where(is_noise, zero_with_derivative(variance), variance)
+    return Moments(variance, centres, shifts, sizes)
 
 
 @jax.custom_jvp

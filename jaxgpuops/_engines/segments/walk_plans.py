@@ -108,7 +108,8 @@ class _Tile(NamedTuple):
 
     @classmethod
     def of(cls, job: Reduce, dtype: Any, warps: int, most_columns: int = 2**20) -> "_Tile":
-        group = job.shape[1] // job.groups
+        # Attention reads its keys with the tile of its values, so it is cut for the wider of them.
+        group = max(job.shape[1], _operand_width(job)) // job.groups
         vector = tiling.vector(dtype, group)
         size = setting("walk.tile", 32 * warps * vector)
         columns, most = tiling.block(group, min(size, most_columns)), min(size, most_columns)
@@ -125,6 +126,10 @@ class _Tile(NamedTuple):
         columns, size = ceil_pow2(width), self.lanes * self.columns
         warps = min(self.warps * max(columns // size, 1), 16)
         return _Tile(warps, self.vector, max(size // columns, 1), columns)
+
+
+def _operand_width(job: Reduce) -> int:
+    return job.operands["per_value"].shape[1] if "per_value" in job.operands else job.shape[1]
 
 
 def _state_types(job: Reduce, rows: int) -> State:
@@ -151,7 +156,7 @@ def _plan(
 ) -> WalkPlan:
     reduction, width, heads = job.reduction, job.shape[1], heads_of(job.weights)
     dtypes, identity = _state_dtypes(job), reduction.identity(job.row.dtype)
-    operand_width = job.operands["per_value"].shape[1] if "per_value" in job.operands else width
+    operand_width = _operand_width(job)
     tallest = max(rows, job.count, len(job.values))
     per_thread = min(tile.vector, tile.lanes * tile.held * tile.columns // (32 * tile.warps))
     return WalkPlan(
@@ -250,7 +255,9 @@ def _first_level(job: Reduce, store: Store) -> WalkPlan:
 def _later_level(job: Reduce, store: Store, rows: int) -> WalkPlan:
     """Many lanes of few columns, so that few levels follow."""
     dtype, warps = _state_dtypes(job).value, setting("pieces.warps", store.warps or 4)
-    tile = _Tile.of(job, dtype, warps, _LINE_BYTES // dtype.itemsize)
+    tile = _Tile.of(
+        dataclasses.replace(job, operands={}), dtype, warps, _LINE_BYTES // dtype.itemsize
+    )
     walk = setting("pieces.length", 32 if store.whole_rows else 16)
     return _level(job, store, tile, rows, walk, setting("pieces.unroll", 8))
 

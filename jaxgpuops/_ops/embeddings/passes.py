@@ -12,12 +12,22 @@ from jaxgpuops._core import axes, settings
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.table import REFERENCE
-from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
+from jaxgpuops._engines.segments import (
+    JNP,
+    KERNELS,
+    faults,
+    readers,
+    reductions,
+    shards,
+    slopes,
+    spreads,
+)
 from jaxgpuops._engines.segments.indexing import SHORT, take
 from jaxgpuops._engines.segments.jobs import (
     DROPPED,
     Backend,
     Dots,
+    Faults,
     Over,
     Reduce,
     Rows,
@@ -51,6 +61,7 @@ def _lookup(
     source, picks = flat(table), local_picks(table, indices, mesh_axes)
     job = Spread(spreads.COPY, picks, source.shape[1], table.dtype, source=source, spoils=True)
     rows = shards.summed(backend.spread(job), mesh_axes.get(TABLE, ()))
+    rows = backend.tied(rows, Faults(picks=picks), [(source, faults.last_row())])
     return rows.reshape(*indices.shape, *table.shape[1:])
 
 
@@ -65,7 +76,9 @@ def _lookup_backward(
 ) -> dict[str, jax.Array]:
     rows, picks = flat(cotangent, indices.ndim), local_picks(table, indices, mesh_axes)
     job = Reduce(reductions.SUM, readers.ROWS, rows, picks, table.shape[0], table.dtype)
-    return {"table": backend.reduce(job).value.reshape(table.shape)}
+    blame = faults.last_row(mesh_axes.get(TABLE, ()))
+    gradient = backend.marked(backend.reduce(job).value, rows, Faults(picks=picks), blame)
+    return {"table": gradient.reshape(table.shape)}
 
 
 def _lookup_signature(table: jax.Array, **_: Any) -> str:
@@ -139,7 +152,10 @@ def _bag(
     backend = equal_bags.for_length(backend, None if mesh_axes.get(_ENTRIES) else length)
     state = shards.reduce(backend, job, mesh_axes.get(TABLE, ()) + mesh_axes.get(_ENTRIES, ()))
     features = job.row.shape if coding and coding.needs_whole_rows else table.shape[1:]
-    outputs = {"result": state.value.reshape(*shape, *features)}
+    factors = weights if weights is None else flat(weights, indices.ndim)
+    blamed = [(job.values, faults.last_row()), (factors, faults.ENTRIES)]
+    result = backend.tied(state.value, Faults(segments.ids, job.picks, segments.bad), blamed)
+    outputs = {"result": result.reshape(*shape, *features)}
     if job.wants_companion:
         outputs["ties"] = state.companion.reshape(outputs["result"].shape)
     if job.wants_count:
@@ -165,7 +181,7 @@ def _bag_backward(
     saved = {name: flat(a, len(shape)) for name, a in outputs.items() if a is not None}
     cotangent, picks = flat(cotangent, len(shape)), local_picks(table, indices, mesh_axes)
     factors = flat_weights(weights, indices.ndim)
-    gradients = {}
+    gradients, evidence = {}, (cotangent, Faults(segments.ids, picks, segments.bad))
     if "table" in wanted:
         divisors = saved.get("sizes", saved.get("ties"))
         peaks = (
@@ -183,7 +199,9 @@ def _bag_backward(
             operands=peaks,
             of_cotangents=True,
         )
-        total = shards.summed(backend.reduce(job).value, mesh_axes.get(_ENTRIES, ()))
+        blame = faults.last_row(mesh_axes.get(TABLE, ()))
+        own = backend.marked(backend.reduce(job).value, *evidence, blame)
+        total = shards.summed(own, mesh_axes.get(_ENTRIES, ()))
         gradients["table"] = total.reshape(table.shape)
     if weights is not None and "weights" in wanted:
         arrays: dict[str, Any] = dict(source=cotangent, x=flat(table), weights=factors, picks=picks)
@@ -192,7 +210,8 @@ def _bag_backward(
         dots = Dots(
             segments.ids, slopes.WHOLE, dtype=weights.dtype, heads=heads_of(factors), **arrays
         )
-        total = shards.summed(backend.dots(dots), mesh_axes.get(TABLE, ()))
+        own = backend.marked(backend.dots(dots), *evidence, faults.ENTRIES)
+        total = shards.summed(own, mesh_axes.get(TABLE, ()))
         gradients["weights"] = total.reshape(weights.shape)
     return gradients
 

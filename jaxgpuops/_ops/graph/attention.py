@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgpuops._core import axes, meshes
@@ -137,10 +138,12 @@ SUMS = Score(
 )
 
 
-def _with_bias(scores: jax.Array, bias: jax.Array | None) -> jax.Array:
+def _scores(score: Score, joined: jax.Array, factor: jax.Array, bias: Any) -> jax.Array:
+    """The edges' scores. One whose bias is -inf is -inf, whatever its two ends hold."""
     if bias is None:
-        return scores
-    return scores + meshes.placed_like(bias.astype(scores.dtype), jax.typeof(scores))
+        return score.activation(joined, factor)
+    bias = meshes.placed_like(bias.astype(joined.dtype).reshape(joined.shape), jax.typeof(joined))
+    return score.activation(jnp.where(bias == -jnp.inf, 0, joined), factor) + bias
 
 
 # The walk's reader and reduction, in jnp.
@@ -150,7 +153,7 @@ def _read(score: Score, job: Reduce) -> Rows:
     """The senders' values, with the scores as companions."""
     assert job.picks is not None
     joined = score.join(job, job.operands["per_segment"], job.operands["per_value"])
-    scores = _with_bias(score.activation(joined, job.operands["factor"]), job.weights)
+    scores = _scores(score, joined, job.operands["factor"], job.weights)
     scores = jnp.where(job.picks[:, None] == SPOILED, jnp.nan, scores)
     return Rows(job.values, job.ids, companions=scores, picks=job.picks)
 
@@ -244,8 +247,10 @@ def _backward(
     # XLA would otherwise make the weights of all a model's layers long before they are needed.
     sides, cotangent = lax.optimization_barrier(({k: arguments[k] for k in _SIDES}, cotangent))
     sides |= dict(graph=graph, mesh_axes=mesh_axes)
-    scores, pullback = jax.vjp(score.activation, score.joined(backend, **sides), factor)
-    x, receivers = flat(_with_bias(scores, bias)), graph.by_receiver.on_a_device(over)
+    scores, pullback = jax.vjp(
+        functools.partial(_scores, score, bias=bias), score.joined(backend, **sides), factor
+    )
+    x, receivers = flat(scores), graph.by_receiver.on_a_device(over)
     saved: Arrays = dict(peaks=flat(outputs["peaks"]), divisors=_divisors(flat(outputs["masses"])))
     weights = JNP.spread(Spread(spreads.SHARES, receivers.ids, x.shape[1], x.dtype, x=x, **saved))
 
@@ -283,10 +288,12 @@ def _in_ops(
 ) -> jax.Array:
     """The same in three other ops, none of whose derivatives stores a message or sorts."""
     how: dict[str, Any] = {"implementation": implementation}
-    scores = score.activation(score.joined_in_ops(graph=graph, **sides, **how), factor)
-    scores = _with_bias(scores, bias)
-    is_masked = scores == -jnp.inf
-    finite = jnp.where(is_masked, jnp.finfo(scores.dtype).min, scores)
+    scores = _scores(score, score.joined_in_ops(graph=graph, **sides, **how), factor, bias)
+    # A softmax of nothing but -inf is NaN, so a masked edge gets the lowest finite score. An edge
+    # that has that score already moves up by one float, and so still takes all the weight.
+    is_masked, lowest = scores == -jnp.inf, jnp.finfo(scores.dtype).min
+    step = np.nextafter(lowest, np.zeros_like(lowest)) - lowest
+    finite = jnp.where(is_masked, lowest, jnp.where(scores == lowest, scores + step, scores))
     shares = SOFTMAX(data=finite, segments=graph.by_receiver, weights=None, **how)
     weights = jnp.where(is_masked, 0, shares)
     return passes.AGGREGATES["sum"](graph=graph, x=values, weights=weights, dtype=dtype, **how)

@@ -5,6 +5,7 @@ derivatives are the sum along the edges, the sum against them, and the edges' do
 those serve as each other's backward passes at every order.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -19,6 +20,7 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segments import (
     JNP,
     KERNELS,
+    faults,
     readers,
     reductions,
     shards,
@@ -29,6 +31,8 @@ from jaxgpuops._engines.segments import (
 from jaxgpuops._engines.segments.jobs import (
     Backend,
     Dots,
+    Faults,
+    Over,
     Reduce,
     Reduction,
     Slope,
@@ -47,10 +51,22 @@ type Arrays = Mapping[str, Any]
 GRAPH = {"graph": ENTRIES, "graph.degrees": "_"}
 
 
+def _node_gradient(
+    backend: Backend, job: Reduce, over: Over, cotangent: jax.Array, found: Faults
+) -> jax.Array:
+    """A sum over all devices' edges, with NaN in its last row if a bad sender's result is used."""
+    own = backend.reduce(dataclasses.replace(job, dtype=wide(job.dtype)) if over else job).value
+    own = backend.marked(own, flat(cotangent), found, faults.last_row())
+    return shards.summed(own, over).astype(job.dtype)
+
+
 def gather(backend: Backend, *, x: jax.Array, segments: Segments, mesh_axes: MeshAxes) -> jax.Array:
     source = flat(x)
     job = Spread(spreads.COPY, segments.ids, source.shape[1], x.dtype, source=source, spoils=True)
-    return backend.spread(job).reshape(*segments.ids.shape, *x.shape[1:])
+    rows = backend.tied(
+        backend.spread(job), Faults(picks=segments.ids), [(source, faults.last_row())]
+    )
+    return rows.reshape(*segments.ids.shape, *x.shape[1:])
 
 
 def gather_backward(
@@ -65,7 +81,8 @@ def gather_backward(
     over = mesh_axes.get(ENTRIES, ())
     fields = segments.on_a_device(over).for_a_job()
     job = Reduce(reductions.SUM, readers.ROWS, flat(cotangent), dtype=x.dtype, **fields)
-    return {"x": shards.reduce(backend, job, over).value.reshape(x.shape)}
+    gradient = _node_gradient(backend, job, over, cotangent, Faults(picks=segments.ids))
+    return {"x": gradient.reshape(x.shape)}
 
 
 def _gather_signature(x: jax.Array, **_: Any) -> str:
@@ -102,6 +119,8 @@ def edge_dot(
     heads = queries.shape[1:-1]
     job = dict(source=flat(queries), x=flat(keys), heads=math.prod(heads), dtype=dtype)
     dots = backend.dots(_dots(graph, mesh_axes, slope=slopes.WHOLE, spoils=True, **job))
+    blamed = [(flat(side), faults.last_row()) for side in (queries, keys)]
+    dots = backend.tied(dots, Faults(picks=graph.by_sender.ids), blamed)
     return dots.reshape(graph.num_edges, *heads)
 
 
@@ -122,7 +141,8 @@ def edge_dot_backward(
     def gradient(own: jax.Array, other: jax.Array, direction: Callable[..., Any]) -> jax.Array:
         fields = direction(graph, over) | dict(weights=weights, dtype=own.dtype)
         job = Reduce(reductions.SUM, readers.ROWS, flat(other), **fields)
-        return shards.reduce(backend, job, over).value.reshape(own.shape)
+        found = Faults(picks=graph.by_sender.ids)
+        return _node_gradient(backend, job, over, cotangent, found).reshape(own.shape)
 
     sides = {"queries": (queries, keys, along), "keys": (keys, queries, against)}
     return {name: gradient(*side) for name, side in sides.items() if name in wanted}
@@ -190,6 +210,11 @@ def _variance_backward(cotangent: jax.Array, saved: Arrays, degrees: jax.Array) 
     return {"source": source, "peaks": saved["centres"], "shifts": saved["shifts"]}
 
 
+def _faults(graph: Graph) -> Faults:
+    """A bad sender makes its receiver's row NaN."""
+    return Faults(graph.by_receiver.ids, graph.by_sender.ids)
+
+
 def _aggregate(
     how: Aggregation,
     backend: Backend,
@@ -213,7 +238,10 @@ def _aggregate(
     def reduce(reduction: Reduction, **fields: Any) -> State:
         return shards.reduce(backend, Reduce(reduction, **messages | fields), over)
 
-    outputs = how.forward(reduce, wanted)
+    outputs = dict(how.forward(reduce, wanted))
+    factors = weights if weights is None else flat(weights)
+    blamed = [(messages["values"], faults.last_row()), (factors, faults.ENTRIES)]
+    outputs["result"] = backend.tied(outputs["result"], _faults(graph), blamed)
     return {name: outputs[name].reshape(graph.num_nodes, *x.shape[1:]) for name in wanted}
 
 
@@ -246,7 +274,10 @@ def _aggregate_backward(
         **against(graph, over),
     )
 
+    evidence = flat(cotangent), _faults(graph)
+
     def whole(sums: jax.Array) -> jax.Array:
+        sums = backend.marked(sums, *evidence, faults.last_row())
         return shards.summed(sums, over).astype(x.dtype).reshape(x.shape)
 
     if weights is None or "weights" not in wanted:
@@ -255,10 +286,14 @@ def _aggregate_backward(
     if "weights" in zeros:  # they may be as large as the messages
         arrays["weights"] = jnp.zeros((), weights.dtype)
     of_weights = _dots(graph, mesh_axes, slope=how.slope, dtype=weights.dtype, **arrays)
-    if "x" not in wanted:
-        return {"weights": backend.dots(of_weights).reshape(weights.shape)}
-    sums, dots = backend.reduce_and_dots(of_x, of_weights)
-    return {"x": whole(sums), "weights": dots.reshape(weights.shape)}
+    gradients = {}
+    if "x" in wanted:
+        sums, dots = backend.reduce_and_dots(of_x, of_weights)
+        gradients["x"] = whole(sums)
+    else:
+        dots = backend.dots(of_weights)
+    dots = backend.marked(dots, *evidence, faults.ENTRIES)
+    return gradients | {"weights": dots.reshape(weights.shape)}
 
 
 def _define_aggregate(name: str, how: Aggregation) -> Op:

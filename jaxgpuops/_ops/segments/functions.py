@@ -63,7 +63,7 @@ def segment_sum(
 
     Exactly one of `segment_ids`, `lengths` and `offsets` says where the segments are. Rows
     outside every segment are dropped and get no gradient. A segment that runs past the data or
-    has a negative length gives NaN.
+    has a negative length gives NaN, in the gradient too.
 
     Args:
       data: `[rows, ...]`.
@@ -115,7 +115,8 @@ def segment_prod(
 ) -> jax.Array:
     """The product of each segment's rows, or 1 if it has none. See `segment_sum`.
 
-    The gradient is right where rows are 0. A 0 cancels a factor that is infinite or has overflowed.
+    A row's derivative is the product of the others, so it is right where rows are 0 and where the
+    whole product over- or underflows. A 0 cancels a factor that is infinite or has overflowed.
 
     Example:
       >>> product = lambda x: jgo.segment_prod(x, jnp.array([0, 0, 0]), 1)[0]

@@ -15,6 +15,7 @@ from jaxgpuops._core.numerics import chain, product, shift
 from jaxgpuops._engines.segments import (
     JNP,
     KERNELS,
+    faults,
     products,
     readers,
     reductions,
@@ -26,8 +27,11 @@ from jaxgpuops._engines.segments import (
 )
 from jaxgpuops._engines.segments.jobs import (
     Backend,
+    Blame,
     Dots,
+    Faults,
     Over,
+    ProductGradient,
     Reduce,
     Reduction,
     Spread,
@@ -62,6 +66,10 @@ class _Share:
         job = {"ids": self.segments.ids, "width": self.x.shape[1], "dtype": self.dtype, **job}
         return self.backend.spread(Spread(formula, **job))
 
+    def blame(self, argument: str) -> Blame:
+        """A bad segment may have no rows at all, so the data's last row takes the NaN too."""
+        return faults.last_row(self.over, entries=True) if argument == "data" else faults.ENTRIES
+
     def shaped(self, **arrays: jax.Array | None) -> Arrays:
         """From [rows, width] to the data's features."""
         return {
@@ -78,9 +86,39 @@ def _signature(outputs: Arrays, data: jax.Array, weights: Any, label: str = "f",
 
 
 def _define(
-    name: str, forward: Callable[..., Any], backward: Callable[..., Any], **options: Any
+    name: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    by_row: bool = False,
+    **options: Any,
 ) -> Op:
-    """Its passes get a `_Share` in the place of the backend, the data and the segments."""
+    """Its passes get a `_Share` in the place of the backend, the data and the segments.
+
+    The result has a row for each segment, or `by_row` for each row of the data.
+    """
+
+    def faults_of(share: _Share) -> Faults:
+        ids, bad = share.segments.ids, share.segments.bad
+        return Faults(picks=ids) if by_row else Faults(ids, bad=bad)
+
+    def checked_forward(share: _Share, *, weights: Any, **rest: Any) -> Arrays:
+        outputs = forward(share, weights=weights, **rest)
+        if share.segments.bad is None:
+            return outputs
+        arguments = {"data": share.x, "weights": weights if weights is None else flat(weights)}
+        blamed = [(array, share.blame(name)) for name, array in arguments.items()]
+        result = share.backend.tied(flat(outputs["result"]), faults_of(share), blamed)
+        return {**outputs, **share.shaped(result=result)}
+
+    def checked_backward(share: _Share, cotangent: jax.Array, *saved: Any, **rest: Any) -> Arrays:
+        gradients = backward(share, cotangent, *saved, **rest)
+        if share.segments.bad is None:
+            return gradients
+        evidence = flat(cotangent), faults_of(share)
+        return {
+            name: share.backend.marked(flat(g), *evidence, share.blame(name)).reshape(g.shape)
+            for name, g in gradients.items()
+        }
 
     def on_a_share(function: Callable[..., Any]) -> Callable[..., Any]:
         def run(
@@ -97,7 +135,8 @@ def _define(
 
         return run
 
-    return define_op_over(name, on_a_share(forward), on_a_share(backward), JNP, KERNELS, **options)
+    passes = on_a_share(checked_forward), on_a_share(checked_backward)
+    return define_op_over(name, *passes, JNP, KERNELS, **options)
 
 
 # Sums and means.
@@ -223,14 +262,35 @@ LOGSUMEXP, LOGMEANEXP = (
 )
 
 
-def _product(reduction: Reduction, share: _Share, **_: Any) -> Arrays:
-    nonzeros, zeros, _sizes = share.reduce(reduction, wide(share.dtype))
-    result = jnp.where((zeros > 0) & ~jnp.isnan(nonzeros), 0, nonzeros)
-    result = products.product(result, share.x, share.segments.ids)
-    return share.shaped(result=result.astype(share.dtype), nonzeros=nonzeros, divisors=zeros)
+def _product_of(state: State) -> jax.Array:
+    """From the product of the rows that are not 0, and the number of those that are."""
+    return jnp.where((state.companion > 0) & ~jnp.isnan(state.value), 0, state.value)
 
 
-PROD = _define_with_state("segment_prod", reductions.PRODUCT, _product, "nonzeros")
+def _product(share: _Share, **_: Any) -> Arrays:
+    result = _product_of(share.reduce(reductions.PRODUCT, wide(share.dtype)))
+    result = products.with_tangent(result, share.x, share.segments.ids, share.segments.is_sorted)
+    return share.shaped(result=result.astype(share.dtype))
+
+
+def _product_backward(share: _Share, cotangent: jax.Array, _outputs: Arrays, **_: Any) -> Arrays:
+    cotangent, where = flat(cotangent), share.segments.for_a_job() | {"bad": None}
+    if share.over:
+        own = Reduce(reductions.PRODUCT, readers.ROWS, share.x, dtype=wide(share.dtype), **where)
+        elsewhere = products.of_other_devices(_product_of(share.backend.reduce(own)), share.over)
+        cotangent = chain(widen(cotangent), elsewhere)
+    order = where["ids"], where["is_sorted"], where["sorting"]
+    job = ProductGradient(share.x, cotangent, share.dtype, *order)
+    return share.shaped(data=share.backend.product_gradient(job))
+
+
+PROD = _define(
+    "segment_prod",
+    _product,
+    _product_backward,
+    axes=functools.partial(_signature, {"result": "_ {}"}),
+    saves=Saved(["data", "segments"]),
+)
 
 
 def _variance(share: _Share, **_: Any) -> Arrays:
@@ -317,7 +377,8 @@ def _softmax_backward_in_ops(
     result, slopes = jnp.where(is_kept, widen(outputs["result"]), 0), widen(cotangent)
 
     def total(rows: jax.Array) -> jax.Array:
-        return SUM(data=rows, segments=segments, weights=None, implementation=implementation)
+        unchecked = dataclasses.replace(segments, bad=None)
+        return SUM(data=rows, segments=unchecked, weights=None, implementation=implementation)
 
     moment, to_the_rows = jax.vjp(total, product(result, slopes))
     mass = total(result)
@@ -329,6 +390,7 @@ SOFTMAX = _define(
     "segment_softmax",
     _softmax,
     _softmax_backward,
+    by_row=True,
     axes=functools.partial(_signature, {"result": _ROWS + " {}"}),
     saves=Saved(["segments"], ["result"]),
     backward_in_ops=_softmax_backward_in_ops,

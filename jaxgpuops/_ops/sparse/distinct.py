@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpuops._engines.segments.indexing import scatter, take, total
 from jaxgpuops._engines.segments.jobs import DROPPED
 from jaxgpuops._engines.segments.sorting import sort
 
 # Up to this many rows for each pick, a few passes over a number for each row cost less than a sort.
 _ROWS_PER_PICK = 8
-_SKIPPING: dict[str, Any] = dict(mode="drop", wrap_negative_indices=False)
 
 
 def _is_short(rows: Any, picks: jax.Array) -> bool:
@@ -23,17 +23,16 @@ def _is_short(rows: Any, picks: jax.Array) -> bool:
 
 
 def _listed(ids: jax.Array, slots: jax.Array, is_new: jax.Array, size: Any) -> jax.Array:
-    empty = jnp.full(size, DROPPED, jnp.int32)
-    return empty.at[jnp.where(is_new, slots, DROPPED)].set(ids, **_SKIPPING)
+    return scatter("set", DROPPED, ids, jnp.where(is_new, slots, DROPPED), size)
 
 
 def numbered(picks: jax.Array, rows: Any, size: Any) -> tuple[jax.Array, jax.Array]:
     """The first `size` distinct picks in order, padded with DROPPED, and each pick's rank."""
     if _is_short(rows, picks):
-        is_used = jnp.zeros(rows, jnp.int32).at[picks].set(1, **_SKIPPING)
+        is_used = scatter("set", 0, jnp.ones_like(picks), picks, rows)
         slots = jnp.cumsum(is_used, dtype=jnp.int32) - 1
         ids = _listed(lax.iota(jnp.int32, rows), slots, is_used != 0, size)
-        return ids, jnp.where(picks >= 0, slots.at[picks].get(mode="clip"), picks)
+        return ids, jnp.where(picks >= 0, take(slots, picks), picks)
     ordered, order, _ = sort(picks)
     is_new = (ordered >= 0) & (ordered != jnp.append(DROPPED, ordered[:-1]))
     slots = jnp.where(ordered >= 0, jnp.cumsum(is_new, dtype=jnp.int32) - 1, ordered)
@@ -44,8 +43,7 @@ def numbered(picks: jax.Array, rows: Any, size: Any) -> tuple[jax.Array, jax.Arr
 def is_repeated(picks: jax.Array, rows: Any) -> jax.Array:
     """Whether another pick names the same row."""
     if _is_short(rows, picks):
-        uses = jnp.zeros(rows, jnp.int32).at[picks].add(1, **_SKIPPING)
-        return (picks >= 0) & (uses.at[picks].get(mode="clip") > 1)
+        return take(total(jnp.ones_like(picks), picks, rows), picks) > 1
     ordered, order, _ = sort(picks)
     padded = jnp.pad(ordered, 1, constant_values=DROPPED)
     has_twin = (ordered >= 0) & ((ordered == padded[:-2]) | (ordered == padded[2:]))

@@ -169,7 +169,10 @@ class Collection:
         op = "Collection.update"
         bags = batches.checked(op, batch, list(self.features))
         batches.check_names(op, "gradients", gradients, "feature", list(self.features))
-        return _update(self, state, bags, dict(gradients), implementation=implementation)
+        # A schedule runs here, since the jitted update would keep what it gave when it was traced.
+        schedule = self.optimizer and self.optimizer.learning_rate
+        rate = schedule(_checked_state(op, state)["step"]) if callable(schedule) else None
+        return _update(self, state, bags, dict(gradients), rate, implementation=implementation)
 
     def quantize(self, state: State, bits: int = 8) -> State:
         """A state for `lookup` alone, with `QuantizedRows` of 8 or 4 bits and no moments."""
@@ -203,11 +206,15 @@ class Collection:
         return {name: found[name] for name in names}
 
 
-def _arrays_of(op: str, state: Any, buffer: Buffer, is_trainable: bool = False) -> dict[str, Any]:
-    """A buffer's part of a state, once that is seen to be laid out as the buffer is."""
+def _checked_state(op: str, state: Any) -> Mapping[str, Any]:
     if not isinstance(state, Mapping) or not {"step", "buffers"} <= state.keys():
         raise TypeError(f"{op}: state is not a collection's. Pass what init or from_arrays gave.")
-    tables = list(buffer.starts)
+    return state
+
+
+def _arrays_of(op: str, state: Any, buffer: Buffer, is_trainable: bool = False) -> dict[str, Any]:
+    """A buffer's part of a state, once that is seen to be laid out as the buffer is."""
+    state, tables = _checked_state(op, state), list(buffer.starts)
     if buffer.key not in state["buffers"]:
         versions = {int(v) for key in state["buffers"] for v in re.findall(r"^v(\d+)_", key)}
         if max(versions, default=0) > layout.VERSION:
@@ -387,6 +394,7 @@ def _update(
     state: State,
     batch: dict[str, Bags],
     gradients: dict[str, Any],
+    scheduled_rate: Any,
     *,
     implementation: str | None,
 ) -> State:
@@ -404,7 +412,7 @@ def _update(
                 "optimiser, start from from_arrays(to_arrays(state))."
             )
         place = Placement.of(op, collection.stripes, arrays["rows"])
-        rates = optimizer.rates(state["step"], wide(arrays["rows"].dtype))
+        rates = optimizer._rates(state["step"], scheduled_rate, wide(arrays["rows"].dtype))
         seed = rounding.seed_from(np.uint32(int(buffer.digest, 16)), state["step"])
         buffers[buffer.key] = place.on_each_device(
             functools.partial(_stepped, group, place, optimizer.rule, implementation),

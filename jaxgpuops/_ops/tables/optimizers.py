@@ -77,9 +77,12 @@ class Optimizer:
                 )
             object.__setattr__(self, name, float(value))
 
-    def rates(self, step: jax.Array, dtype: Any) -> jax.Array:
-        """The `Rates` of the update that follows `step` earlier ones, as an array."""
-        rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
+    def _rates(self, step: jax.Array, scheduled: Any, dtype: Any) -> jax.Array:
+        """The `Rates` of the update that follows `step` earlier ones, as an array.
+
+        `scheduled` is the schedule's value at that step, if there is a schedule.
+        """
+        rate = scheduled if callable(self.learning_rate) else self.learning_rate
         if jnp.shape(rate) != ():
             raise ValueError(f"{self.rule}: the schedule gave shape {jnp.shape(rate)}. Return ().")
 

@@ -10,7 +10,7 @@ from jax import lax
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain
 from jaxgpuops._engines.segments import JNP, readers, reductions, rounding
-from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments.indexing import scatter, take, total, updated
 from jaxgpuops._engines.segments.jobs import DROPPED, Reduce
 from jaxgpuops._engines.segments.orders import kept
 from jaxgpuops._engines.segments.sorting import permuted, sort, sort_by
@@ -53,11 +53,16 @@ def _stepped(job: Update, buffer: Any, ids: jax.Array, gradient: jax.Array) -> A
     rows = descended(before["rows"], direction, factor, rates)
     after["rows"] = rounding.rounded(rows, buffer["rows"].dtype, job.seed, ids)
     return {
-        name: array.at[ids].set(
-            after[name].reshape(count, *array.shape[1:]), mode="drop", wrap_negative_indices=False
-        )
+        name: updated("set", array, ids, after[name].reshape(count, *array.shape[1:]))
         for name, array in buffer.items()
     }
+
+
+def _compensated(partial: jax.Array, lost: jax.Array, term: jax.Array) -> tuple[Any, Any]:
+    """A step of Kahan's summation: the new sum, and what its rounding has lost."""
+    term += lost
+    result = partial + term
+    return result, lax.stop_gradient(jnp.where(jnp.isfinite(result), term - (result - partial), 0))
 
 
 def _in_chunks(job: Update, size: Any) -> dict[str, jax.Array]:
@@ -70,27 +75,32 @@ def _in_chunks(job: Update, size: Any) -> dict[str, jax.Array]:
         return jnp.pad(array, (0, -array.size % size), constant_values=padding).reshape(-1, size)
 
     def take_chunk(carry: Any, chunk: Any) -> tuple[Any, None]:
-        (buffer, begun), (ids, goes_on, slots, bags, weights) = carry, chunk
+        (buffer, begun, lost), (ids, goes_on, slots, bags, weights) = carry, chunk
         terms = take(job.gradients, bags).astype(begun.dtype)
         if weights is not None:
             terms = chain(weights[:, None], terms)
-        sums = jnp.pad(begun[None], ((0, size - 1), (0, 0)))
         if jax.export.is_symbolic_dim(size) or size > _MOST_USES:
-            sums += total(terms, slots, size)
+            sums = total(terms, slots, size)
         else:
-            sums = sums.at[slots].add(terms, mode="drop", wrap_negative_indices=False)
-        return (_stepped(job, buffer, ids, sums), jnp.where(goes_on, sums[slots[-1]], 0)), None
+            sums = scatter("add", 0, terms, slots, size)
+        first, lost = _compensated(begun, lost, sums[0])
+        sums = sums.at[0].set(first)
+        handed = (
+            jnp.where(goes_on, take(sums, slots[-1]), 0),
+            jnp.where(goes_on & (slots[-1] == 0), lost, 0),
+        )
+        return (_stepped(job, buffer, ids, sums), *handed), None
 
     # A chunk's runs have one slot each. `ids` has the rows of those that end in it.
     targets, ends = chunked(targets, DROPPED), chunked(ends, True)
     slots = jnp.where(targets >= 0, jnp.cumsum(ends, 1, jnp.int32) - ends, DROPPED)
-    places = lax.broadcasted_iota(jnp.int32, slots.shape, 0), jnp.where(ends, slots, DROPPED)
-    ids = jnp.full_like(slots, DROPPED)
-    ids = ids.at[places].set(targets, mode="drop", wrap_negative_indices=False)
+    listed = jax.vmap(lambda rows, places: scatter("set", DROPPED, rows, places, size))
+    ids = listed(targets, jnp.where(ends, slots, DROPPED))
     goes_on = (slots[:, -1] >= 0) & ~ends[:, -1]
     weights = None if job.weights is None else chunked(job.weights, 0)
     chunks = ids, goes_on, slots, chunked(job.bags, DROPPED), weights
-    return lax.scan(take_chunk, (job.buffer, jnp.zeros(width, job.rates.dtype)), chunks)[0][0]
+    zeros = jnp.zeros(width, job.rates.dtype)
+    return lax.scan(take_chunk, (job.buffer, zeros, zeros), chunks)[0][0]
 
 
 def _on_every_row(job: Update) -> dict[str, jax.Array]:

@@ -1,0 +1,95 @@
+"""Makes a gradient NaN where bad ids have made a result NaN, and the loss uses that result.
+
+Rows with a bad id reach no segment, so their gradient would be a plausible 0. A bad index names no
+row at all, so the table's last row takes the NaN. A cotangent of 0 cancels all this, so a caller
+who masks the bad results gets a finite gradient.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core.arguments import is_float, widen
+from jaxgpuops._core.numerics import product
+from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments.jobs import SPOILED, Blame, Faults, Over
+
+
+def last_row(over: Over = (), entries: bool = False) -> Blame:
+    """Blames the last row of an array whose rows are split over the mesh axes `over`."""
+    owns_it = lax.axis_index(over) == lax.axis_size(over) - 1 if over else None
+    return Blame(entries=entries, last_row=True, owns_last_row=owns_it)
+
+
+ENTRIES = Blame(entries=True, last_row=False)
+
+
+def _bad_entries(faults: Faults) -> jax.Array:
+    if faults.picks is None:
+        return faults.ids == SPOILED
+    if faults.ids is None:
+        return faults.picks == SPOILED
+    return (faults.ids == SPOILED) | ((faults.picks == SPOILED) & (faults.ids >= 0))
+
+
+def _bad_results(faults: Faults, count: int) -> jax.Array:
+    """Whether each of the result's `count` rows is NaN because of a fault."""
+    if faults.picks is None:
+        return faults.bad
+    is_bad = faults.picks == SPOILED
+    if faults.ids is not None:
+        is_bad = total(is_bad.astype(jnp.int32), faults.ids, count) > 0
+    return is_bad if faults.bad is None else is_bad | faults.bad
+
+
+def _blamed(faults: Faults, blame: Blame, rows: int) -> jax.Array:
+    """Whether each row of an argument takes the NaN, as `[rows, 1]`."""
+    is_blamed = _bad_entries(faults) if blame.entries else jnp.zeros(rows, bool)
+    if blame.last_row:
+        is_last = lax.iota(jnp.int32, rows) == rows - 1
+        is_blamed |= is_last if blame.owns_last_row is None else is_last & blame.owns_last_row
+    return is_blamed[:, None]
+
+
+def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Blame) -> jax.Array:
+    """`gradient`, with NaN in the blamed rows if a bad result has a cotangent other than 0."""
+    is_used, is_hit = (cotangent != 0).any(1), jnp.array(False)
+    if faults.bad is not None:
+        is_hit |= (faults.bad & is_used).any()
+    if faults.picks is not None:
+        of_entries = is_used if faults.ids is None else take(is_used, faults.ids)
+        is_hit |= ((faults.picks == SPOILED) & of_entries).any()
+    # The NaN is added and not selected, so that forward mode, which transposes this, is unharmed.
+    mark = jnp.where(is_hit, jnp.nan, 0).astype(gradient.dtype)
+    if blame.entries or gradient.shape[0] == 0:
+        return gradient + jnp.where(_blamed(faults, blame, gradient.shape[0]), mark, 0)
+    last = gradient[-1:] + jnp.where(_blamed(faults, blame, 1), mark, 0)  # no pass over a table
+    return lax.dynamic_update_slice_in_dim(gradient, last, gradient.shape[0] - 1, 0)
+
+
+def tied(result: jax.Array, faults: Faults, arguments: Iterable[tuple[Any, Blame]]) -> jax.Array:
+    """`result`, with the gradient that `marked` gives where JAX differentiates a forward pass."""
+    parts = [
+        jnp.where(_blamed(faults, blame, array.shape[0]), widen(array), 0).sum()
+        for array, blame in arguments
+        if array is not None and is_float(array.dtype)
+    ]
+    if not parts or not is_float(result.dtype):
+        return result
+    return _tied(result, _bad_results(faults, result.shape[0]), sum(parts[1:], parts[0]))
+
+
+@jax.custom_jvp
+def _tied(result: jax.Array, is_bad: jax.Array, blamed_total: jax.Array) -> jax.Array:
+    return result
+
+
+@_tied.defjvp
+def _tied_jvp(primals: Any, tangents: Any) -> Any:
+    (result, is_bad, _), (dresult, _, dblamed) = primals, tangents
+    slopes = jnp.where(is_bad[:, None], jnp.nan, 0).astype(result.dtype)
+    spread = jnp.broadcast_to(dblamed.astype(result.dtype), result.shape)
+    return _tied(*primals), dresult + product(slopes, spread)

@@ -1,0 +1,162 @@
+"""A function that is passed to an op is traced in that call, and only then."""
+
+import dataclasses
+import gc
+import weakref
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxgpuops as jgo
+from jaxgpuops._checks.comparing import assert_close
+from jaxgpuops._ops.heads import functions
+from tests.cases.heads import token_loss
+from tests.support import SMALL_BLOCKS, on_every_implementation, right_answer, run
+
+_normal = np.random.default_rng(0).standard_normal
+X, KERNEL = _normal((12, 8), np.float32), _normal((8, 20), np.float32) / 2
+LABELS = np.int32([3, 0, -100, 19, 7, 7, 1, -100, 2, 11, 5, 4])
+NLL = -jax.nn.log_softmax(X @ KERNEL)[np.arange(12), LABELS % 20] * (LABELS >= 0)
+
+
+def total(loss, *extras, x=X, **options):
+    return jgo.linear_token_loss(loss, x, KERNEL, LABELS, *extras, reduction="sum", **options)[0]
+
+
+@on_every_implementation
+def test_each_loss_of_a_loop_keeps_its_own_factor(implementation):
+    def losses():
+        how = dict(implementation=implementation)
+        return [total(lambda s: -w * s.log_prob, **how) for w in (1.0, 0.5, 0.25)]  # noqa: B023
+
+    assert_close(jax.jit(losses)(), [w * NLL.sum() for w in (1.0, 0.5, 0.25)])
+
+
+def test_losses_that_differ_only_in_a_custom_derivative():
+    def of_slope(x, slope):
+        reversal = jax.custom_jvp(lambda value: value)
+        reversal.defjvps(lambda tangent, *_: slope[0] * tangent)
+        return total(lambda s: reversal(-s.log_prob), x=x)
+
+    def both(x):
+        slope = [1.0]
+        first = of_slope(x, slope)
+        slope[0] = -3.0
+        return first + of_slope(x, slope)
+
+    plain = jax.grad(lambda x: total(lambda s: -s.log_prob, x=x))(X)
+    assert_close(jax.jit(jax.grad(both))(X), -2 * plain)
+
+
+def test_losses_that_differ_only_in_an_option_of_another_op():
+    for reach in (1.0, 3.0):
+        found = total(lambda s, reach=reach: jgo.huber_loss(s.log_prob, 0.0, delta=reach))
+        assert_close(found, np.where(reach > NLL, NLL**2 / 2, reach * (NLL - reach / 2)).sum())
+
+
+class Module(nnx.Module):
+    def __init__(self):
+        self.factor = nnx.Param(jnp.float32(1))
+
+    def __call__(self, stats):
+        return -self.factor[...] * stats.log_prob
+
+
+@dataclasses.dataclass
+class Settings:
+    factor: float = 1.0
+
+    def __call__(self, stats):
+        return -self.factor * stats.log_prob
+
+
+def test_a_loss_whose_state_changes_between_eager_calls():
+    module, settings = Module(), Settings()
+    for factor in (1.0, 3.0):
+        module.factor[...], settings.factor = jnp.float32(factor), factor
+        for loss in (module, settings, settings.__call__):
+            assert_close(total(loss), factor * NLL.sum())
+    assert_close(nnx.grad(total)(module).factor[...], NLL.sum())
+
+
+def test_an_equal_loss_is_not_compiled_again(monkeypatch):
+    traces, layer = [], functions.operands.layer
+    monkeypatch.setattr(functions.operands, "layer", lambda *a: traces.append(a) or layer(*a))
+    for factor in map(jnp.float32, (1, 2, 3)):
+        found = total(lambda s, factor=factor: factor * jax.nn.relu(-1.0 * s.log_prob))
+        assert_close(found, factor * NLL.sum())
+    assert len(traces) == 1
+
+
+def test_a_module_is_not_kept_alive():
+    module = Module()
+    reference = weakref.ref(module)
+    total(module)
+    del module
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_tracer_that_is_closed_over_does_not_leak():
+    with jax.checking_leaks():
+        slope = jax.jit(jax.grad(lambda w: total(lambda s: -w * s.log_prob)))(2.0)
+    assert_close(slope, NLL.sum())
+
+
+@on_every_implementation
+@pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
+def test_prng_keys_as_extras_and_closed_over(kind, implementation):
+    key = jax.random.key(0, impl=kind)
+    keys = jax.random.split(key, len(LABELS))
+    # The bits of "rbg" depend on how it is mapped, so the loss reads the keys themselves.
+    number = lambda key: jax.random.key_data(key)[..., -1] % 7  # noqa: E731
+
+    def loss(stats, own):
+        assert own.dtype == key.dtype
+        return -stats.log_prob * (number(own) + number(jax.random.fold_in(key, 1)))
+
+    with jgo.extend.tuning(SMALL_BLOCKS):
+        value, _ = jax.value_and_grad(
+            lambda x: total(loss, keys, x=x, implementation=implementation)
+        )(X)
+    assert_close(value, (NLL * (number(keys) + number(jax.random.fold_in(key, 1)))).sum())
+
+
+def test_a_loss_without_a_reverse_mode_has_a_value():
+    def halved(stats):
+        start = jax.nn.relu(-stats.log_prob)
+        return jax.lax.while_loop(lambda value: value > 1, lambda value: value / 2, start)
+
+    expected = NLL / 2 ** np.ceil(np.log2(np.maximum(NLL, 1)))
+    assert_close(total(halved), expected.sum())
+
+
+@on_every_implementation
+@pytest.mark.parametrize("rows", [12, 4], ids=["saves the kernel's gradient", "saves the logits'"])
+@pytest.mark.parametrize("factor", [2.0**-15, 2.0**-24, 2.0**13])
+def test_a_factor_inside_a_float16_loss(factor, rows, implementation):
+    def scaled(head, x, kernel):
+        return head(lambda s: -factor * s.log_prob, x, kernel, LABELS[:rows]) / factor
+
+    ours = partial(scaled, lambda *a: jgo.linear_token_loss(*a, reduction="mean")[0])
+    stock = partial(scaled, lambda f, x, w, y: token_loss(f, x @ w, y, reduction="mean")[0])
+    args = X[:rows].astype(np.float16), KERNEL.astype(np.float16)
+    actual = run(ours, *args, implementation=implementation)
+    assert_close(actual, right_answer(stock, *args), 4e-3)
+
+
+def test_a_schedule_whose_state_changes_between_eager_updates():
+    rate = [1.0]
+    collection = jgo.tables.Collection(
+        {"t": jgo.tables.Table(4, 1)},
+        {"f": jgo.tables.Feature("t")},
+        jgo.tables.sgd(lambda step: rate[0]),
+    )
+    state = collection.from_arrays({"t": np.zeros((4, 1), np.float32)})
+    for rate[0] in (1.0, 0.25):
+        state = collection.update(state, {"f": np.int32([2])}, {"f": jnp.ones((1, 1))})
+    assert_close(collection.to_arrays(state)["t"][:, 0], np.float32([0, 0, -1.25, 0]))
