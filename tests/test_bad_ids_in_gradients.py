@@ -1,4 +1,4 @@
-"""Bad ids that make a loss NaN make its gradient NaN too, unless the loss leaves that result out."""
+"""Bad ids that make a loss NaN make its gradient NaN too, unless that result is masked."""
 
 from functools import partial
 

@@ -17,7 +17,7 @@ from benchmarks.workloads import graphs as workloads
 from examples import graph_attention, potential
 from jaxgpuops import graph as ops
 from jaxgpuops._checks import compiling
-from jaxgpuops._checks.comparing import assert_close, with_gradients
+from jaxgpuops._checks.comparing import assert_close, with_gradients, with_tangents
 from jaxgpuops.graph import Graph
 from tests import graph_oracles as oracles
 from tests.support import (
@@ -133,6 +133,67 @@ def test_a_variance_with_a_large_mean(dtype, mean, implementation):
             implementation=implementation,
         )
         assert not gradient[ids == 2].any()
+
+
+@on_every_implementation
+@pytest.mark.parametrize("width", [1, 16])
+def test_equal_products_have_a_deviation_of_zero(width, implementation):
+    """XLA may fuse a product with the subtraction of its mean, in one pass and not in the other."""
+    receivers = np.repeat(np.arange(40), [1, 1, 3, 7] * 10)
+    x, weights = normal(40, width), normal(40, seed=1)[receivers]
+    graph = Graph.from_edges(receivers, receivers, 40)
+
+    def deviations(x, weights):
+        messages = x[receivers] * weights[:, None]
+        return (
+            ops.aggregate(graph, x, weights=weights, reduce="std"),
+            jgo.segment_std(messages, receivers, 40),
+        )
+
+    with jgo.use_implementation(implementation):
+        lowered = jax.jit(with_gradients(deviations)).lower(x, weights)
+    usual = {"xla_backend_optimization_level": 3, "xla_backend_extra_options": ""}
+    for leaf in jax.tree.leaves(lowered.compile(usual)(x, weights)):
+        np.testing.assert_array_equal(leaf, 0)
+
+
+@on_every_implementation
+@pytest.mark.parametrize("kind", ["attention", "additive_attention"])
+@pytest.mark.parametrize("level", [0, np.finfo(np.float32).min])
+def test_a_masked_edge_is_not_there(kind, level, implementation):
+    """Sender 3 holds NaN, and all its edges are masked. Node 1 has no other."""
+    senders, receivers = i32([0, 3, 1, 3, 2, 0]), i32([0, 0, 0, 1, 2, 2])
+    bias, is_kept = f32([level, -INF, level, -INF, 0.5, 0])[:, None], senders != 3
+    sides = normal(2, 4, 1, 2) if kind == "attention" else normal(2, 4, 1)
+    clean = *sides, normal(4, 1, 2, seed=1)
+    spoilt = [array.copy() for array in clean]
+    spoilt[0][1] = spoilt[1][3] = spoilt[2][3] = NAN
+    name = "scale" if kind == "attention" else "negative_slope"
+
+    def derivatives(edges, *arrays):
+        def attend(*arrays):
+            graph = Graph.from_edges(senders[edges], receivers[edges], 4)
+            return getattr(ops, kind)(graph, *arrays[:3], bias=bias[edges], **{name: arrays[3]})
+
+        every = lambda *a: (with_gradients(attend)(*a), with_tangents(attend)(*a))  # noqa: E731
+        with jgo.use_implementation(implementation):
+            return jax.jit(every)(*arrays, np.float32(0.3))
+
+    assert_close(derivatives(slice(None), *spoilt), derivatives(is_kept, *clean))
+
+
+@needs_triton
+def test_narrow_values_do_not_make_attention_read_its_keys_in_narrow_steps():
+    def columns(value_width):
+        def attend(senders, queries, values):
+            return ops.attention(Graph.from_edges(senders, senders, 9000), queries, queries, values)
+
+        shapes = [(9000, 4, 64), (9000, 4, value_width)]
+        args = np.zeros(10**5, np.int32), *[jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
+        launches = compiling.launches(attend, *args)
+        return next(r.constants["S"].columns for r in launches if "per_value" in r.arrays)
+
+    assert columns(1) == columns(64) == 64
 
 
 @on_every_implementation

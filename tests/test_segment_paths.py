@@ -45,7 +45,8 @@ def test_segments_that_cross_lanes_and_programs(name, walk, implementation):
 
 
 @pytest.mark.parametrize(
-    "heads, width, walk", [(3, 12, "lanes that join"), (1, 8, "one lane"), (3, 8, "slabs")]
+    "heads, width, walk",
+    [(3, 12, "lanes that join"), (1, 8, "one lane"), (3, 8, "slabs"), (2, 1, "lanes that join")],
 )
 @on_kernels
 def test_attention_with_ragged_heads_and_its_factors(heads, width, walk, implementation):

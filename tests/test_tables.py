@@ -179,7 +179,7 @@ def test_a_row_with_very_many_uses_is_summed_in_float32(rows):
 @pytest.mark.parametrize("chunk", [512, 16])
 def test_one_row_of_a_long_table_that_takes_every_use(chunk):
     count = 2**20
-    collection = Collection({"t": Table(count, 2)}, {"f": Feature("t")}, tables.sgd(1.0))
+    collection = single(count, 2, jgo.tables.sgd(1.0), jnp.float32)
     state = collection.from_arrays({"t": np.zeros((count, 2), np.float32)})
     batch, gradients = {"f": np.full(count, 7, np.int32)}, {"f": np.full((count, 2), 0.1, "f")}
     with jgo.extend.tuning({"update.chunk": chunk}):

@@ -53,9 +53,9 @@ def test_losses_that_differ_only_in_a_custom_derivative():
 
 
 def test_losses_that_differ_only_in_an_option_of_another_op():
-    for reach in (1.0, 3.0):
-        found = total(lambda s, reach=reach: jgo.huber_loss(s.log_prob, 0.0, delta=reach))
-        assert_close(found, np.where(reach > NLL, NLL**2 / 2, reach * (NLL - reach / 2)).sum())
+    for epsilon in (1.0, 3.0):
+        found = total(lambda s, e=epsilon: jgo.rms_norm(-s.log_prob[None], epsilon=e)[0])
+        assert_close(found, (NLL / np.sqrt(NLL**2 + epsilon)).sum())
 
 
 class Module(nnx.Module):
@@ -80,7 +80,7 @@ def test_a_loss_whose_state_changes_between_eager_calls():
         module.factor[...], settings.factor = jnp.float32(factor), factor
         for loss in (module, settings, settings.__call__):
             assert_close(total(loss), factor * NLL.sum())
-    assert_close(nnx.grad(total)(module).factor[...], NLL.sum())
+    assert_close(nnx.grad(lambda loss: total(loss))(module).factor[...], NLL.sum())
 
 
 def test_an_equal_loss_is_not_compiled_again(monkeypatch):

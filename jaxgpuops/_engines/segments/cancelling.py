@@ -1,4 +1,4 @@
-"""Exponentials in whose derivatives, of every order, a zero cancels even inf and NaN."""
+"""Arithmetic in whose derivatives, of every order, a zero cancels even inf and NaN."""
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,15 @@ def share(x: jax.Array, total: jax.Array) -> jax.Array:
     return jnp.exp(x) / total
 
 
+@jax.custom_jvp
+def multiply(left: jax.Array, right: jax.Array) -> jax.Array:
+    return left * right
+
+
+multiply.defjvps(
+    lambda tangent, _, _left, right: chain(tangent, right),
+    lambda tangent, _, left, _right: chain(tangent, left),
+)
 exp.defjvps(lambda tangent, y, _: chain(tangent, y))
 _reciprocal.defjvps(lambda tangent, y, _: -chain(chain(tangent, y), y))
 share.defjvps(

@@ -155,7 +155,8 @@ def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Bla
     flags = max(len(array) for array in (faults.picks, faults.bad) if array is not None)
     tile = min(setting("faults.tile", 1024), max(ceil_pow2(flags), 128))
     steps = cdiv(flags, 8 * tiling.MULTIPROCESSORS * tile)
-    sizes = entries, *cotangent.shape, *gradient.shape
+    (results, result_width), (rows, width) = cotangent.shape, gradient.shape
+    sizes = entries, results, result_width, rows, width
     return launch(
         fault_kernels.mark_faults,
         cdiv(flags, steps * tile),

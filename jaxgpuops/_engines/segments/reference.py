@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, slope_by
-from jaxgpuops._engines.segments import chunks
+from jaxgpuops._engines.segments import cancelling, chunks
 from jaxgpuops._engines.segments.indexing import take, total, updated
 from jaxgpuops._engines.segments.jobs import (
     SPOILED,
@@ -72,7 +72,7 @@ def _dots(job: Dots) -> jax.Array:
         for array in (job.source, job.peaks, job.shifts)
     )
     if job.weights is None:
-        terms = x * jnp.asarray(source)
+        terms = cancelling.multiply(x, jnp.asarray(source))
     else:
         weights = job.weights.astype(x.dtype)
         weights = weights if weights.ndim else jnp.broadcast_to(weights, job.ids.shape)

@@ -274,7 +274,7 @@ def _product(share: _Share, **_: Any) -> Arrays:
 
 
 def _product_backward(share: _Share, cotangent: jax.Array, _outputs: Arrays, **_: Any) -> Arrays:
-    cotangent, where = flat(cotangent), share.segments.for_a_job() | {"bad": None}
+    cotangent, where = flat(cotangent), dataclasses.replace(share.segments, bad=None).for_a_job()
     if share.over:
         own = Reduce(reductions.PRODUCT, readers.ROWS, share.x, dtype=wide(share.dtype), **where)
         elsewhere = products.of_other_devices(_product_of(share.backend.reduce(own)), share.over)
