@@ -121,7 +121,7 @@ def test_the_gradient_of_a_busy_row(shape):
     ids, sizes = long_ids(40_000)
     table, cotangent = jnp.ones(shape), np.full((len(ids), shape[1]), 0.1)
     for gather in (
-        lambda t: jgo.embedding_lookup(t, ids),
+        lambda t: jgo.embedding_lookup(t, ids, ignore_index=-1),
         lambda t: jgo.embedding_bag(t, ids[:, None], combiner="mean", ignore_index=-1),
     ):
         same(

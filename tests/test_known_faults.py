@@ -399,9 +399,9 @@ def test_a_softmax_segment_that_runs_past_the_data():
 def test_an_index_outside_the_table(index, combiner):
     table = column(3, 5)
     same(jgo.embedding_bag(table, i32([[0, index], [1, 1]]), combiner=combiner)[0], [NAN])
-    check(
-        partial(jgo.embedding_lookup, indices=i32([index, 1])), table, column(NAN, 5), column(0, 1)
-    )
+    lookup = partial(jgo.embedding_lookup, indices=i32([index, 0]))
+    check(lookup, table, column(NAN, 3), column(1, NAN))
+    check(lookup, table, column(NAN, 3), column(1, 0), cotangent=column(0, 1))
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])

@@ -15,7 +15,7 @@ import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close
 from jaxgpuops._ops.heads import functions
 from tests.cases.heads import token_loss
-from tests.support import SMALL_BLOCKS, on_every_implementation, right_answer, run
+from tests.support import SMALL_BLOCKS, needs_devices, on_every_implementation, right_answer, run
 
 _normal = np.random.default_rng(0).standard_normal
 X, KERNEL = _normal((12, 8), np.float32), _normal((8, 20), np.float32) / 2
@@ -160,3 +160,24 @@ def test_a_schedule_whose_state_changes_between_eager_updates():
     for rate[0] in (1.0, 0.25):
         state = collection.update(state, {"f": np.int32([2])}, {"f": jnp.ones((1, 1))})
     assert_close(collection.to_arrays(state)["t"][:, 0], np.float32([0, 0, -1.25, 0]))
+
+
+@needs_devices
+@pytest.mark.parametrize("kinds", [("Explicit", "Explicit"), ("Auto", "Auto"), ("Manual", "Auto")])
+def test_a_loss_that_closes_over_a_tracer_on_a_mesh(kinds):
+    def summed(x, labels, factors):
+        def loss(stats):
+            scaled = jnp.clip(-stats.log_prob * factors[0], max=9) * jnp.ones_like(factors[1])
+            chosen = jax.lax.cond(scaled > 5, jnp.sin, jnp.cos, scaled)
+            return jax.nn.softplus(factors[1] * chosen) + jax.nn.relu(factors - scaled).sum()
+
+        return jgo.linear_token_loss(loss, x, KERNEL, labels, reduction="sum")[0]
+
+    args, specs = (X, LABELS, np.float32([2, 3])), (jax.P("x"), jax.P("x"), jax.P())
+    function, expected = summed, run(summed, *args)
+    if kinds[0] == "Manual":
+        whole = lambda *arrays: jax.lax.psum(summed(*arrays), "x")  # noqa: E731
+        function = jax.shard_map(whole, in_specs=specs, out_specs=jax.P(), axis_names={"x"})
+    types = tuple(getattr(jax.sharding.AxisType, k.replace("Manual", "Auto")) for k in kinds)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), types)):
+        assert_close(run(function, *map(jax.device_put, args, specs)), expected)

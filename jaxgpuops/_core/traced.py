@@ -5,15 +5,17 @@ may have changed, and `jax.jit` would take two calls with one function object fo
 op gets the function's jaxpr instead, which compares by what it computes.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpuops._core import jax_private, meshes, without_mesh
 from jaxgpuops._core.arguments import is_float
 from jaxgpuops._core.masks import keep, of_masked
 
@@ -39,16 +41,25 @@ def trace(function: Callable[..., Any], *types: Any) -> tuple[Traced, list[jax.A
       those arrays, with PRNG keys as their raw data; and the type of the result.
     """
     # `make_jaxpr` would return an earlier trace of a function object that it has seen.
-    jaxpr, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*types)
+    with _on_one_device():
+        jaxpr, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*types)
     constants = [jax.random.key_data(c) if is_key(c) else jnp.asarray(c) for c in jaxpr.consts]
-    leaves = [*constants, *jax.tree.leaves(types)]
-    if constants:
-        jaxpr = jax.make_jaxpr(functools.partial(_with_constants, jaxpr))(*leaves)
-    rules: list[str] = []
-    identity = _structure(jaxpr, rules)
-    if rules:
-        identity = (identity, _structure_of_gradient(Traced(jaxpr, None), leaves))
+    leaves = [*map(without_mesh.type_of, constants), *jax.tree.leaves(types)]
+    with _on_one_device():
+        if constants:
+            jaxpr = jax.make_jaxpr(functools.partial(_with_constants, jaxpr))(*leaves)
+        rules: list[str] = []
+        identity = _structure(jaxpr, rules)
+        if rules:
+            identity = (identity, _structure_of_gradient(Traced(jaxpr, None), leaves))
     return Traced(jaxpr, identity), constants, result
+
+
+@contextlib.contextmanager
+def _on_one_device() -> Iterator[None]:
+    """Keeps the caller's mesh out of a jaxpr, which will run on one device's part of the arrays."""
+    with meshes.outside_any_mesh(), jax_private.ignoring_what_varies():
+        yield
 
 
 def is_key(array: Any) -> bool:
@@ -66,7 +77,9 @@ def _with_constants(jaxpr: Any, *arrays: jax.Array) -> list[jax.Array]:
         jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
         for new, old in zip(arrays, jaxpr.consts)
     ]
-    return jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *arrays[len(constants) :])
+    has_mesh = not meshes.mesh_of(list(map(jax.typeof, jaxpr.consts))).empty
+    evaluate = without_mesh.evaluate if has_mesh else jax.core.eval_jaxpr
+    return evaluate(jaxpr.jaxpr, constants, *arrays[len(constants) :])
 
 
 def _structure_of_gradient(function: Traced, types: Sequence[Any]) -> Hashable:
