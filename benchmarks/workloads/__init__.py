@@ -23,9 +23,9 @@ from benchmarks.workloads import (
     updates,
 )
 from benchmarks.workloads.scales import FULL, SMALL, Scale
-from benchmarks.workloads.spec import DETERMINISTIC, Floats, Ids, Workload
+from benchmarks.workloads.spec import DETERMINISTIC, Floats, Ids, Workload, library_call
 
-__all__ = ["DETERMINISTIC", "Floats", "Ids", "Workload", "at_scale", "workloads"]
+__all__ = ["DETERMINISTIC", "Floats", "Ids", "Workload", "at_scale", "library_call", "workloads"]
 
 _FAMILIES = (
     resnet,

@@ -15,7 +15,16 @@ from benchmarks import data
 from benchmarks.workloads import recommenders
 from benchmarks.workloads.recommenders import DLRM_BAGS, DLRM_ROWS, EPS, LEARNING_RATE
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import DTYPES, WHOLE_STEPS, Floats, Function, Ids, Workload, widen
+from benchmarks.workloads.spec import (
+    DTYPES,
+    WHOLE_STEPS,
+    Floats,
+    Function,
+    Ids,
+    Spellings,
+    Workload,
+    widen,
+)
 from jaxgpuops._ops.tables import layout
 
 WIDTH, DENSE_FEATURES, CROSS_LAYERS = 128, 13, 3
@@ -38,6 +47,11 @@ class Size(NamedTuple):
         collection = recommenders.dlrm(self.rows, DTYPES[self.dtype])
         [buffer] = layout.buffers_for(collection.tables, collection.stripes)
         return buffer
+
+    @property
+    def starts(self) -> np.ndarray:
+        """For each column of the ids, where its table starts among the rows of all the tables."""
+        return np.repeat(np.int32([*self.buffer.starts.values()]), DLRM_BAGS)
 
 
 def _by_feature(ids: jax.Array) -> Arrays:
@@ -62,8 +76,7 @@ def _stock(
     add_up: Function, size: Size, model: Function, table: Any, squares: Any, ids: jax.Array
 ) -> Arrays:
     """All the tables share one array here too, which spares it 25 sorts."""
-    buffer = size.buffer
-    ids = buffer.stored_row(ids + np.repeat(np.int32([*buffer.starts.values()]), DLRM_BAGS))
+    ids = size.buffer.stored_row(ids + size.starts)
     gradient, dense = model([widen(table[i]).sum(1).astype(table.dtype) for i in _by_feature(ids)])
     features = np.repeat(np.arange(len(DLRM_BAGS), dtype=np.int32), DLRM_BAGS)
     bags = jnp.arange(size.batch, dtype=jnp.int32)[:, None] * len(DLRM_BAGS) + features
@@ -84,6 +97,13 @@ def _inputs(size: Size) -> tuple[Floats, Floats, Ids]:
     return table, squares, Ids((size.batch, sum(DLRM_BAGS)), make_ids)
 
 
+def _stock_steps(size: Size) -> Spellings:
+    """Returns a step on the tables for each way to sum their gradients."""
+    ids = _inputs(size)[-1]
+    ways = recommenders.adding_up(lambda: ids.make() + size.starts)
+    return {name: partial(_stock, add_up) for name, add_up in ways.items()}
+
+
 def _tables_alone(size: Size) -> Workload:
     def model(pooled: Arrays) -> tuple[jax.Array, Arrays]:
         return recommenders.through_a_model(pooled), []
@@ -93,7 +113,7 @@ def _tables_alone(size: Size) -> Workload:
         "row-wise Adagrad",
         recommenders.GROUP,
         partial(_ours, size, model),
-        {name: partial(_stock, f, size, model) for name, f in recommenders.ADDING_UP.items()},
+        {name: partial(step, size, model) for name, step in _stock_steps(size).items()},
         _inputs(size),
         rereads=None,
         updates=2,
@@ -155,13 +175,13 @@ def _whole(size: Size) -> Workload:
     table, squares, ids = _inputs(size)
     state = table, squares, *leaves, *[Floats(leaf.shape, leaf.dtype, None) for leaf in leaves]
     features = Floats((size.batch, DENSE_FEATURES), table.dtype)
-    # The row of the tables alone shows that the other way to add up cannot win.
-    stock = partial(_stock, recommenders.ADDING_UP["jnp.unique"])
+    # The row of the tables alone shows that sorting by hand loses to `jnp.unique` on a GPU.
+    stock = {name: f for name, f in _stock_steps(size).items() if name.startswith("jnp.unique")}
     return Workload(
         f"DLRM, {size.dtype}, {table.shape[0]} rows, {size.batch} examples",
         WHOLE_STEPS,
         partial(step, _ours, partial(jgo.sigmoid_binary_cross_entropy, reduction="sum")),
-        {"jnp.unique": partial(step, stock, stock_loss)},
+        {name: partial(step, of_tables, stock_loss) for name, of_tables in stock.items()},
         (*state, ids, features, Floats((size.batch,), jnp.float32, None)),
         rereads=None,
         updates=len(state),

@@ -85,6 +85,23 @@ def _online_ignoring(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.
 IGNORING: Spellings = {"optax": _optax_ignoring, "online custom_vjp": _online_ignoring}
 
 
+def on_live_rows(head: Function, labels: Ids) -> Function:
+    """Returns a head that gathers the rows whose labels count, and runs `head` on those alone.
+
+    JAX needs a static bound on their number. This takes the tightest one for `labels`, rounded up
+    to the multiple of 8 that matrix products want. Our heads need no bound.
+    """
+
+    def gathered(x: jax.Array, kernel: jax.Array, given: jax.Array) -> jax.Array:
+        bound = -(-int((labels.make() >= 0).sum()) // 8) * 8
+        [live] = jnp.nonzero(given >= 0, size=bound, fill_value=len(x))
+        options: Any = dict(mode="fill", indices_are_sorted=True, unique_indices=True)
+        rows = x.at[live].get(fill_value=0, **options)
+        return head(rows, kernel, given.at[live].get(fill_value=-1, **options))
+
+    return gathered
+
+
 def _metrics(stats: jgo.TokenStats, labels: jax.Array) -> jax.Array:
     """They join the loss only so that they are computed."""
     shown = ENTROPY_WEIGHT * stats.entropy + ACCURACY_WEIGHT * (stats.prediction == labels)
@@ -135,6 +152,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
     layer = x, Floats((hidden, classes), x.dtype, hidden**-0.5)
     teacher = [Floats(part.shape, x.dtype, part.scale, has_gradient=False) for part in layer]
     labels = losses.labels(rows, classes)
+    half_ignored = Ids((rows,), partial(data.half_ignored, rows, classes))
 
     def workload(name: str, peer: str, ours: Function, stock: Spellings, *more: Any) -> Workload:
         return Workload(
@@ -156,8 +174,9 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             partial(jgo.linear_cross_entropy, reduction="mean"),
             _spellings(_answers_only)
             | IGNORING
+            | {f"{name}, live rows": on_live_rows(f, half_ignored) for name, f in IGNORING.items()}
             | _with_tokamax(lambda p, y: -p.mean(where=y >= 0)),
-            Ids((rows,), partial(data.half_ignored, rows, classes)),
+            half_ignored,
         ),
         workload(
             "linear_cross_entropy, with metrics",

@@ -12,7 +12,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.workloads import segments
+from benchmarks.workloads import neighbours, segments
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS, Scatters
 from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Spellings, Workload, widen
@@ -109,6 +109,32 @@ class RowMajorStock(Stock):
         return _row_major(super().sum(x, None if weights is None else _row_major(weights)))
 
 
+class InBlocks(RowMajorStock):
+    """Sums the neighbours in blocks of eight, in both passes."""
+
+    def __init__(self, graph: Graph, blocks: Any) -> None:
+        super().__init__(graph, is_sorted=True, checkpoints=False)
+        self.aggregate = partial(neighbours.aggregate, graph, blocks)
+
+    def sum(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+        return _row_major(self.aggregate(x, None if weights is None else _row_major(weights)))
+
+    def mean(self, x: jax.Array) -> jax.Array:
+        return (widen(self.sum(x)) / jnp.maximum(self.degrees, 1)[:, None]).astype(x.dtype)
+
+
+def graph_inputs(
+    senders: Ids, receivers: Ids, nodes: int, has_blocks: bool, is_weighted: bool
+) -> tuple[Any, tuple[Ids, ...]]:
+    """Returns `as_inputs` of a `Graph` and of its blocks of neighbours, or of None for those."""
+
+    def make(senders: jax.Array, receivers: jax.Array) -> tuple[Graph, Any]:
+        graph = Graph.from_edges(senders, receivers, nodes)
+        return graph, neighbours.both_directions(graph, is_weighted) if has_blocks else None
+
+    return as_inputs(jax.jit(make), senders, receivers)
+
+
 def _score(x: jax.Array) -> jax.Array:
     return jnp.square(widen(x)).mean()
 
@@ -159,13 +185,18 @@ def forces(ops: Any, x: jax.Array, kernels: jax.Array, filters: jax.Array, at: j
 
 def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floats) -> Workload:
     senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
-    make = partial(Graph.from_edges, num_nodes=size.nodes)
-    structure, leaves = as_inputs(make, senders, _shuffled_ids(size.edges, size.nodes))
+    receivers, is_weighted = _shuffled_ids(size.edges, size.nodes), model in (gat, forces)
+    structure, leaves = graph_inputs(senders, receivers, size.nodes, True, is_weighted)
     floats = (Floats((size.nodes, size.width), DTYPES[dtype], has_gradient=False), *parameters)
 
-    def written_in(ops: Callable[[Graph], Any]) -> Function:
-        count = len(floats)
-        return lambda *args: model(ops(structure.unflatten(args[count:])), *args[:count])
+    def written_in(ops: Function) -> Function:
+        def loss(*args: jax.Array) -> jax.Array:
+            graph, blocks = structure.unflatten(args[len(floats) :])
+            return model(
+                ops(graph, blocks) if ops is InBlocks else ops(graph), *args[: len(floats)]
+            )
+
+        return loss
 
     # XLA gives the other models' scatters a good layout by itself.
     expert, label = (RowMajorStock, ", row-major") if model is gat else (Stock, "")
@@ -173,6 +204,7 @@ def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floa
     for checkpoints in (False, True):
         ops = partial(expert, is_sorted=True, checkpoints=checkpoints)
         stock[f"jax.ops, sorted{label}{', checkpoint' * checkpoints}"] = written_in(ops)
+    stock[neighbours.VARIANT] = written_in(InBlocks)
     inputs = (*floats, *leaves)
     return Workload(f"{name} {dtype}, {size}", GROUP, written_in(Ours), stock, inputs, rereads=None)
 

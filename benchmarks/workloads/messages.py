@@ -1,13 +1,14 @@
 """Each graph op alone. The edges come sorted by receiver, which is the best case for stock."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.workloads import graphs, segments, statistics
+from benchmarks.workloads import graphs, neighbours, segments, statistics
 from benchmarks.workloads.graphs import Size
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS, Scatters
@@ -74,6 +75,29 @@ class _Stock:
         return self.aggregate(values, self.edge_softmax(jax.nn.leaky_relu(scores, 0.2)))
 
 
+class _InBlocks(_Stock):
+    """Sums the neighbours in blocks of eight, in both passes."""
+
+    def __init__(self, graph: Graph, blocks: Any) -> None:
+        super().__init__(graph)
+        self.sum, self.degrees = partial(neighbours.aggregate, graph, blocks), graph.degrees
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        return super().gather(widen(x))  # so that its gradient is added up in float32
+
+    def edge_dot(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
+        return super().edge_dot(widen(queries), keys)
+
+    def additive_attention(self, of_receivers: jax.Array, *rest: jax.Array) -> jax.Array:
+        return super().additive_attention(widen(of_receivers), *rest)
+
+    def aggregate(
+        self, x: jax.Array, weights: jax.Array | None = None, reduce: str = "sum"
+    ) -> jax.Array:
+        sums = self.sum(x, weights)
+        return sums if reduce == "sum" else sums / jnp.maximum(self.degrees, 1)[:, None, None]
+
+
 def message_op(
     group: str,
     name: str,
@@ -87,8 +111,11 @@ def message_op(
     """`size.width` is that of one head. The last two arguments are for `aggregate`."""
     senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
     receivers = Ids((size.edges,), partial(data.sorted_ids, size.edges, size.nodes, skew))
-    make = partial(Graph.from_edges, num_nodes=size.nodes)
-    structure, leaves = graphs.as_inputs(make, senders, receivers)
+    attends = name.endswith("attention")
+    has_blocks = attends or (name == "aggregate" and reduce in ("sum", "mean"))
+    structure, leaves = graphs.graph_inputs(
+        senders, receivers, size.nodes, has_blocks, is_weighted or attends
+    )
     of_nodes, of_edges = (size.nodes, heads, size.width), (size.edges, heads)
     shapes = {
         "gather": [of_nodes],
@@ -105,20 +132,28 @@ def message_op(
         return op(arrays[0], weights=arrays[1] if is_weighted else None, reduce=reduce)
 
     def ours(*args: jax.Array) -> jax.Array:
-        graph = structure.unflatten(args[len(shapes) :])
+        graph, _ = structure.unflatten(args[len(shapes) :])
         return call(partial(getattr(jgo.graph, name), graph), args[: len(shapes)])
 
     def stock(*args: jax.Array) -> jax.Array:
-        op = getattr(_Stock(structure.unflatten(args[len(shapes) :])), name)
+        graph, _ = structure.unflatten(args[len(shapes) :])
+        op = getattr(_Stock(graph), name)
         return call(op, tuple(map(widen, args[: len(shapes)]))).astype(args[0].dtype)
 
+    def in_blocks(*args: jax.Array) -> jax.Array:
+        op = getattr(_InBlocks(*structure.unflatten(args[len(shapes) :])), name)
+        return call(op, args[: len(shapes)]).astype(args[0].dtype)
+
+    variants = {"jax.ops": stock} if name == "gather" else also_checkpointed({"jax.ops": stock})
+    if has_blocks:
+        variants[neighbours.VARIANT] = in_blocks
     label = f"{name} {'weighted ' * is_weighted}{reduce}" if name == "aggregate" else name
     of_heads = f"{heads} heads" + f" of {size.width}" * (name != "edge_softmax")
     return Workload(
         f"graph.{label} {dtype}, {size.nodes} nodes, {size.edges} edges, {of_heads}, {skew}",
         group,
         ours,
-        {"jax.ops": stock} if name == "gather" else also_checkpointed({"jax.ops": stock}),
+        variants,
         (*[Floats(shape, DTYPES[dtype]) for shape in shapes], *leaves),
         rereads=None,
     )

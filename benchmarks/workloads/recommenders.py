@@ -1,5 +1,7 @@
 """The parts of a step on a collection of tables, and bags of quantised rows."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS
-from benchmarks.workloads.spec import Ids, Workload, widen
+from benchmarks.workloads.spec import Function, Ids, Spellings, Workload, widen
 from jaxgpuops._ops.tables import layout
 from jaxgpuops.tables import Collection, Feature, Optimizer, Table
 
@@ -47,23 +49,46 @@ def step(collection: Collection, state: dict, batch: dict) -> dict:
     )
 
 
-# Each of these adds up the gradients of each distinct row, and pads the rows with `size`.
+# Each of these returns the distinct rows, padded with `size` to the length `bound`, and the sum of
+# each one's gradients.
 
 
-def _by_unique(size: int, rows: jax.Array, bags: jax.Array, gradient: jax.Array) -> tuple:
-    distinct, slots = jnp.unique(rows, return_inverse=True, size=len(rows), fill_value=size)
-    return distinct, jax.ops.segment_sum(widen(gradient[bags]), slots, len(rows), mode=IN_BOUNDS)
+def _by_unique(
+    bound: int, size: int, rows: jax.Array, bags: jax.Array, gradient: jax.Array
+) -> tuple:
+    distinct, slots = jnp.unique(rows, return_inverse=True, size=bound, fill_value=size)
+    return distinct, jax.ops.segment_sum(widen(gradient[bags]), slots, bound, mode=IN_BOUNDS)
 
 
-def _by_sorting(size: int, rows: jax.Array, bags: jax.Array, gradient: jax.Array) -> tuple:
+def _by_sorting(
+    bound: int, size: int, rows: jax.Array, bags: jax.Array, gradient: jax.Array
+) -> tuple:
     rows, bags = jax.lax.sort_key_val(rows, bags)
     slots = jnp.cumsum(jnp.diff(rows, prepend=rows[:1]) != 0)
-    distinct = jnp.full_like(rows, size).at[slots].set(rows, indices_are_sorted=True)
-    sums = jax.ops.segment_sum(widen(gradient[bags]), slots, len(rows), True, mode=IN_BOUNDS)
+    distinct = jnp.full_like(rows, size, shape=bound).at[slots].set(rows, indices_are_sorted=True)
+    sums = jax.ops.segment_sum(widen(gradient[bags]), slots, bound, True, mode=IN_BOUNDS)
     return distinct, sums
 
 
-ADDING_UP = {"jnp.unique": _by_unique, "sorted": _by_sorting}
+def adding_up(make_rows: Callable[[], np.ndarray]) -> Spellings:
+    """Returns the ways to sum a table's gradient by row, as `f(size, rows, bags, gradient)`.
+
+    The plain ones leave room for every id to be distinct. The bounded ones are told how many of
+    `make_rows()` are, which is the tightest bound that a user could give. `jgo.tables` needs none.
+    """
+
+    def plain(add_up: Function) -> Function:
+        return lambda size, rows, *rest: add_up(len(rows), size, rows, *rest)
+
+    def bounded(add_up: Function) -> Function:
+        return lambda *args: add_up(np.count_nonzero(np.bincount(make_rows().ravel())), *args)
+
+    return {
+        "jnp.unique": plain(_by_unique),
+        "sorted": plain(_by_sorting),
+        "jnp.unique, bounded": bounded(_by_unique),
+        "sorted, bounded": bounded(_by_sorting),
+    }
 
 
 def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag: int) -> Workload:

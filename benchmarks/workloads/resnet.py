@@ -12,18 +12,28 @@ import jax.numpy as jnp
 import jaxgpuops as jgo
 from benchmarks.workloads import losses, steps, windows
 from benchmarks.workloads.scales import TINY, Scale
-from benchmarks.workloads.spec import DTYPES, WHOLE_STEPS, Floats, Function, Workload, widen
+from benchmarks.workloads.spec import (
+    DTYPES,
+    WHOLE_STEPS,
+    Floats,
+    Function,
+    Workload,
+    widen,
+    with_backward,
+)
 
 STAGES, CHANNELS, EXPANSION, CLASSES = (3, 4, 6, 3), 64, 4, 1000
 EPSILON = 1e-5
+PIXELS = (0, 1, 2)  # the axes that a batch norm reduces
 
 
 class Parts(NamedTuple):
-    """The convolutions, batch norms and ReLUs are XLA's in all contenders, since it fuses them."""
+    """The convolutions and ReLUs are the same in all contenders. We have no batch norm."""
 
     max_pool: Function
     avg_pool: Function
     loss: Function
+    batch_norm: Function  # (x, scale, bias), on the batch's statistics
 
 
 class Layer(NamedTuple):
@@ -59,29 +69,52 @@ def _weights(stages: tuple[int, ...], channels: int) -> dict[str, Any]:
     }
 
 
-@partial(jax.jit, static_argnames="stride")
-def _convolve_and_normalise(x: jax.Array, layer: Layer, stride: int = 1) -> jax.Array:
+def _batch_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    return (jax.nn.standardize(widen(x), PIXELS, epsilon=EPSILON) * scale + bias).astype(x.dtype)
+
+
+def _batch_norm_by_hand(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    """Saves the input and its statistics. Backward takes both of its sums in one pass."""
+
+    def forward(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[jax.Array, Any]:
+        mean, square = widen(x).mean(PIXELS), jnp.square(widen(x)).mean(PIXELS)
+        inverse = jax.lax.rsqrt(jnp.maximum(square - mean**2, 0) + EPSILON)
+        return ((x - mean) * (inverse * scale) + bias).astype(x.dtype), (x, scale, mean, inverse)
+
+    def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+        x, scale, mean, inverse = saved
+        normed, dy, count = (x - mean) * inverse, widen(cotangent), x.size // x.shape[-1]
+        d_scale, d_bias = (dy * normed).sum(PIXELS), dy.sum(PIXELS)
+        dx = (dy - d_bias / count - normed * (d_scale / count)) * (inverse * scale)
+        return dx.astype(x.dtype), d_scale, d_bias
+
+    return with_backward(forward, backward)(x, scale, bias)
+
+
+@partial(jax.jit, static_argnames=("norm", "stride"))
+def _convolve_and_normalise(
+    norm: Function, x: jax.Array, layer: Layer, stride: int = 1
+) -> jax.Array:
     y = steps.convolve(x, layer.kernel.astype(x.dtype), (stride, stride))
-    normed = jax.nn.standardize(widen(y), (0, 1, 2), epsilon=EPSILON)
-    return (normed * layer.scale + layer.bias).astype(x.dtype)
+    return norm(y, layer.scale, layer.bias)
 
 
-def _block(x: jax.Array, layers: list[Layer], stride: int) -> jax.Array:
+def _block(apply: Function, x: jax.Array, layers: list[Layer], stride: int) -> jax.Array:
     narrowing, spatial, widening, *shortcut = layers
-    y = jax.nn.relu(_convolve_and_normalise(x, narrowing))
-    y = jax.nn.relu(_convolve_and_normalise(y, spatial, stride))
+    y = jax.nn.relu(apply(x, narrowing))
+    y = jax.nn.relu(apply(y, spatial, stride))
     if shortcut:
-        x = _convolve_and_normalise(x, shortcut[0], stride)
-    return jax.nn.relu(x + _convolve_and_normalise(y, widening))
+        x = apply(x, shortcut[0], stride)
+    return jax.nn.relu(x + apply(y, widening))
 
 
 def _loss(parts: Parts, structure: Any, images: Any, labels: Any, *leaves: Any) -> jax.Array:
-    weights = structure.unflatten(leaves)
+    weights, apply = structure.unflatten(leaves), partial(_convolve_and_normalise, parts.batch_norm)
     # A ReLU gives the same after the pool as before it, for a quarter of the work.
-    x = jax.nn.relu(parts.max_pool(_convolve_and_normalise(images, weights["stem"], 2)))
+    x = jax.nn.relu(parts.max_pool(apply(images, weights["stem"], 2)))
     for stage, blocks in enumerate(weights["stages"]):
         for block, layers in enumerate(blocks):
-            x = _block(x, layers, stride=2 if stage and not block else 1)
+            x = _block(apply, x, layers, stride=2 if stage and not block else 1)
     logits = parts.avg_pool(x) @ weights["kernel"].astype(x.dtype) + weights["bias"]
     return parts.loss(logits, labels)
 
@@ -92,23 +125,28 @@ def _step(stages: tuple[int, ...], channels: int, batch: int, side: int, dtype: 
         partial(jgo.max_pool, **steps.STEM_POOL),
         lambda x: jgo.adaptive_avg_pool(x, (1, 1))[:, 0, 0],
         partial(jgo.cross_entropy, reduction="mean"),
+        _batch_norm,
     )
     usual = Parts(
         partial(nn.max_pool, **steps.STEM_POOL),
         partial(jnp.mean, axis=(1, 2)),
         losses.MEAN_CROSS_ENTROPIES["optax"],
+        _batch_norm,
     )
-    # The stem's own row shows that Flax's pool cannot win.
     by_hand = usual._replace(max_pool=partial(windows.by_gathering, "max", steps.STEM_WINDOWS))
+    stock = {
+        "flax and optax": usual,
+        "custom_vjp pool": by_hand,
+        "custom_vjp pool and batch norm": by_hand._replace(batch_norm=_batch_norm_by_hand),
+    }
     images = Floats((batch, side, side, 3), DTYPES[dtype], has_gradient=False)
     return Workload(
         f"ResNet-50, {dtype}, {batch} images of {side} x {side}",
         WHOLE_STEPS,
         partial(_loss, ours, structure),
-        {"custom_vjp pool": partial(_loss, by_hand, structure)},
+        {name: partial(_loss, parts, structure) for name, parts in stock.items()},
         (images, losses.labels(batch, CLASSES), *leaves),
         rereads=None,
-        reference=partial(_loss, usual, structure),
     )
 
 

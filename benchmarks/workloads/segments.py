@@ -26,6 +26,9 @@ from benchmarks.workloads.spec import (
 
 GROUP = "segments"
 IN_BOUNDS = "promise_in_bounds"
+# XLA's sorted scatter is slow for wide rows on a GPU, so those also get variants that do not
+# declare their ids sorted.
+_WIDE = 512
 
 type Saved = tuple[jax.Array, ...]
 
@@ -159,6 +162,10 @@ def segments(
     """`given` is "sorted" or "unsorted" for ids, or else "lengths" or "offsets"."""
     rows, op, is_sorted = shape[0], getattr(jgo, f"segment_{name}"), given != "unsorted"
     stock = _spellings(name, count, is_sorted, dtype)
+    if is_sorted and shape[-1] > _WIDE:
+        unsorted = _spellings(name, count, False, dtype)
+        labels = [label for label in (widened_name(dtype), "custom_vjp") if label in unsorted]
+        stock |= {f"{label}, as if unsorted": unsorted[label] for label in labels}
 
     def make_ids() -> np.ndarray:
         ids = data.sorted_ids(rows, count, skew)

@@ -1,7 +1,7 @@
 """What a workload is, and the pieces that every family builds its stock spellings from."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -15,6 +15,21 @@ type Spellings = dict[str, Function]
 DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
 WHOLE_STEPS = "whole steps"  # a group
 DETERMINISTIC = "deterministic"  # the name of a stock spelling that XLA compiles in that mode
+
+# A workload's library call, the code that a user would replace, is the first of these variants that
+# it has. The name decides, so that a stored row needs no workload to tell which one it is.
+_LIBRARY_CALLS = (
+    # Calls of a library, with JAX's own gradient. "dense" is `jax.grad` and SGD on a whole table.
+    *("flax and optax", "flax", "optax", "jax", "jax.ops", "jnp", "reduce_window", "dense"),
+    # Where no library has the op: the plainest way to write it.
+    *("whole", "masked", "max", "argmax", "slices", "scatter", "two scatters", "jnp.unique"),
+    *("gather, decode", "in bounds", "widened"),
+)
+
+
+def library_call(variants: Container[str]) -> str | None:
+    """Returns the name of the library call among a workload's variants, if it has one."""
+    return next((name for name in _LIBRARY_CALLS if name in variants), None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -96,7 +96,7 @@ def _loss(parts: Parts, size: Size, tokens: Any, labels: Any, table: Any, *weigh
     return parts.head(x.reshape(-1, size.width), table.T, labels.ravel())
 
 
-def _stock() -> dict[str, Parts]:
+def _stock(labels: Ids) -> dict[str, Parts]:
     """What is usual, and what is fastest in the rows of each op."""
 
     def with_norm(name: str) -> tuple[Function, Function]:
@@ -105,11 +105,15 @@ def _stock() -> dict[str, Parts]:
 
     lookup, split = partial(jnp.take, axis=0), activations.split_and_gate
     heads = fine_tuning.IGNORING
-    return {
+    on_all_rows = {
         "flax and optax": Parts(lookup, *with_norm("flax"), split, heads["optax"]),
         "custom_vjp": Parts(
             lookup, *with_norm("custom_vjp"), jax.checkpoint(split), heads["online custom_vjp"]
         ),
+    }
+    return on_all_rows | {
+        f"{name}, live rows": parts._replace(head=fine_tuning.on_live_rows(parts.head, labels))
+        for name, parts in on_all_rows.items()
     }
 
 
@@ -126,7 +130,7 @@ def _step(size: Size, dtype: str) -> Workload:
         return np.where(is_prompt, np.int32(-100), np.roll(make_tokens(), -1, 1))
 
     shape, width = (size.batch, size.length), size.width
-    gain = Floats((width,), jnp.float32, None)
+    gain, labels = Floats((width,), jnp.float32, None), Ids(shape, make_labels)
     layer = Layer(
         qkv=matrix(width, width + 2 * width // QUERIES_PER_KEY),
         out=matrix(width, width),
@@ -148,8 +152,8 @@ def _step(size: Size, dtype: str) -> Workload:
         f"{size.batch} x {size.length} tokens, half ignored",
         WHOLE_STEPS,
         partial(_loss, ours, size),
-        {name: partial(_loss, parts, size) for name, parts in _stock().items()},
-        (Ids(shape, make_tokens), Ids(shape, make_labels), table, gain, *layer * size.layers),
+        {name: partial(_loss, parts, size) for name, parts in _stock(labels).items()},
+        (Ids(shape, make_tokens), labels, table, gain, *layer * size.layers),
         rereads=None,
     )
 

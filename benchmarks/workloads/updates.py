@@ -111,11 +111,13 @@ def table_step(
 
         return function
 
-    stock = {label: partial(_by_distinct_rows, f) for label, f in recommenders.ADDING_UP.items()}
-    if not moments:
-        stock = {"sorted": stock["sorted"], "scatter": _by_scatter}
-    ours = _with_a_collection if module == "tables" else _with_selected_rows
     ids = Ids(bags, lambda: data.table_ids(bags[0] * bags[1], shape[0], skew).reshape(bags))
+    ways = recommenders.adding_up(ids.make)
+    stock = {label: partial(_by_distinct_rows, add_up) for label, add_up in ways.items()}
+    if not moments:
+        stock = {label: stock[label] for label in ("sorted", "sorted, bounded")}
+        stock["scatter"] = _by_scatter
+    ours = _with_a_collection if module == "tables" else _with_selected_rows
     return Workload(
         f"{name} {dtype}{list(shape)}, {bags[0]} bags of {bags[1]}, {skew}",
         group,

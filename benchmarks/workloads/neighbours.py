@@ -1,0 +1,122 @@
+"""A sum over each node's neighbours in plain JAX, with few atomic adds.
+
+`jax.ops.segment_sum` scatters one row for each edge, and its gradient scatters them again in an
+order that is not sorted. Here a node's edges are padded to blocks of eight. Each block is gathered
+in the features' own dtype and added up in float32, and one sorted scatter adds the blocks. The
+backward pass does the same on blocks of the reversed graph.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.workloads.segments import IN_BOUNDS
+from benchmarks.workloads.spec import widen
+from jaxgpuops import Segments
+from jaxgpuops.graph import Graph
+
+BLOCK = 8
+VARIANT = "blocks of eight"
+
+
+class Blocks(NamedTuple):
+    """The edges of one direction. Padding holds an index that is out of range."""
+
+    owners: jax.Array  # [blocks], sorted: the node that each block is added to
+    neighbours: jax.Array  # [BLOCK, blocks]: the node at each edge's other end
+    edges: jax.Array | None  # [BLOCK, blocks]: each edge's place in the order by receiver
+
+
+def _blocks(by_owner: Segments, neighbours: jax.Array, edges: jax.Array | None) -> Blocks:
+    """`neighbours` and `edges` are in the order of `by_owner.sorted_ids`."""
+    nodes, size = by_owner.count, len(neighbours)
+    starts = jnp.searchsorted(by_owner.sorted_ids, jnp.arange(nodes + 1))
+    firsts = jnp.cumulative_sum(-(-jnp.diff(starts) // BLOCK), include_initial=True)
+    blocks = jnp.arange((size + (BLOCK - 1) * nodes) // BLOCK)  # enough for any degrees
+    owners = jnp.searchsorted(firsts[1:], blocks, side="right")
+    places = starts[owners] + BLOCK * (blocks - firsts[owners]) + jnp.arange(BLOCK)[:, None]
+    is_edge = places < starts.at[owners + 1].get(mode="clip")
+    return Blocks(
+        owners,
+        jnp.where(is_edge, neighbours[places], nodes),
+        None if edges is None else jnp.where(is_edge, edges[places], size),
+    )
+
+
+def both_directions(graph: Graph, is_weighted: bool) -> tuple[Blocks, Blocks]:
+    """Returns the blocks by receiver and by sender. Like a `Graph`, they are made before a step."""
+    edges = (jnp.arange(graph.num_edges), graph.crossing) if is_weighted else (None, None)
+    return (
+        _blocks(graph.by_receiver, graph.senders_by_receiver, edges[0]),
+        _blocks(graph.by_sender, graph.receivers_by_sender, edges[1]),
+    )
+
+
+class _Edges(NamedTuple):
+    """What a sum from senders to receivers needs. The two ends are in the order by receiver."""
+
+    by_receiver: Blocks
+    by_sender: Blocks
+    receivers: jax.Array
+    senders: jax.Array
+
+    def reversed(self) -> "_Edges":
+        return _Edges(self.by_sender, self.by_receiver, self.senders, self.receivers)
+
+
+# The gradients of `_sum` and `_dots` are `_sum` and `_dots` again, so a loss on forces, which takes
+# a second derivative, stays on blocks too.
+
+
+@jax.custom_vjp
+def _sum(edges: _Edges, x: jax.Array, weights: jax.Array | None) -> jax.Array:
+    blocks = edges.by_receiver
+
+    def message(place: int) -> jax.Array:
+        rows = widen(x.at[blocks.neighbours[place]].get(mode="fill", fill_value=0))
+        if weights is None or blocks.edges is None:
+            return rows
+        scales = weights.at[blocks.edges[place]].get(mode="clip")
+        return rows * jnp.repeat(scales, x.shape[1] // weights.shape[1], axis=1)
+
+    sums = sum(map(message, range(1, BLOCK)), message(0))
+    return jax.ops.segment_sum(sums, blocks.owners, len(x), indices_are_sorted=True).astype(x.dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _dots(heads: int, edges: _Edges, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Returns, for each edge and head, the dot product of its sender's x and its receiver's y."""
+    sent, received = x.at[edges.senders], y.at[edges.receivers]
+    products = widen(sent.get(mode=IN_BOUNDS)) * received.get(mode=IN_BOUNDS)
+    return products.reshape(len(products), heads, -1).sum(2)
+
+
+def _sum_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    edges, x, weights = saved
+    d_x = _sum(edges.reversed(), cotangent, weights)
+    if weights is None:
+        return None, d_x, None
+    return None, d_x, _dots(weights.shape[1], edges, x, cotangent).astype(weights.dtype)
+
+
+def _dots_backward(_heads: int, saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    edges, x, y = saved
+    return None, _sum(edges.reversed(), y, cotangent), _sum(edges, x, cotangent)
+
+
+_sum.defvjp(lambda *args: (_sum(*args), args), _sum_backward)
+_dots.defvjp(lambda heads, *args: (_dots(heads, *args), args), _dots_backward)
+
+
+def aggregate(
+    graph: Graph, blocks: tuple[Blocks, Blocks], x: jax.Array, weights: jax.Array | None = None
+) -> jax.Array:
+    """Returns the sum of each node's senders' rows of `x`, which is `[nodes, ...]`.
+
+    `weights` is `[edges, x.shape[1]]`, in the order by receiver.
+    """
+    edges = _Edges(*blocks, graph.by_receiver.sorted_ids, graph.senders_by_receiver)
+    flat = x.reshape(len(x), -1)  # gathers and scatters with two axes are faster
+    return _sum(edges, flat, weights).reshape(x.shape)
