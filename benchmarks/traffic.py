@@ -18,26 +18,27 @@ _ALIAS = re.compile(r"\{\d*\}: \(\d+, \{\}\)")  # of a result and an operand
 _RENAMES = ("bitcast", "reshape")
 
 
-class _Indexed(NamedTuple):
-    """The arguments of a Triton kernel that it touches in one row for each index."""
+class _Access(NamedTuple):
+    """The arguments of a Triton kernel that it does not read or write exactly once."""
 
-    indices: str
-    read: tuple[str, ...] = ()
-    written: tuple[str, ...] = ()  # in place, and never read
-    updated: tuple[str, ...] = ()
+    indices: str = ""
+    indexed: tuple[str, ...] = ()  # one row is read, or one written, for each index
+    updated: tuple[str, ...] = ()  # one row is read and written for each index
+    skipped: tuple[str, ...] = ()  # given indices, it leaves their rows to a later launch
     unread: tuple[str, ...] = ()
 
 
 _PICKED = ("values", "per_segment", "per_value", "shifts")
-_INDEXED = {
-    "segment_reduce": _Indexed("ids", _PICKED, ("out_value", "out_companion", "out_count")),
-    "segment_sift": _Indexed("ids", _PICKED),
-    "segment_blanks": _Indexed("values", unread=("values",)),
-    "segment_dots": _Indexed("ids", ("source", "x", "peaks", "shifts")),
-    "segment_spread": _Indexed("ids", ("source", "divisors", "peaks", "x")),
-    "add_rows": _Indexed("ids", updated=("table",)),
-    "update_rows": _Indexed("ids", updated=("rows", "means", "squares", "row_squares")),
-    "unpool_spread": _Indexed("y", unread=("owners",)),
+_STATES = ("out_value", "out_companion", "out_count")
+_ACCESSES = {
+    "segment_reduce": _Access("ids", _PICKED + _STATES),
+    "segment_sift": _Access("ids", _PICKED),
+    "segment_blanks": _Access("ids", skipped=_STATES, unread=("values", "weights")),
+    "segment_dots": _Access("ids", ("source", "x", "peaks", "shifts")),
+    "segment_spread": _Access("ids", ("source", "divisors", "peaks", "x")),
+    "add_rows": _Access("ids", updated=("table",)),
+    "update_rows": _Access("ids", updated=("rows", "means", "squares", "row_squares")),
+    "unpool_spread": _Access(unread=("owners",)),
 }
 _IDLE = ("unpool_claim", "unpool_settle")  # unless the pool's windows overlapped
 
@@ -80,42 +81,43 @@ def _nbytes(array: Any) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
 
-def _untouched(call: Instruction, launches: Sequence[Any]) -> int:
-    """The bytes in a Triton call's operands and results that its kernel does not move."""
-    # The call does not name its kernel, so the sizes of the arrays tell which launch it is.
+def _indexed_bytes(array: Any, indices: Any) -> int:
+    """Returns the bytes of one row for each index, and at most those of the whole array."""
+    mapped = indices.shape[:-1]  # the axes that vmap has put first, and perhaps in the array too
+    axes = 1 + len(mapped) * (array.shape[: len(mapped)] == mapped)
+    rows = math.prod(array.shape[:axes])
+    return _nbytes(array) * min(math.prod(indices.shape), rows) // rows
+
+
+def _launch_of(call: Instruction, launches: Sequence[Any]) -> Any:
+    """Returns the record of a Triton call, or None.
+
+    The call does not name its kernel, so the sizes of its arrays tell which launch it is.
+    """
     sizes = [array.bytes for i in (call, *call.operands) for array in i.results]
     count = len(sizes) - len(_ALIAS.findall(call.attributes))
     for launch in launches:
         if (count, set(sizes)) == (len(launch.arrays), set(map(_nbytes, launch.arrays.values()))):
-            return sum(sizes) if launch.kernel.__name__ in _IDLE else _untouched_by(launch)
-    return 0
-
-
-def _untouched_by(launch: Any) -> int:
-    if launch.kernel.__name__ == "segment_blanks":  # a search leaves it only the empty segments
-        spared = [a for k, a in launch.arrays.items() if "ids" in launch.arrays and "out_" in k]
-        unread = [launch.arrays[k] for k in ("values", "weights") if k in launch.arrays]
-        return sum(map(_nbytes, [*unread, *spared]))
-    indexed, arrays = _INDEXED.get(launch.kernel.__name__), launch.arrays
-    if not indexed:
-        return 0
-    count = math.prod(arrays[indexed.indices].shape)
-
-    def spared(names: tuple[str, ...]) -> int:
-        given = [arrays[name] for name in names if name in arrays]
-        return sum(_nbytes(a) // a.shape[0] * max(a.shape[0] - count, 0) for a in given)
-
-    unread = sum(
-        _nbytes(arrays[name]) for name in indexed.written + indexed.unread if name in arrays
-    )
-    return unread + spared(indexed.read) + spared(indexed.written) + 2 * spared(indexed.updated)
+            return launch
+    return None
 
 
 def touched(launch: Any) -> int:
-    """About how many bytes a launch moves, from its record alone."""
-    if launch.kernel.__name__ in _IDLE:
+    """Returns about how many bytes a launch reads and writes, from its record alone."""
+    kernel, arrays = launch.kernel.__name__, launch.arrays
+    if kernel in _IDLE:
         return 0
-    return sum(map(_nbytes, launch.arrays.values())) - _untouched_by(launch)
+    access = _ACCESSES.get(kernel, _Access())
+    indices = arrays.get(access.indices)
+
+    def of_argument(name: str, array: Any) -> int:
+        if name in access.unread or (indices is not None and name in access.skipped):
+            return 0
+        if indices is None or name not in access.indexed + access.updated:
+            return _nbytes(array)
+        return _indexed_bytes(array, indices) * (2 if name in access.updated else 1)
+
+    return sum(of_argument(name, array) for name, array in arrays.items())
 
 
 def is_triton(instruction: Instruction) -> bool:
@@ -132,4 +134,7 @@ def moved(kernel: Instruction, launches: Sequence[Any] = ()) -> int:
     read = sum(operand.bytes for operand in kernel.operands)
     if re.search(r'custom_call_target="__cu(blas|dnn)', kernel.attributes):
         return read + kernel.results[0].bytes  # the rest is scratch space
-    return read + kernel.bytes - _untouched(kernel, launches)
+    launch = _launch_of(kernel, launches) if is_triton(kernel) else None
+    if launch and launch.kernel.__name__ in (*_ACCESSES, *_IDLE):
+        return touched(launch)
+    return read + kernel.bytes
