@@ -14,6 +14,7 @@ from benchmarks.workloads.spec import (
     Workload,
     also_checkpointed,
     simple,
+    widen,
 )
 
 GROUP = "activations"
@@ -41,6 +42,11 @@ def with_bias(group: str, name: str, shape: Shape, dtype: str) -> Workload:
     return simple(group, f"{name} with bias", ours, stock, dtype, shape, shape[1:])
 
 
+def _gelu_by_erf(x: jax.Array) -> jax.Array:
+    """`jax.nn.gelu` takes `erfc`, which costs more and is more accurate far below 0."""
+    return (widen(x) * (1 + jax.lax.erf(widen(x) * 0.5**0.5)) / 2).astype(x.dtype)
+
+
 def gated(gate: jax.Array, up: jax.Array) -> jax.Array:
     return jax.nn.silu(gate) * up
 
@@ -52,7 +58,7 @@ def split_and_gate(x: jax.Array) -> jax.Array:
 def workloads(scale: Scale) -> list[Workload]:
     square, half = scale.square, scale.half
     names = ("tanh", "sigmoid", "relu", "silu", "softplus", "elu", "gelu", "leaky_relu")
-    exact = also_checkpointed({"jax": partial(jax.nn.gelu, approximate=False)})
+    exact = also_checkpointed({"jax": partial(jax.nn.gelu, approximate=False), "erf": _gelu_by_erf})
     split = also_checkpointed({"jax": split_and_gate})
     return [
         *[activation(GROUP, name, square, half) for name in names],

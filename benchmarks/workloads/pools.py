@@ -50,8 +50,10 @@ def pooling(
         stock["custom_vjp"] = partial(windows.by_gathering, kind, where)
         if kind == "avg":
             stock["custom_vjp, slices"] = partial(windows.by_gathering, kind, where, slicing=True)
-    if s == 1 and k <= _MOST_UNROLLED_CELLS:
+    if k <= _MOST_UNROLLED_CELLS and (s == 1 or (k > s and where.cells >= _MOST_UNROLLED_CELLS)):
         stock["custom_vjp by axis"] = partial(windows.axis_by_axis, kind, where)
+    if k > _MOST_UNROLLED_CELLS and kind == "avg":
+        stock["running sums"] = partial(windows.by_running_sums, where)
     layout = "channels_first" if first else "channels_last"
     return Workload(
         f"{kind}_pool {k}/{s} {dtype}{list(shape)}{' NCHW' * first}",

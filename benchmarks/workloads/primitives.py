@@ -32,8 +32,19 @@ def linear(group: str, name: str, dtype: str, given: Shape, **options: Any) -> W
     return simple(group, label, ours, {"jax": stock}, dtype, given, rereads=(0, 0))
 
 
+def _padded_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Pads the matrices' sides to multiples of 8, which cuBLAS's fast kernels need."""
+
+    def padded(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -side % 8) for side in x.shape[-2:]])
+
+    return (padded(left) @ padded(right))[..., : left.shape[-2], : right.shape[-1]]
+
+
 def matmul(group: str, dtype: str, left: Shape, right: Shape) -> Workload:
     stock: Spellings = {"jax": jnp.matmul}
+    if dtype != "f32" and any(side % 8 for side in right[-2:]):
+        stock["padded"] = _padded_matmul
     return simple(group, "matmul", primitives.matmul, stock, dtype, left, right, rereads=None)
 
 

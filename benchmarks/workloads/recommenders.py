@@ -10,7 +10,7 @@ import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS
-from benchmarks.workloads.spec import Function, Ids, Spellings, Workload, widen
+from benchmarks.workloads.spec import Function, Ids, Spellings, Workload, count_distinct, widen
 from jaxgpuops._ops.tables import layout
 from jaxgpuops.tables import Collection, Feature, Optimizer, Table
 
@@ -81,7 +81,7 @@ def adding_up(make_rows: Callable[[], np.ndarray]) -> Spellings:
         return lambda size, rows, *rest: add_up(len(rows), size, rows, *rest)
 
     def bounded(add_up: Function) -> Function:
-        return lambda *args: add_up(np.count_nonzero(np.bincount(make_rows().ravel())), *args)
+        return lambda *args: add_up(count_distinct(make_rows()), *args)
 
     return {
         "jnp.unique": plain(_by_unique),

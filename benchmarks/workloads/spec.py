@@ -102,5 +102,10 @@ def with_backward(forward: Function, backward: Function) -> Function:
     return function
 
 
+def count_distinct(ids: np.ndarray) -> int:
+    """Returns the tightest bound that a baseline can give `jnp.unique` for these ids."""
+    return int(np.count_nonzero(np.bincount(ids.ravel())))
+
+
 def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -1,6 +1,7 @@
 """Embedding bags and lookups."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from benchmarks.workloads.spec import (
     Ids,
     Spellings,
     Workload,
+    count_distinct,
     widen,
     with_backward,
 )
@@ -39,10 +41,10 @@ def _in_order(size: int, indices: jax.Array, slopes: Function) -> jax.Array:
     return Scatters(size, True, IN_BOUNDS).sum(widen(slopes(uses)), indices)
 
 
-def _by_distinct_rows(size: int, indices: jax.Array, slopes: Function) -> jax.Array:
-    """Needs no float32 copy of a table that has more rows than uses."""
-    rows, slots = jnp.unique(indices, return_inverse=True, size=len(indices), fill_value=size)
-    sums = _as_they_come(len(indices), slots, slopes).astype(slopes(...).dtype)
+def _by_distinct_rows(bound: int, size: int, indices: jax.Array, slopes: Function) -> jax.Array:
+    """Needs no float32 copy of the table. At most `bound` of the indices are distinct."""
+    rows, slots = jnp.unique(indices, return_inverse=True, size=bound, fill_value=size)
+    sums = _as_they_come(bound, slots, slopes).astype(slopes(...).dtype)
     empty = jnp.zeros((size, sums.shape[1]), sums.dtype)
     return empty.at[rows].set(sums, mode="drop", indices_are_sorted=True, unique_indices=True)
 
@@ -144,6 +146,9 @@ def lookup(group: str, table: int, width: int, count: int, dtype: str) -> Worklo
     def take(table: jax.Array, indices: jax.Array) -> jax.Array:
         return table[indices]
 
+    def bounded(*args: Any) -> jax.Array:
+        return _by_distinct_rows(count_distinct(data.table_ids(count, table)), *args)
+
     def by_hand(add_up: Function) -> Function:
         def backward(indices: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None]:
             gradient = add_up(table, indices, lambda uses: cotangent[uses])
@@ -159,7 +164,8 @@ def lookup(group: str, table: int, width: int, count: int, dtype: str) -> Worklo
             "jnp": take,
             segments.widened_name(dtype): by_hand(_as_they_come),
             "sorted gradient": by_hand(_in_order),
-            "distinct rows": by_hand(_by_distinct_rows),
+            "distinct rows": by_hand(partial(_by_distinct_rows, count)),
+            "distinct rows, bounded": by_hand(bounded),
             DETERMINISTIC: take,
         },
         (

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.workloads.spec import Shape, Spellings, also_checkpointed, with_backward
+from benchmarks.workloads.spec import Shape, Spellings, also_checkpointed, widen, with_backward
 
 _MOST_IN_A_PRODUCT = 512  # the side of a plane whose matrix is still a small constant
 
@@ -157,6 +157,17 @@ def axis_by_axis(kind: str, windows: Windows, x: jax.Array) -> jax.Array:
     for axis in reversed(windows.axes):
         x = by_gathering(kind, dataclasses.replace(windows, axes=(axis,)), x)
     return x
+
+
+def by_running_sums(windows: Windows, x: jax.Array) -> jax.Array:
+    """Averages as differences of a cumulative sum, whose cost does not grow with the window."""
+    y, size = widen(x), windows.size
+    for axis in windows.axes:
+        edges = [(windows.low + 1, windows.high) if i == axis else (0, 0) for i in range(x.ndim)]
+        sums = jnp.cumsum(jnp.pad(y, edges), axis)
+        part = functools.partial(lax.slice_in_dim, sums, stride=windows.stride, axis=axis)
+        y = (part(size, None) - part(0, -size)) / size
+    return y.astype(x.dtype)
 
 
 def _adaptive_cells(size: int, out: int) -> np.ndarray:
