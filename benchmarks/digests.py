@@ -11,7 +11,6 @@ import hashlib
 import multiprocessing
 import os
 import re
-import textwrap
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -124,33 +123,6 @@ def changed(today: dict[str, dict[str, Any]]) -> list[str]:
     return [name for name, row in today.items() if (name, row["device_code"]) not in ran]
 
 
-def statement() -> str:
-    """What the README says of which ops have run on a GPU."""
-    today = store.read(TODAY)
-    stale = changed(today)
-    every = {op for found in today.values() for op in found.get("ops", [])}
-    untested = {op for name in stale for op in today[name].get("ops", [])}
-    gpus = " or ".join(gpu.upper() for gpu in store.GPUS if _results(gpu))
-    passed = f"passed the tests against float64 on an {gpus}, in all four float types"
-    if not untested:
-        tested = f"Today's kernels of every op have {passed}."
-    elif len(untested) <= len(every) / 2:
-        tested = f"Today's kernels have {passed}, except some of {_listed(untested)}."
-    else:
-        tested = (
-            f"Today's kernels have {passed}, only for {_listed(every - untested) or 'no op'}. "
-            "The others are new, or have changed since that run."
-        )
-    rows = [name for name, found in today.items() if "ops" not in found]
-    current = len(set(rows).difference(stale))
-    timed = f"{current} of the benchmark's {len(rows)} rows were timed there with them."
-    return textwrap.fill(f"{tested} {timed}", 100)
-
-
-def _listed(ops: set[str]) -> str:
-    return ", ".join(f"`{op}`" for op in sorted(ops))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.digests", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regex for the programs' names")
@@ -170,7 +142,6 @@ def main() -> None:
     print(f"{moved} of {len(fresh)} digests differ from those that this command last stored.")
     for name in changed(fresh):
         print(f"Has not run on a GPU: {name}")
-    print(statement())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ The factors only order the draws. Those from a compiled program are no estimates
 
 from typing import NamedTuple
 
-from benchmarks import ratios
+from benchmarks.report import ratios
 from benchmarks.store import Row
 
 MULTIPROCESSORS = 132

@@ -1,13 +1,20 @@
-"""`python -m docs.build`: writes the API reference, and the generated parts of other pages."""
+"""`python -m docs.build`: writes every generated page, every generated part, and the picture."""
 
 import inspect
 import re
 from pathlib import Path
 
 import jaxgpuops as jgo
-from benchmarks import digests, report
+from benchmarks.report import hardware, headlines, listing, picture, summary
 
 DOCS = Path(__file__).parent
+PICTURE = DOCS / "h100.png"
+PARTS = {
+    "gains": headlines.gains,
+    "limits": headlines.limits,
+    "ran on a GPU": hardware.sentence,
+    "tests and rows": hardware.details,
+}
 INTRODUCTION = """# API reference
 
 `python -m docs.build` writes this page from the docstrings. The tests run the examples, after
@@ -54,7 +61,7 @@ def _entry(name, member):
 def _part(name):
     if name.startswith("examples/"):
         return f"```python\n{(DOCS.parent / name).read_text()}```"
-    return {"speed": report.headline, "ran on a GPU": digests.statement}[name]()
+    return PARTS[name]()
 
 
 def _filled(page):
@@ -73,10 +80,12 @@ def pages():
         sections += [f"## {module.__name__}", inspect.getdoc(module)]
         for name, member in members.items():
             sections += [_entry(*entry) for entry in [(name, member), *_methods(name, member)]]
-    filled = {page: _filled(page) for page in ("extending.md", "../README.md")}
-    return {"api.md": "\n\n".join(sections) + "\n"} | filled
+    filled = {page: _filled(page) for page in ("extending.md", "hardware.md", "../README.md")}
+    results = {"results.md": summary.page(), "rows.md": listing.page()}
+    return {"api.md": "\n\n".join(sections) + "\n"} | results | filled
 
 
 if __name__ == "__main__":
     for file, text in pages().items():
         (DOCS / file).write_text(text)
+    picture.figure().savefig(PICTURE, dpi=110, metadata={"Description": picture.description()})

@@ -1,9 +1,8 @@
-"""The benchmark's contenders, its stopwatch, its count of bytes, and what it reports."""
+"""The benchmark's contenders, its stopwatch, and its count of bytes."""
 
 import dataclasses
 import importlib.util
 import re
-import shutil
 import time
 from functools import partial
 
@@ -14,21 +13,28 @@ import pytest
 
 import jaxgpuops as jgo
 from benchmarks import (
-    digests,
-    listing,
+    hlo,
     measure,
     offline,
-    plot,
     programs,
-    ratios,
-    report,
     static,
-    store,
     symptoms,
     timing,
+    traffic,
 )
 from benchmarks.draws import draws
-from benchmarks.workloads import Floats, Workload, activations, at_scale, softmaxes, workloads
+from benchmarks.workloads import (
+    Floats,
+    Workload,
+    activations,
+    at_scale,
+    graphs,
+    library_call,
+    neighbours,
+    segments,
+    softmaxes,
+    workloads,
+)
 from benchmarks.workloads.scales import TINY
 from benchmarks.workloads.spec import WHOLE_STEPS
 from jaxgpuops._checks import compiling
@@ -100,6 +106,72 @@ def test_every_contender_gives_the_right_value_and_gradients(workload):
 @pytest.mark.parametrize("draw", some(draws(0), 12), ids=lambda d: f"{d.number} {d.op}")
 def test_every_contender_of_a_draw_is_right(draw):
     assert_every_contender_is_right(draw.workload(times=1e-4, has_halves=False))
+
+
+def test_the_baselines_for_wide_segments_are_right():
+    wide = segments.segments("", "max", (40, 520), 4, "f32")
+    assert "custom_vjp, as if unsorted" in wide.stock
+    assert_every_contender_is_right(wide)
+
+
+def test_blocks_of_neighbours_hold_every_edge_once_at_any_degree():
+    degrees = [0, 1, 8, 9, 0, 17, 1, 0]
+    receivers = np.repeat(np.arange(8), degrees)
+    senders = np.random.default_rng(0).integers(0, 8, len(receivers))
+    graph = jgo.graph.Graph.from_edges(senders, receivers, 8)
+    for blocks, ends in zip(
+        jax.jit(partial(neighbours.both_directions, is_weighted=True))(graph),
+        [(receivers, senders), (senders, receivers)],
+    ):
+        owners, others, edges = np.broadcast_arrays(*blocks)
+        is_edge = others < 8
+        assert sorted(zip(edges[is_edge], owners[is_edge], others[is_edge])) == list(
+            zip(range(len(senders)), *ends)
+        )
+
+
+@needs_compiler
+def test_blocks_of_neighbours_scatter_far_less_for_second_derivatives_too():
+    workload = graphs.forces_workload(graphs.Size(200, 20_000, 128))
+
+    def scattered(variant):
+        both = programs.both_passes(workload, workload.stock[variant])
+        program = offline.compile_for_h100s(both, programs.types(workload))
+        instructions = hlo.everywhere(hlo.entry(program))
+        return sum(i.operands[-1].size for i in instructions if i.opcode == "scatter")
+
+    assert 0 < scattered(neighbours.VARIANT) < scattered("jax.ops") / 4
+
+
+LIBRARY_CALLS = {  # the first pattern that is found in a workload's name decides
+    "ResNet|fine-tuning": "flax and optax",
+    "adaptive_max_pool to 1": "jnp",
+    "adaptive_max_pool": "argmax",
+    "adaptive_avg_pool|embedding_lookup": "jnp",
+    "_pool|_norm|CNN stem": "flax",
+    "max_unpool 3/2": "two scatters",
+    "max_unpool": "scatter",
+    "with metrics|linear_(log|token|kl)": "whole",
+    r"\bcross_entropy|linear_cross_entropy|language-model": "optax",
+    "DLRM|adagrad|adam": "jnp.unique",
+    "recommender": "dense",
+    "-bit": "gather, decode",
+    "segment_(argmax|logmeanexp|prod|var|std)": "widened",
+    "segment_|embedding_bag|nodes": "jax.ops",
+    "": "jax",  # jax.nn, jnp, and optax's pointwise losses
+}
+
+
+def test_each_workload_s_library_call_is_what_a_user_would_replace():
+    for workload in workloads(small=False):
+        expected = next(v for key, v in LIBRARY_CALLS.items() if re.search(key, workload.name))
+        assert library_call(workload.stock) == expected, workload.name
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_random_case_has_a_library_call(seed):
+    cases = [draw.workload(has_halves=False) for draw in draws(seed)]
+    assert [case.name for case in cases if not library_call(case.stock)] == []
 
 
 def ops_called_by(make_workloads, monkeypatch):
@@ -233,6 +305,34 @@ def test_static_mode_counts_the_bytes_that_are_touched(function, donated, rows):
     assert rows <= rows_moved(function, TABLE, ROWS, IDS, donated=donated) <= rows + 400
 
 
+def ids(*shape):
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "function, args, rows",
+    [
+        # A walk reads the cotangent and writes each row of the result once.
+        pytest.param(
+            jax.grad(lambda t, i: jgo.embedding_bag(t, i).sum()),
+            (TABLE, ids(8192, 8)),
+            8192 + 65536,
+            id="a bag's gradient",
+        ),
+        pytest.param(jgo.embedding_bag, (TABLE, ids(64, 256)), 16384 + 64, id="bags"),
+        pytest.param(
+            jax.vmap(jgo.embedding_lookup), (f32(4, 65536, 256), ids(4, 1024)), 2 * 4096, id="vmap"
+        ),
+    ],
+)
+def test_a_launch_counts_each_touched_row_once(function, args, rows):
+    counts = [traffic.touched(launch) / ROW_BYTES for launch in compiling.launches(function, *args)]
+    # Ids, and the pieces of segments, come on top.
+    assert min(counts) > 0 and rows <= sum(counts) <= 1.3 * rows
+    assert rows <= rows_moved(function, *args) <= 1.3 * rows
+
+
 @needs_compiler
 def test_static_mode_says_when_it_cannot_count_a_loop():
     known = offline.compile_for_h100s(partial(repeat, 7, jnp.sin), [ROWS])
@@ -338,108 +438,3 @@ def test_a_cheap_run_keeps_only_the_times_of_those_far_behind():
     assert found.pop("far") == {"commit": "abc", "seconds": 135.0}
     assert found.keys() == {"ours", "best", "close", "new"}
     assert all(times["seconds"] < 1 for times in found.values())
-
-
-@pytest.fixture
-def store_row(tmp_path, monkeypatch):
-    """Makes one row the only result of a device. Ours takes 1 s, and stock 7 s or more."""
-    shutil.copytree(store.RESULTS, tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr(store, "RESULTS", tmp_path)
-    monkeypatch.setattr(digests, "TODAY", tmp_path / "no digests")
-    for gpu in store.GPUS:
-        (tmp_path / f"{gpu}.jsonl").write_text("")
-
-    def write(device, prefix, without=(), failures=None):
-        workload = next(w for w in workloads(device == "cpu") if w.name.startswith(prefix))
-        times = {
-            name: {"seconds": 7.0 + i, "spread": 0, "temporary_bytes": 1e9 * (20 - i)}
-            for i, name in enumerate(workload.stock)
-            if name not in without
-        }
-        times["ours"] = {"seconds": 1.0, "spread": 0, "temporary_bytes": 1e9}
-        row = dict(name=workload.name, group=workload.group, versions={}, commit="")
-        row |= dict(device=device if device == "cpu" else device.upper(), array_bytes=1e9)
-        row |= dict(copy_bytes_per_second=100, least_bytes=93, failures=failures or {}, times=times)
-        (tmp_path / f"{device}.jsonl").unlink()
-        store.write(tmp_path / f"{device}.jsonl", row)
-        return workload.name
-
-    return write
-
-
-def line(text, start):
-    """The other cells of the first line of a table that begins with a given cell."""
-    found = next(line for line in text.splitlines() if line.startswith(f"| {start} |"))
-    return [cell.strip() for cell in found.split("|")[2:-1]]
-
-
-@pytest.mark.parametrize("is_complete", [True, False])
-def test_a_row_shows_a_ratio_only_against_all_of_its_contenders(store_row, is_complete):
-    without = [] if is_complete else ["custom_vjp"]
-    gpu, cpu = (store_row(device, "max_pool", without) for device in ("h100", "cpu"))
-    page, summary = listing.page(), report.page()
-    ratio, winner = ("7.00x", "flax") if is_complete else ("not measured", "")
-    assert line(page, gpu)[1:4] == line(page, cpu)[1:4] == [ratio, winner, "93%"]
-    assert ("torch" in line(page, gpu)[4]) == is_complete
-    assert line(summary, "`max_pool`") == [ratio + " (1 of 5 rows)" * is_complete, "93%"]
-    missed, met, unknown = summary.split("## Targets")[1:]
-    for target in ("`max_pool`: 3x stock", "CPU, `max_pool`: 3x stock"):
-        assert target not in missed and (f"- {target}" in unknown) != is_complete
-        assert not is_complete or line(met, target) == [ratio, "1; 3 not measured"]
-    assert line(met, "`max_pool`: 85% of copy")[0] == "93%"
-    speed, share = plot.figure(ratios.gpu_rows()).axes
-    assert [text.get_text() for text in speed.texts] == [f"{ratio} {winner}".strip()]
-    assert (speed.patches[0].get_width() > 0) == is_complete
-    assert share.patches[0].get_width() == pytest.approx(93)
-
-
-@pytest.mark.parametrize(
-    "name, why, is_excused",
-    [
-        ("tokamax", "ModuleNotFoundError: tokamax", True),
-        ("optax", "JaxRuntimeError: RESOURCE_EXHAUSTED: out of memory", True),
-        ("optax", "TypeError: a fault in the spelling", False),
-    ],
-)
-def test_which_failures_leave_a_row_its_ratio(store_row, name, why, is_excused):
-    head = store_row("h100", "linear_cross_entropy", [name], {name: why})
-    assert ratios.each(ratios.over_stock, [ratios.rows("h100")[head]]) == [7.0] * is_excused
-
-
-def test_a_head_s_memory_stands_beside_the_fastest_and_the_leanest_stock(store_row):
-    head = store_row("h100", "linear_cross_entropy")
-    _, fastest, leanest = line(listing.page().partition("### Temporary memory")[2], head)
-    assert fastest.endswith("(optax upcast)") and leanest.endswith("(tokamax chunked)")
-
-
-def test_a_row_from_another_gpu_is_marked_and_gives_way_to_one_from_an_h100(store_row):
-    label = next(iter(report.STEPS))
-    store_row("h200", "ResNet")
-    assert line(report.headline(), f"{label} ‡") == [
-        "7.00x",
-        "1000.0 ms, 1.0 GB",
-        "7000.0 ms, 20.0 GB",
-    ]
-    store_row("h100", "ResNet")
-    assert "‡" not in report.headline() and line(report.headline(), label)[0] == "7.00x"
-
-
-def test_a_slow_draw_is_named_and_misses_its_target(store_row):
-    store_row("h100", "ResNet")
-    for file in store.RESULTS.glob("*-shapes.jsonl"):
-        file.unlink()
-    for name, seconds in [("0.0 fast", 0.5), ("0.1 slow", 4)]:
-        times = {n: dict(seconds=s, temporary_bytes=0) for n, s in [("ours", seconds), ("jnp", 1)]}
-        row = dict(name=name, group="", device="H100", times=times, error=0, least_bytes=None)
-        store.write(store.RESULTS / "h100-shapes.jsonl", row | dict(array_bytes=1))
-    page = report.page()
-    assert line(page, "GPU") == ["2", "2", "0", "0.25x to 2.00x, median 1.12x"]
-    assert line(page, "0.1 slow") == ["0.25x stock in 4,000,000 µs"] and "0.0 fast" not in page
-    assert line(page.split("## Targets")[1], "Random shapes: 1x stock")[1] == "1 of 2"
-
-
-def test_every_target_and_headline_selects_a_workload():
-    patterns = [(t.pattern, t.source == "cpu") for t in report.TARGETS]
-    for pattern, small in patterns + [(p, False) for p in (report.STEPS | report.OPS).values()]:
-        rows = {w.name: vars(w) for w in ratios.todays_workloads(small)}
-        assert ratios.matching(rows, pattern), pattern

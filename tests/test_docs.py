@@ -16,9 +16,11 @@ import nbformat
 import numpy as np
 import optax
 import pytest
+from PIL import Image
 
 import jaxgpuops as jgo
-from benchmarks import report, store
+from benchmarks import store
+from benchmarks.report import picture
 from docs import build
 from jaxgpuops._checks.comparing import assert_close
 from tests import graph_oracles, oracles
@@ -41,8 +43,24 @@ def test_docstring_examples():
 
 
 def test_generated_pages_are_current():
-    for file, text in (build.pages() | report.pages()).items():
-        assert (ROOT / "docs" / file).read_text() == text, f"run the command that writes {file}"
+    for file, text in build.pages().items():
+        assert (ROOT / "docs" / file).read_text() == text, f"{file}: run python -m docs.build"
+    with Image.open(build.PICTURE) as image:
+        assert image.info["Description"] == picture.description(), "run python -m docs.build"
+
+
+def test_links_between_pages_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
 
 
 @pytest.mark.parametrize(

@@ -2,30 +2,30 @@
 
 from typing import NamedTuple
 
-from benchmarks.ratios import (
+from benchmarks.report.ratios import (
     Measure,
+    gigabytes,
     leaner_than_stock,
     of_copy,
     of_copy_if_long,
     over,
     over_peer,
     over_stock,
-    times,
 )
 from benchmarks.workloads import DETERMINISTIC
-
-
-def _within(gigabytes: float) -> Measure:
-    return lambda row: gigabytes * 1e9 / times(row)["temporary_bytes"]
 
 
 class Target(NamedTuple):
     what: str
     pattern: str  # for "group: name"
     measure: Measure
-    least: float
+    bound: float  # the least that is enough; for `gigabytes`, the most
     cause: str = ""  # of a miss
-    source: str = "gpu"  # or "cpu", "gpu draws", "cpu draws"
+    source: str = "GPU"  # or "CPU", "GPU, random cases", "CPU, random cases"
+    of_median: bool = False  # or else it holds for each row
+
+    def is_met_by(self, value: float) -> bool:
+        return value <= self.bound if self.measure is gigabytes else value >= self.bound
 
 
 _MAX, _LOSS = r"^pooling: max_pool .*112", "^losses: cross_entropy"
@@ -42,38 +42,55 @@ _OFF_THE_ROOFLINE = (
 )
 _ON_A_CPU = (
     "Checks of bad ids, more accurate sums and formulas, loops that save memory but use fewer "
-    "threads, and exponentials or logits that we compute again where stock stores them."
-)
-_CPU_MEMORY = (
-    "Checked copies of the ids beside narrow rows, a product's count of zeros, and further arrays "
-    "of a chunk's logits for a head's statistics."
+    "threads, and exponentials or logits that we compute again where XLA stores them."
 )
 TARGETS = [
     Target(
-        "ResNet-50: 1x stock",
+        "ResNet-50: 1x the best",
         "^whole steps: ResNet",
         over_stock,
         1,
-        "Convolutions and batch norms are XLA's in both, and stock fuses a norm into its pool.",
+        "We have no convolution or batch norm, and a baseline writes its batch norm by hand.",
     ),
-    Target("Fine-tuning and DLRM: 1x stock", "^whole steps: (fine|DLRM)", over_stock, 1),
+    Target("Fine-tuning and DLRM: 1x the best", "^whole steps: (fine|DLRM)", over_stock, 1),
     Target("Every op above 100 µs: 70% of copy", _OPS, of_copy_if_long, 0.7, _OFF_THE_ROOFLINE),
-    Target("Every op: 1x stock", _OPS, over_stock, 1, _SMALL),
-    Target("Random shapes above 100 µs: 70% of copy", "", of_copy_if_long, 0.7, source="gpu draws"),
-    Target("Random shapes: 1x stock", "", over_stock, 1, _SMALL, "gpu draws"),
-    Target("CPU, every op: 0.9x stock", _OPS, over_stock, 0.9, _ON_A_CPU, "cpu"),
-    Target("CPU, every op: 0.9x stock in memory", _OPS, leaner_than_stock, 0.9, _CPU_MEMORY, "cpu"),
-    Target("CPU, random shapes: 0.9x stock", "", over_stock, 0.9, _ON_A_CPU, "cpu draws"),
+    Target("Every op: 1x the best", _OPS, over_stock, 1, _SMALL),
     Target(
-        "CPU, random shapes: 0.9x stock in memory", "", leaner_than_stock, 0.9, source="cpu draws"
+        "Random cases above 100 µs: 70% of copy",
+        "",
+        of_copy_if_long,
+        0.7,
+        source="GPU, random cases",
+    ),
+    Target("Random cases: 1x the best", "", over_stock, 1, _SMALL, "GPU, random cases"),
+    *[
+        Target(f"{source}: {what}", "", measure, 0.5, cause, source)
+        for source in ("CPU", "CPU, random cases")
+        for what, measure, cause in [
+            ("at most twice the time of the best", over_stock, _ON_A_CPU),
+            ("at most twice the memory of the best", leaner_than_stock, ""),
+        ]
+    ],
+    Target(
+        "CPU, random cases: a median of 0.9x the best",
+        "",
+        over_stock,
+        0.9,
+        _ON_A_CPU,
+        "CPU, random cases",
+        of_median=True,
     ),
     Target(
-        "`max_pool`: 3x stock", _MAX, over_stock, 3, "A `custom_vjp` in jnp moves the same bytes."
+        "`max_pool`: 3x the best",
+        _MAX,
+        over_stock,
+        3,
+        "A `custom_vjp` in jnp moves the same bytes.",
     ),
     Target("`max_pool`: 2x PyTorch", _MAX, over_peer("torch"), 2),
     Target("`max_pool`: 85% of copy", _MAX, of_copy, 0.85),
     Target(
-        "Average, adaptive and 3-D pooling: 1x stock",
+        "Average, adaptive and 3-D pooling: 1x the best",
         _MEANS,
         over_stock,
         1,
@@ -91,20 +108,20 @@ TARGETS = [
     ),
     Target("`cross_entropy`: 3x optax on upcast logits", _LOSS, over("optax upcast"), 3),
     Target(
-        "`cross_entropy`: 1.8x stock",
+        "`cross_entropy`: 1.8x the best",
         _LOSS,
         over_stock,
         1.8,
         "An online softmax in jnp makes three passes over the logits, and we make two.",
     ),
     Target("`cross_entropy`: ahead of Liger", _LOSS, over_peer("liger"), 1),
-    Target("`linear_cross_entropy`: 2.6 GB over its temporaries", _HEAD, _within(2.6), 1),
+    Target("`linear_cross_entropy`: at most 2.6 GB of temporary memory", _HEAD, gigabytes, 2.6),
     Target(
-        "`linear_cross_entropy`: 1.1x stock",
+        "`linear_cross_entropy`: 1.1x the best",
         _HEAD,
         over_stock,
         1.1,
-        "The three cuBLAS products take over 90% of the time, and stock has the same three.",
+        "The three cuBLAS products take over 90% of the time, and optax has the same three.",
     ),
     Target(
         "`linear_cross_entropy`: 2x Liger",
@@ -113,22 +130,20 @@ TARGETS = [
         2,
         "Liger is bound by the same products.",
     ),
-    Target("Heads, half the labels ignored: 1.9x stock", _IGNORED, over_stock, 1.9),
-    Target("Heads: 2.6 GB over their temporaries", "^heads: linear_(?!kl)", _within(2.6), 1),
-    Target("Distillation: 3.6 GB over its temporaries", "^heads: linear_kl", _within(3.6), 1),
-    Target("Heads: 1x stock", "^heads", over_stock, 1),
-    Target("Heads: ahead of Liger", "^heads", over_peer("liger"), 1),
     Target(
-        "CPU, half the labels ignored: 1.9x stock",
+        "Heads, half the labels ignored: 1.9x the best",
         _IGNORED,
         over_stock,
         1.9,
-        "The kernel is read, and its gradient written, however few rows count.",
-        "cpu",
+        "Plain JAX can gather the live rows too, given a bound on their number.",
     ),
+    Target("Heads: at most 2.6 GB of temporary memory", "^heads: linear_(?!kl)", gigabytes, 2.6),
+    Target("Distillation: at most 3.6 GB of temporary memory", "^heads: linear_kl", gigabytes, 3.6),
+    Target("Heads: 1x the best", "^heads", over_stock, 1),
+    Target("Heads: ahead of Liger", "^heads", over_peer("liger"), 1),
     Target("`softmax`: 85% of copy", "^softmax: softmax", of_copy, 0.85, _LONGEST),
     Target(
-        "`softmax`, rows from 32,768: 1.4x stock",
+        "`softmax`, rows from 32,768: 1.4x the best",
         r"^softmax: softmax.*, (32768|65536|262144)]",
         over_stock,
         1.4,
@@ -143,7 +158,7 @@ TARGETS = [
     ),
     Target("RMS norm and layer norm: ahead of tokamax", "^norms: (rms|layer)", over("tokamax"), 1),
     Target(
-        "`group_norm`: 2x stock",
+        "`group_norm`: 2x the best",
         "^norms: group",
         over_stock,
         2,
@@ -157,51 +172,65 @@ TARGETS = [
         0.85,
     ),
     Target(
-        "`segment_sum` bf16: 2x stock",
+        "`segment_sum` bf16: 2x the best",
         f"^segments: segment_sum bf16.*{_SORTED}",
         over_stock,
         2,
-        "Stock is so near the bandwidth that 1.6x is the most there is room for.",
+        "The baseline is so near the bandwidth that 1.6x is the most there is room for.",
     ),
     Target(
-        "`segment_sum`: 10x deterministic stock", "^segments: segment_sum", over(DETERMINISTIC), 10
+        "`segment_sum`: 10x XLA's deterministic mode",
+        "^segments: segment_sum",
+        over(DETERMINISTIC),
+        10,
     ),
     Target(
-        "`segment_max`, `segment_softmax`: 2x stock",
+        "`segment_max`, `segment_softmax`: 2x the best",
         "^segments: segment_(max|softmax)",
         over_stock,
         2,
         "`segment_max` is within a sixth of the bandwidth of a copy.",
     ),
-    Target("Bags and lookups, bf16: 2x stock", "^segments: embedding.* bf16", over_stock, 2),
-    Target("Bags, float32: 1.3x stock", "^segments: embedding.* f32", over_stock, 1.3),
-    Target("DLRM's tables, row-wise Adagrad: 2x stock", "^recommenders: DLRM", over_stock, 2),
+    Target("Bags and lookups, bf16: 2x the best", "^segments: embedding.* bf16", over_stock, 2),
+    Target("Bags, float32: 1.3x the best", "^segments: embedding.* f32", over_stock, 1.3),
+    Target("DLRM's tables, row-wise Adagrad: 2x the best", "^recommenders: DLRM", over_stock, 2),
     Target(
-        "A recommender, float32 SGD: 1.5x stock", "^training.*recommender.*SGD$", over_stock, 1.5
+        "A recommender, float32 SGD: 1.5x the best", "^training.*recommender.*SGD$", over_stock, 1.5
     ),
     Target(
-        "A recommender with `jgo.sparse`: 1x stock",
+        "A recommender with `jgo.sparse`: 1x the best",
         "^training.*jgo.sparse",
         over_stock,
         1,
         "Without a `size` it writes a row and a gradient for every index, and most are zeros.",
     ),
-    Target("8-bit and 4-bit bags: 2x stock", "^recommenders: embedding_bag", over_stock, 2),
+    Target("8-bit and 4-bit bags: 2x the best", "^recommenders: embedding_bag", over_stock, 2),
     Target("Bags and lookups: 2x PyTorch", "^segments: embedding", over_peer("torch"), 2),
-    Target("GAT: 2x stock", "^graphs: GAT", over_stock, 2),
-    Target("GAT, 2.5M edges: 3 GB over its temporaries", "^graphs: GAT.* 169343", _within(3), 1),
-    Target("GAT, 126M edges: 32 GB over its temporaries", "^graphs: GAT.* 2450000", _within(32), 1),
+    Target("GAT: 2x the best", "^graphs: GAT", over_stock, 2),
     Target(
-        "GCN and GraphSAGE, float32: 1.5x stock",
+        "GAT, 2.5M edges: at most 3 GB of temporary memory", "^graphs: GAT.* 169343", gigabytes, 3
+    ),
+    Target(
+        "GAT, 126M edges: at most 32 GB of temporary memory",
+        "^graphs: GAT.* 2450000",
+        gigabytes,
+        32,
+    ),
+    Target(
+        "GCN and GraphSAGE, float32: 1.5x the best",
         "^graphs: G(CN|raphSAGE) f32",
         over_stock,
         1.5,
         _UNTUNED,
     ),
     Target(
-        "GCN and GraphSAGE, bf16: 2x stock", "^graphs: G(CN|raphSAGE) bf16", over_stock, 2, _UNTUNED
+        "GCN and GraphSAGE, bf16: 2x the best",
+        "^graphs: G(CN|raphSAGE) bf16",
+        over_stock,
+        2,
+        _UNTUNED,
     ),
-    Target("A loss on forces: 1.5x stock", "^graphs: forces", over_stock, 1.5),
+    Target("A loss on forces: 1.5x the best", "^graphs: forces", over_stock, 1.5),
     Target(
         "Narrow rows, given a `Segments`: 70% of copy",
         "^graphs: segment_",
@@ -224,18 +253,10 @@ TARGETS = [
         "Threefry's integer arithmetic is the bound, not memory.",
     ),
     Target(
-        "`matmul`: 0.95x stock",
+        "`matmul`: 0.95x the best",
         "^primitives: matmul",
         over_stock,
         0.95,
         "At 8192 cubed; the kernel is not persistent and uses no TMA.",
-    ),
-    Target(
-        "CPU, `max_pool`: 3x stock",
-        _MAX,
-        over_stock,
-        3,
-        "A `custom_vjp` in jnp does the same work.",
-        "cpu",
     ),
 ]

@@ -1,0 +1,90 @@
+"""How the pages write a figure, a row's name and a table."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from benchmarks.report import ratios
+from benchmarks.report.ratios import Measure
+from benchmarks.store import Row
+
+NOT_MEASURED = "not measured"
+BOTH_RATIOS = {
+    "Over the library call": ratios.over_library,
+    "Over the best hand-written JAX": ratios.over_stock,
+}
+_MARKS = {
+    "†": ("Timed before the last change to its kernels", lambda row: row.get("is_outdated")),
+    "‡": ("Timed on an H200", lambda row: "H200" in row.get("device", "")),
+}
+
+
+def table(header: Iterable[str], body: Iterable[Iterable[Any]]) -> str:
+    header = list(header)
+    return "\n".join(
+        "| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *body]
+    )
+
+
+def number(measure: Measure, value: float) -> str:
+    if measure in (ratios.of_copy, ratios.of_copy_if_long):
+        return f"{value:.0%}"
+    if measure is ratios.gigabytes:
+        return f"{value:.1f} GB"
+    return f"{value:.2f}x" if value < 10 else f"{value:,.0f}x"
+
+
+def extremes(measure: Measure, values: list[float]) -> str:
+    return " to ".join(dict.fromkeys(number(measure, pick(values)) for pick in (min, max)))
+
+
+def figure(measure: Measure, row: Row, otherwise: str = NOT_MEASURED) -> str:
+    """Returns a row's figure. An artefact is named, and a layout fault has no number at all."""
+    if not (values := ratios.each(measure, [row])):
+        return otherwise
+    text, artefact = number(measure, *values), ratios.artefact(measure, row)
+    if artefact == ratios.LAYOUT_FAULT:
+        return f"*{artefact}*"
+    return f"{text} (*{artefact}*)" if artefact else text
+
+
+def against(measure: Measure, row: Row) -> str:
+    """Returns one of `BOTH_RATIOS`, with the name of the baseline that it is against."""
+    if not ratios.each(measure, [row]):
+        return NOT_MEASURED
+    baseline = row["library"] if measure is ratios.over_library else ratios.best_stock(row)
+    return f"{figure(measure, row)} `{baseline}`"
+
+
+def cost(row: Row, variant: str = "ours") -> str:
+    """Returns a variant's time and temporary memory."""
+    return f"{ratios.seconds(row, variant) * 1e3:.1f} ms, {ratios.gigabytes(row, variant):.1f} GB"
+
+
+def marks(*found: Row) -> str:
+    return "".join(f" {mark}" for mark, (_, applies) in _MARKS.items() if any(map(applies, found)))
+
+
+def legend(text: str) -> str:
+    """Returns what the marks in a text mean."""
+    return " ".join(f"{mark} {meaning}." for mark, (meaning, _) in _MARKS.items() if mark in text)
+
+
+def with_legend(text: str) -> str:
+    return f"{text}\n\n{legend(text)}".strip()
+
+
+def name(row: Row) -> str:
+    failure = f" (**{' '.join(row['failure'].split())}**)" if "failure" in row else ""
+    return row["name"] + failure + marks(row)
+
+
+def origin(found: Iterable[Row]) -> str:
+    """Returns the devices, commits and versions that rows come from."""
+    found = [row for row in found if "commit" in row]
+
+    def listed(values: Iterable[str]) -> str:
+        return ", ".join(sorted(set(values)))
+
+    devices = listed(row["device"] for row in found if "device" in row)
+    versions = listed(f"{n} {version}" for row in found for n, version in row["versions"].items())
+    return f"Device: {devices}. Commit {listed(row['commit'] for row in found)}. {versions}."
