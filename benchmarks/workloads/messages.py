@@ -80,13 +80,13 @@ class _InBlocks(_Stock):
 
     def __init__(self, graph: Graph, blocks: Any) -> None:
         super().__init__(graph)
-        self.sum, self.degrees = partial(neighbours.aggregate, graph, blocks), graph.degrees
+        self.graph, self.blocks = graph, blocks
 
     def gather(self, x: jax.Array) -> jax.Array:
         return super().gather(widen(x))  # so that its gradient is added up in float32
 
     def edge_dot(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
-        return super().edge_dot(widen(queries), keys)
+        return neighbours.edge_dot(self.graph, self.blocks, queries, keys)
 
     def additive_attention(self, of_receivers: jax.Array, *rest: jax.Array) -> jax.Array:
         return super().additive_attention(widen(of_receivers), *rest)
@@ -94,8 +94,8 @@ class _InBlocks(_Stock):
     def aggregate(
         self, x: jax.Array, weights: jax.Array | None = None, reduce: str = "sum"
     ) -> jax.Array:
-        sums = self.sum(x, weights)
-        return sums if reduce == "sum" else sums / jnp.maximum(self.degrees, 1)[:, None, None]
+        sums = neighbours.aggregate(self.graph, self.blocks, x, weights)
+        return sums if reduce == "sum" else sums / jnp.maximum(self.graph.degrees, 1)[:, None, None]
 
 
 def message_op(
@@ -111,10 +111,10 @@ def message_op(
     """`size.width` is that of one head. The last two arguments are for `aggregate`."""
     senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
     receivers = Ids((size.edges,), partial(data.sorted_ids, size.edges, size.nodes, skew))
-    attends = name.endswith("attention")
-    has_blocks = attends or (name == "aggregate" and reduce in ("sum", "mean"))
+    has_edge_values = name in ("edge_dot", "attention", "additive_attention")
+    has_blocks = has_edge_values or (name == "aggregate" and reduce in ("sum", "mean"))
     structure, leaves = graphs.graph_inputs(
-        senders, receivers, size.nodes, has_blocks, is_weighted or attends
+        senders, receivers, size.nodes, has_blocks, is_weighted or has_edge_values
     )
     of_nodes, of_edges = (size.nodes, heads, size.width), (size.edges, heads)
     shapes = {

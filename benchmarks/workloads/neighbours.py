@@ -110,6 +110,15 @@ _sum.defvjp(lambda *args: (_sum(*args), args), _sum_backward)
 _dots.defvjp(lambda heads, *args: (_dots(heads, *args), args), _dots_backward)
 
 
+def _edges(graph: Graph, blocks: tuple[Blocks, Blocks]) -> _Edges:
+    return _Edges(*blocks, graph.by_receiver.sorted_ids, graph.senders_by_receiver)
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    """Gathers and scatters with two axes are faster."""
+    return x.reshape(len(x), -1)
+
+
 def aggregate(
     graph: Graph, blocks: tuple[Blocks, Blocks], x: jax.Array, weights: jax.Array | None = None
 ) -> jax.Array:
@@ -117,6 +126,11 @@ def aggregate(
 
     `weights` is `[edges, x.shape[1]]`, in the order by receiver.
     """
-    edges = _Edges(*blocks, graph.by_receiver.sorted_ids, graph.senders_by_receiver)
-    flat = x.reshape(len(x), -1)  # gathers and scatters with two axes are faster
-    return _sum(edges, flat, weights).reshape(x.shape)
+    return _sum(_edges(graph, blocks), _flat(x), weights).reshape(x.shape)
+
+
+def edge_dot(
+    graph: Graph, blocks: tuple[Blocks, Blocks], queries: jax.Array, keys: jax.Array
+) -> jax.Array:
+    """Returns `[edges, heads]` dot products, in the order by receiver, of `[nodes, heads, n]`."""
+    return _dots(keys.shape[1], _edges(graph, blocks), _flat(keys), _flat(queries))
