@@ -146,7 +146,8 @@ def page() -> str:
         "## Ops on an H100",
         _families(sources["GPU"]),
         "## All rows, and random cases",
-        "A [random case](measuring.md) has a random shape, dtype and options. Every op has some.",
+        "A [random case](measuring.md#random-shapes) has a random shape, dtype and options. "
+        "Every op has some.",
         _overall(sources),
         *_targets(sources),
     ]
