@@ -36,6 +36,7 @@ _ACCESSES = {
     "segment_blanks": _Access("ids", skipped=_STATES, unread=("values", "weights")),
     "segment_dots": _Access("ids", ("source", "x", "peaks", "shifts")),
     "segment_spread": _Access("ids", ("source", "divisors", "peaks", "x")),
+    "mark_faults": _Access(unread=("ids", "cotangent", "gradient")),  # unless an id is bad
     "add_rows": _Access("ids", updated=("table",)),
     "update_rows": _Access("ids", updated=("rows", "means", "squares", "row_squares")),
     "unpool_spread": _Access(unread=("owners",)),
