@@ -15,6 +15,7 @@ from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, with_gradients
 from tests.cases import norms as flax
 from tests.support import (
+    KERNELS,
     assert_right,
     needs_compiler,
     needs_devices,
@@ -24,7 +25,10 @@ from tests.support import (
     right_answer,
     run,
     some,
+    x64_if,
 )
+
+LONG_ROWS = {"resident": 32, "tile": 64}  # settings under which a short row takes two launches
 
 
 def normals(*shapes, seed=0):
@@ -112,13 +116,103 @@ def test_a_width_of_one(implementation):
 
 
 @on_both_backends
-@pytest.mark.parametrize("tuning", [{}, {"resident": 32, "tile": 64}], ids=["whole", "chunks"])
+@pytest.mark.parametrize("tuning", [{}, LONG_ROWS], ids=["whole", "chunks"])
 def test_the_variance_survives_a_large_mean(tuning, implementation):
     x = 4096 + normals((2, 200))[0]
     options = dict(implementation=implementation, tuning=tuning, rtol=3e-3)
     assert_right(jgo.layer_norm, flax.layer_norm, x, **options)
     groups = in_groups(jgo.group_norm, 2), in_groups(flax.group_norm, 2)
     assert_right(*groups, x.reshape(2, 25, 8), **options)
+
+
+def as_rows(norm):
+    return lambda x: norm(x.reshape(len(x), -1))
+
+
+def channels_first(norm):
+    return lambda x: norm(jnp.moveaxis(x, -1, 1), layout="channels_first")
+
+
+one_group = partial(jgo.group_norm, num_groups=1)
+# A norm of whole [14, 14, 3] images, the settings that choose its path, and its forward modes.
+PATHS = {
+    "rms_norm": (as_rows(jgo.rms_norm), {}, ["resident"]),
+    "rms_norm, long": (as_rows(jgo.rms_norm), LONG_ROWS, ["gather", "emit"]),
+    "layer_norm": (as_rows(jgo.layer_norm), {}, ["resident"]),
+    "layer_norm, long": (as_rows(jgo.layer_norm), LONG_ROWS, ["gather", "emit"]),
+    "group_norm": (lambda x: one_group(x.reshape(-1, 28, 21)), {}, ["resident"]),
+    "group_norm, streamed": (one_group, {"tile": 256}, ["streamed"]),
+    "group_norm, long": (one_group, {"tile": 32}, ["gather", "emit"]),
+    "group_norm, channels first": (channels_first(one_group), {"tile": 256}, ["streamed"]),
+}
+
+
+def on_paths(names):
+    """Each path of the kernels, and the jnp code of each norm."""
+    kernels = [pytest.param(name, *KERNELS.values, marks=KERNELS.marks) for name in names]
+    in_jnp = [(name, i) for name in names if "," not in name for i in (None, "xla")]
+    return pytest.mark.parametrize("name, implementation", kernels + in_jnp)
+
+
+def on_path(name, x, dy, implementation):
+    """The result and the gradient, with one row for each image."""
+    norm, tuning, expected = PATHS[name]
+
+    def both(x):
+        y, pullback = jax.vjp(norm, x)
+        return y, *pullback(dy.reshape(y.shape).astype(y.dtype))
+
+    if implementation in KERNELS.values:
+        assert modes(norm, x, tuning=tuning)[: len(expected)] == expected
+    with jgo.use_implementation(implementation), jgo.extend.tuning(tuning):
+        y, dx = jax.jit(both)(x)
+    dx = jnp.moveaxis(dx, -1, 1) if "first" in name else dx
+    return np.reshape(y, dy.shape), np.reshape(dx, dy.shape)
+
+
+def cotangents(count):
+    return np.round(4 * normals((count, 588), seed=1)[0])
+
+
+@on_paths([name for name in PATHS if "rms" not in name])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
+def test_equal_values_give_exactly_0(name, dtype, implementation):
+    levels = np.float32([1000.1, -77.7, 4096, 3e19])
+    x, dy = np.tile(levels[:, None, None, None], (14, 14, 3)).astype(dtype), cotangents(4)
+    y, dx = on_path(name, x, dy, implementation)
+    assert not y.any()
+    assert_close(dx, (dy - dy.mean(1, keepdims=True, dtype=float)) / np.sqrt(1e-6))
+
+
+@on_both_backends
+@pytest.mark.parametrize(
+    "dtype, width", [("float16", 41), ("float16", 12_001), ("float32", 41), ("float64", 1001)]
+)
+def test_equal_values_at_many_levels(dtype, width, implementation):
+    levels = np.append(np.geomspace(0.1, 6e4, 13), [1, 2, 4096]).astype(dtype)
+    with x64_if(dtype), jgo.use_implementation(implementation):
+        x = np.repeat(levels[:, None], width, 1)
+        assert not jgo.layer_norm(x).any() and not one_group(x[..., None]).any()
+        assert not jgo.layer_norm(x, residual=x[::-1] / 64)[0].any()
+
+
+@on_paths(PATHS)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
+def test_huge_values_are_right_until_their_squares_overflow_and_then_nan(
+    name, dtype, implementation
+):
+    sizes = np.float32([1e15, 5e17, 1e18, 3e19])  # 588 squares overflow from 7.6e17
+    x, dy = (sizes[:, None, None, None] * normals((4, 14, 14, 3))[0]).astype(dtype), cotangents(4)
+    y, dx = on_path(name, x, dy, implementation)
+    assert np.isnan([y[2:], dx[2:]]).all()
+
+    rows = np.float64(np.moveaxis(x, -1, 1) if "first" in name else x).reshape(4, -1)
+    if "rms" not in name:
+        rows, dy = rows - rows.mean(1, keepdims=True), dy - dy.mean(1, keepdims=True)
+    deviation = np.sqrt(np.square(rows).mean(1, keepdims=True))
+    normed = rows / deviation
+    gradient = (dy - normed * (dy * normed).mean(1, keepdims=True)) / deviation
+    assert_close([*y[:2], *dx[:2]], [*normed[:2], *gradient[:2]], slack=3)
 
 
 @on_both_backends
@@ -180,6 +274,19 @@ def test_a_split_set_is_not_gathered(name, implementation):
             program = jax.jit(with_gradients(norm)).lower(*placed).compile()
         assert_close(program(*placed), expected, slack=10)
     assert max(size for _, size in static.collectives(program)) < args[0].nbytes / 16
+
+
+@needs_devices
+@on_both_backends
+@pytest.mark.parametrize("name", ["features", "positions"])
+def test_a_split_set_of_equal_or_huge_values(name, implementation):
+    norm, spec = SPLIT[name]
+    x = np.stack([np.full((14, 24), 1000.1, np.float32), 3e19 * normals((14, 24))[0]])
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        flat, huge = np.asarray(
+            run(norm, jax.device_put(x, spec), implementation=implementation)[0]
+        )
+    assert not flat.any() and np.isnan(huge).all()
 
 
 @needs_devices

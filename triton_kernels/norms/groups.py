@@ -14,7 +14,17 @@ import triton.language as tl
 from ..common import exp, program, reciprocal
 from ..rows import streaming
 from ..rows.formulas import row_sum
-from .formulas import Moments, factors, inverse_deviation, merged, read, write
+from .formulas import (
+    Moments,
+    estimated_mean,
+    factors,
+    inverse_deviation,
+    mean_of_exact_sum,
+    merged,
+    read,
+    sums_exactly,
+    write,
+)
 
 
 class _Chunk(NamedTuple):
@@ -145,15 +155,21 @@ def quick_silu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _moments(values: tl.tensor, chunk: _Chunk) -> Moments:
+def _moments(cells: tl.tensor, chunk: _Chunk, DTYPE: tl.constexpr) -> Moments:
     """Those of each channel first, which then merge as those of chunks do."""
-    count = tl.full((1, 1), 0, values.dtype) + chunk.positions.to(values.dtype)
-    mean = _column_sum(values) / count
+    values, count = cells.to(DTYPE), tl.full((1, 1), 0, DTYPE) + chunk.positions.to(DTYPE)
+    SUMS_EXACTLY: tl.constexpr = sums_exactly(cells.dtype, cells.shape[0] * cells.shape[1])
+    if SUMS_EXACTLY:
+        mean = mean_of_exact_sum(_column_sum(values), count)
+    else:
+        mean = estimated_mean(_column_sum(values), count)
+        mean += _column_sum(tl.where(chunk.mask, values - mean, 0)) / count
     apart = tl.where(chunk.mask, values - mean, 0)
     squares = _column_sum(apart * apart)
-    return merged(
-        Moments(_of_members(count, chunk), _of_members(mean, chunk), _of_members(squares, chunk))
+    parts = Moments(
+        _of_members(count, chunk), _of_members(mean, chunk), _of_members(squares, chunk)
     )
+    return merged(parts, SUMS_EXACTLY)
 
 
 @triton.jit
@@ -175,7 +191,7 @@ def norm_groups(
     task = _task(arrivals, G)
     if G.publishes and task < G.tasks:
         early = _locate(task, G)
-        part = _moments(_cells(x, early, G.first_use).to(DTYPE), early)
+        part = _moments(_cells(x, early, G.first_use), early, DTYPE)
         _publish(counts, part.count, early, G)
         _publish(means, part.mean, early, G)
         _publish(squares, part.squares, early, G)
@@ -196,7 +212,10 @@ def norm_groups(
         if G.mode == "emit":
             centre, spread = _of_sets(mean, chunk, DTYPE), _of_sets(inverse, chunk, DTYPE)
         else:
-            whole = merged(parts) if G.mode == "streamed" else _moments(values.to(DTYPE), chunk)
+            if G.mode == "streamed":
+                whole = merged(parts, sums_exactly(values.dtype, G.set_size))
+            else:
+                whole = _moments(values, chunk, DTYPE)
             of_groups = inverse_deviation(whole.squares / G.set_size, G.norm)
             write(mean, chunk.set, whole.mean, chunk.is_set & (chunk.part == 0))
             write(inverse, chunk.set, of_groups, chunk.is_set & (chunk.part == 0))

@@ -15,7 +15,15 @@ import triton.language as tl
 from ..common import program, put
 from ..rows.formulas import row_sum
 from ..rows.kernel import Span, cut
-from .formulas import factors, inverse_deviation, read, write
+from .formulas import (
+    estimated_mean,
+    factors,
+    inverse_deviation,
+    mean_of_exact_sum,
+    read,
+    sums_exactly,
+    write,
+)
 
 
 @triton.jit
@@ -67,6 +75,20 @@ def _input(
 
 
 @triton.jit
+def _mean(
+    values: tl.tuple, spans: tl.tuple, count: tl.tensor, STORED: tl.constexpr, R: tl.constexpr
+) -> tl.tensor:
+    """Each row's mean, of values that were widened from the dtype `STORED`."""
+    if sums_exactly(STORED, R.parts * R.block + 2 * (R.alignment - 1)):
+        return mean_of_exact_sum(_total(values, R), count)
+    else:
+        estimate, distances = estimated_mean(_total(values, R), count), ()
+        for i in tl.static_range(len(spans)):
+            distances = distances + (tl.where(spans[i].mask, values[i] - estimate, 0),)
+        return estimate + _total(distances, R) / count
+
+
+@triton.jit
 def norm_rows(
     x: tl.tensor,
     residual: tl.tensor,
@@ -98,7 +120,8 @@ def norm_rows(
             count = tl.full((1, 1), R.length, DTYPE)
         centre = tl.full((R.tile_rows, 1), 0, DTYPE)
         if R.norm.is_centred:
-            centre = _total(values, R) / tl.maximum(count, 1)
+            source = x if total is None else total
+            centre = _mean(values, spans, tl.maximum(count, 1), source.dtype.element_ty, R)
         terms = ()
         for i in tl.static_range(len(spans)):
             apart = values[i]

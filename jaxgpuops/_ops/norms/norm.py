@@ -7,6 +7,7 @@ to [groups, channels of a group].
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,15 @@ class Norm:
             return f"P{-axis}"
         return "F" if axis in self.within else "groups"
 
+    def inverse_deviation(self, variance: jax.Array) -> jax.Array:
+        """NaN if the sum of squares has overflowed, where the formula would give 0.
+
+        `1 * v + 0 * v` is NaN for an infinite v. As a sum over the last axis, which must have size
+        1, it uses the variance once, and only then does a CPU keep a whole norm in one fusion.
+        """
+        checked = (variance * jnp.array([1, 0], variance.dtype)).sum(-1, keepdims=True)
+        return lax.rsqrt(checked + self.epsilon)
+
     def sets_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(n for axis, n in enumerate(shape, -len(shape)) if axis not in self.within)
 
@@ -66,3 +76,14 @@ class Sets(NamedTuple):
         """Each set's mean, from the sum of this device's part of it."""
         total = lax.psum(local_sum, self.split_over) if self.split_over else local_sum
         return total / jnp.asarray(self.size).astype(total.dtype)
+
+    def centre(self, values: jax.Array, local_sum: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """Each set's mean, which is exact if its values are equal. `local_sum` keeps their rank.
+
+        Equal values have a deviation of only `sqrt(epsilon)`, which would magnify the rounding of
+        their sum. So a first estimate is corrected by the mean distance from it.
+        """
+        estimate = self.mean(local_sum(values))
+        # This changes no value. It keeps XLA from fusing the division into only one of the uses.
+        estimate = jnp.maximum(estimate, estimate - 1)
+        return estimate + self.mean(local_sum(values - estimate))

@@ -55,9 +55,11 @@ def forward(
     counts, means, squares = found["counts"], found["means"], found["squares"]
     statistics = {}
     if norm.is_centred:
-        statistics["mean"] = sets.mean((counts * means).sum(-1))
-        squares += counts * jnp.square(means - statistics["mean"][..., None])
-    statistics["inverse"] = jax.lax.rsqrt(sets.mean(squares.sum(-1)) + norm.epsilon)
+        centre = sets.centre(means, lambda terms: (counts * terms).sum(-1, keepdims=True))
+        squares += counts * jnp.square(means - centre)
+        statistics["mean"] = centre.squeeze(-1)
+    variance = sets.mean(squares.sum(-1, keepdims=True))
+    statistics["inverse"] = norm.inverse_deviation(variance).squeeze(-1)
     second = dataclasses.replace(plan, mode="emit")
     return found | statistics | second.launch(x=found.get("total", x), **emitting, **statistics)
 

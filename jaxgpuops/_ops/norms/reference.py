@@ -1,11 +1,11 @@
 """The norms in jnp. `plans.py` has the same two passes for the kernels."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._engines.pointwise import summing
@@ -37,6 +37,30 @@ def _set_mean(norm: Norm, sets: Sets, of_each_feature: jax.Array) -> jax.Array:
     return sets.mean(of_each_feature.sum(norm.within, keepdims=True))
 
 
+def _set_sum(norm: Norm, terms: jax.Array) -> jax.Array:
+    return _over_positions(norm, terms).sum(norm.within, keepdims=True)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _normalised(norm: Norm, sets: Sets, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the normalised values, and each set's mean and inverse deviation."""
+    mean = sets.centre(x, partial(_set_sum, norm)) if norm.is_centred else jnp.zeros((), x.dtype)
+    # A CPU would store a difference that the variance and the result shared.
+    inverse = norm.inverse_deviation(sets.mean(_set_sum(norm, jnp.square(x + -mean))))
+    return (x - mean) * inverse, mean, inverse
+
+
+@_normalised.defjvp
+def _normalised_tangents(norm: Norm, sets: Sets, primals: Any, tangents: Any) -> Any:
+    """JAX's own rule would cube the inverse deviation, which underflows for inputs above 1e13."""
+    normed, mean, inverse = found = _normalised(norm, sets, *primals)
+    [dx] = tangents
+    d_mean = sets.mean(_set_sum(norm, dx)) if norm.is_centred else jnp.zeros_like(mean)
+    slope = (dx - d_mean) * inverse
+    stretch = sets.mean(_set_sum(norm, slope * normed))
+    return found, (slope - normed * stretch, d_mean, -inverse * stretch)
+
+
 def forward(
     norm: Norm,
     sets: Sets,
@@ -47,15 +71,9 @@ def forward(
     bias: jax.Array | None,
 ) -> Arrays:
     total = x if residual is None else x + residual
-    apart, found = widen(total), {"total": total}
-    distance = apart
-    if norm.is_centred:
-        mean = _set_mean(norm, sets, _over_positions(norm, apart))
-        # A CPU would store a difference that the variance and the result shared.
-        apart, distance, found["mean"] = apart - mean, apart + -mean, mean.squeeze(norm.within)
-    variance = _set_mean(norm, sets, _over_positions(norm, jnp.square(distance)))
-    inverse = lax.rsqrt(variance + norm.epsilon)
-    y = _affine(norm, apart * inverse, scale, bias)
+    normed, mean, inverse = _normalised(norm, sets, widen(total))
+    found = {"total": total} | ({"mean": mean.squeeze(norm.within)} if norm.is_centred else {})
+    y = _affine(norm, normed, scale, bias)
     if norm.activation is not None:
         y = norm.activation(y)
     return found | {"y": y.astype(x.dtype), "inverse": inverse.squeeze(norm.within)}
