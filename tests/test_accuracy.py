@@ -100,13 +100,15 @@ def test_the_shortest_and_longest_rows(length, implementation):
             (64, 1000, 8),
             data.table_ids(512_000, 99).reshape(64, 1000, 8),
         ),
+        (lambda x, _: jgo.group_norm(x.astype(jnp.bfloat16), 32), (2, 24, 24, 320), np.int32(0)),
     ],
-    ids=["cross_entropy", "softmax", "segment_sum", "embedding_bag", "max_unpool"],
+    ids=["cross_entropy", "softmax", "segment_sum", "embedding_bag", "max_unpool", "group_norm"],
 )
 def test_the_same_bits_on_a_full_gpu(function, shape, ids):
     x = jax.random.normal(jax.random.key(0), shape)
     first = run(function, x, ids, implementation="triton")
-    assert_close(first, run(function, x, ids, implementation="xla"), 1e-3)
+    rtol = 1e-3 if first[0].dtype == jnp.float32 else 2e-2
+    assert_close(first, run(function, x, ids, implementation="xla"), rtol)
     for _ in range(3):
         again = run(function, x, ids, implementation="triton")
         assert jax.tree.all(jax.tree.map(jnp.array_equal, first, again))

@@ -170,6 +170,31 @@ def test_that_arithmetic_is_there_without_the_rewrite(monkeypatch):
     assert re.search(_PACKED, compiling.compile_kernel(backward, 90).ptx)
 
 
+def fused_with_a_shuffle(code):
+    """The terms of multiply-adds that come from another lane, as one word or as two."""
+    shuffled = re.findall(r"(?:shfl\.sync\.bfly\.b32|or\.b64)\s+(%\w+)", code)
+    return set(shuffled) & set(re.findall(r"fma\.rn.*, (%\w+);", code))
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "norm, shape, dtype",
+    [
+        (partial(jgo.group_norm, num_groups=32), (2, 24, 24, 320), "bfloat16"),
+        (jgo.rms_norm, (3, 7), "float64"),
+    ],
+    ids=["group_norm", "rms_norm"],
+)
+def test_the_lanes_of_a_reduction_get_equal_sums(norm, shape, dtype, monkeypatch):
+    """In these kernels each lane holds one product of a sum."""
+    x = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+    with x64_if(x.dtype):
+        [record] = compiling.launches(norm, x)
+    assert not fused_with_a_shuffle(compiling.compile_kernel(record, 90).ptx)
+    monkeypatch.setattr(ptx, "_with_equal_sums", lambda code: code)
+    assert fused_with_a_shuffle(compiling.compile_kernel(record, 90).ptx)
+
+
 @needs_compiler
 def test_a_digest_follows_the_code_and_not_its_line_numbers():
     [code] = digests.kernels(offline.lower_for_gpu(jgo.tanh, [_floats]))

@@ -42,8 +42,8 @@ def launches(
     return records
 
 
-def compile_kernel(record: launch.Record, architecture: int) -> Kernel:
-    """Compiles as jax-triton would, and assembles with the oldest fitting ptxas of Triton's."""
+def compile_to_ptx(record: launch.Record, architecture: int) -> tuple[str, int]:
+    """A launch's PTX and bytes of shared memory. Raises ValueError if the GPU has too few."""
     import triton
 
     from jaxgpuops._triton import interpreter
@@ -54,7 +54,20 @@ def compile_kernel(record: launch.Record, architecture: int) -> Kernel:
     aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in record.arrays}
     source = triton.compiler.ASTSource(record.kernel, signature, record.constants, aligned)
     with launch.triton_lock:
-        text, shared_bytes = ptx.compile_source(source, architecture, record.warps, record.stages)
+        return ptx.compile_source(source, architecture, record.warps, record.stages)
+
+
+def check_shared_memory(function: Callable[..., Any], *args: Any, architecture: int) -> None:
+    """Raises ValueError if a kernel of a function needs more shared memory than a GPU has."""
+    for record in launches(function, *args, architecture=architecture):
+        compile_to_ptx(record, architecture)
+
+
+def compile_kernel(record: launch.Record, architecture: int) -> Kernel:
+    """Compiles as jax-triton would, and assembles with the oldest fitting ptxas of Triton's."""
+    import triton
+
+    text, shared_bytes = compile_to_ptx(record, architecture)
     tools = triton.knobs.nvidia
     assembler = tools.ptxas if toolchain.PTX_VERSIONS[architecture] <= 87 else tools.ptxas_blackwell
     with tempfile.TemporaryDirectory() as folder:

@@ -148,8 +148,9 @@ def sharded(
 
 
 def compiles(function: Function, args: Sequence[Any], _implementation: str | None) -> None:
-    """Each kernel compiles and assembles for every supported architecture, and spills nothing."""
+    """Each kernel assembles without spilling, and fits the least shared memory that a GPU has."""
     both = with_gradients(function)
+    compiling.check_shared_memory(both, *args, architecture=89)
     for architecture in compiling.ARCHITECTURES:
         for record in compiling.launches(both, *args, architecture=architecture):
             kernel = compiling.compile_kernel(record, architecture)

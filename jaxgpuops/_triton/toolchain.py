@@ -20,6 +20,12 @@ _SUPPORTED = {
 # it. LLVM ends the process if a version is too old for the architecture, and CUDA 12's assembler
 # refuses the newest, which Triton would choose.
 PTX_VERSIONS = {80: 87, 86: 87, 87: 87, 89: 87, 90: 87, 100: 87, 103: 88, 110: 90, 120: 87, 121: 88}
+# The most shared memory that one program may have on each, from CUDA's programming guide.
+SHARED_MEMORY_BYTES = {
+    **dict.fromkeys((86, 89, 120, 121), 99 * 1024),
+    **dict.fromkeys((80, 87), 163 * 1024),
+    **dict.fromkeys((90, 100, 103, 110), 227 * 1024),
+}
 
 
 def version(package: str) -> str | None:

@@ -14,6 +14,7 @@ from jaxgpuops._kernels.norms import rows as kernels
 from jaxgpuops._ops.norms.norm import Norm
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
+from jaxgpuops._triton.toolchain import SHARED_MEMORY_BYTES
 from jaxgpuops.extend import architecture, launch, setting
 
 _WARP = 32  # threads
@@ -31,6 +32,7 @@ _LEAST_STEPS = 4  # so that the partial sums are small beside the rows
 # For rows that are loaded ahead. Every GPU has this much shared memory on a multiprocessor.
 _PREFETCH_BYTES, _MOST_PREFETCHED = 96 * 1024, 2
 _ROOMY, _ROOMY_PREFETCH_BYTES = (90, 100, 103), 192 * 1024  # architectures that have more
+_REDUCTION_BYTES = 1024  # of shared memory, for sums across warps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,7 +109,10 @@ class RowNormPlan:
         walked = steps * self.tile_rows * self.alignment  # the last walk may end this far past
         tile_bytes = cells * sum(array.dtype.itemsize for array in read)
         room = _ROOMY_PREFETCH_BYTES if is_crowded and architecture() in _ROOMY else _PREFETCH_BYTES
-        ahead = min(room // each // tile_bytes, _MOST_PREFETCHED)
+        # Triton also moves a block through shared memory to change its layout, as between dtypes.
+        scratch = self.tile_rows * self.block * self.dtype.itemsize + _REDUCTION_BYTES
+        own_room = min(room // each, max(SHARED_MEMORY_BYTES[architecture()] - scratch, 0))
+        ahead = min(own_room // tile_bytes, _MOST_PREFETCHED)
         # Without a mean there is no bias, whose sums would take the registers that hold the row.
         can_hold = ahead == _MOST_PREFETCHED and not self.norm.is_centred and self.alignment == 1
         rereads = bool(setting("norm_backward.rereads", int(is_crowded and not can_hold)))
