@@ -50,8 +50,8 @@ class Norm:
         `1 * v + 0 * v` is NaN for an infinite v. As a sum over the last axis, which must have size
         1, it uses the variance once, and only then does a CPU keep a whole norm in one fusion.
         """
-        checked = (variance * jnp.array([1, 0], variance.dtype)).sum(-1, keepdims=True)
-        return lax.rsqrt(checked + self.epsilon)
+        factors = jnp.array([1, 0], variance.dtype, ndmin=variance.ndim)
+        return lax.rsqrt((variance * factors).sum(-1, keepdims=True) + self.epsilon)
 
     def sets_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(n for axis, n in enumerate(shape, -len(shape)) if axis not in self.within)
