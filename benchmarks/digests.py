@@ -1,6 +1,6 @@
 """`python -m benchmarks.digests`: whether today's device code is that which has run on a GPU.
 
-The benchmark and the test suite record with each GPU result a digest of the PTX that ran. This
+The campaign records with each row and each test of values a digest of the PTX that ran. This
 command compiles the same programs for an H100, which need not be there, lists those whose digest
 differs, and stores today's digests for the README's statement.
 """
@@ -119,8 +119,12 @@ def _results(gpu: str) -> list[store.Row]:
 
 
 def changed(today: dict[str, dict[str, Any]]) -> list[str]:
-    """The programs whose device code has no GPU result."""
-    ran = {(row["name"], row.get("device_code")) for gpu in store.GPUS for row in _results(gpu)}
+    """The programs whose device code has not passed on a GPU, or has failed there since."""
+    rows = [row for gpu in store.GPUS for row in _results(gpu)]
+    ran = {(row["name"], row.get("device_code")) for row in rows if store.has_passed(row)}
+    # A crash may leave no digest. It then counts against the code that had passed.
+    attempts = (row | store.latest(row) for row in rows)
+    ran -= {(row["name"], row.get("device_code")) for row in attempts if "failure" in row}
     return [name for name, row in today.items() if (name, row["device_code"]) not in ran]
 
 
@@ -163,9 +167,8 @@ def main() -> None:
         return
     before = store.read(TODAY)
     fresh = {found["name"]: found for found in _rows(names, os.cpu_count() or 1)}
-    TODAY.unlink(missing_ok=True)
-    for name in filter((before | fresh).__contains__, _programs()):
-        store.write(TODAY, (before | fresh)[name])
+    known = before | fresh
+    store.rewrite(TODAY, [known[name] for name in _programs() if name in known])
     moved = sum(before.get(name) != found for name, found in fresh.items())
     print(f"{moved} of {len(fresh)} digests differ from those that this command last stored.")
     for name in changed(fresh):

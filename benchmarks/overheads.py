@@ -1,4 +1,4 @@
-"""`python -m benchmarks.overheads`: import, compile and eager-call costs, and growth with size."""
+"""Measures the costs of import, compilation and eager calls, and how costs grow with size."""
 
 import itertools
 import subprocess
@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import programs, store, timing
+from benchmarks import programs, timing
 from benchmarks.workloads import Workload, heads, losses, pools, segments, softmaxes, tables
 from jaxgpuops._checks.comparing import with_gradients
 from jaxgpuops._checks.samples import samples
@@ -40,10 +40,6 @@ def _slowest_compile() -> tuple[float, str]:
     return max(times)
 
 
-def _inputs(workload: Workload) -> list[list[jax.Array]]:
-    return programs.input_sets(workload, programs.lower_floats(workload).compile())
-
-
 def _calls(function: Callable[..., jax.Array], args: list[jax.Array], count: int) -> None:
     for _ in range(count):
         function(*args).block_until_ready()
@@ -55,14 +51,14 @@ def _rows() -> Iterator[dict[str, Any]]:
     yield {"name": "Slowest op to trace and compile", "value": seconds, "unit": f" s (`{op}`)"}
     for family in FAMILIES:
         tiny = family(1)
-        op, args = tiny.name.split()[0], _inputs(tiny)[0][: len(tiny.inputs)]
+        op, args = tiny.name.split()[0], programs.inputs_to_time(tiny)[0][: len(tiny.inputs)]
         contenders = (tiny.ours, jax.jit(next(iter(tiny.stock.values()))))
         ours, stock = (timing.measure(partial(_calls, f, args), 15)["seconds"] for f in contenders)
         yield {"name": f"`{op}`: eager call over jitted stock", "value": ours / stock, "unit": "x"}
         costs = []
         for workload in (family(4096), family(40960)):
             program = programs.lower(workload, workload.ours).compile()
-            run = programs.stopwatch(workload, program, itertools.cycle(_inputs(workload)))
+            run = programs.stopwatch(program, itertools.cycle(programs.inputs_to_time(workload)))
             seconds = timing.measure(run)["seconds"]
             memory = program.memory_analysis()
             costs.append((seconds, memory.temp_size_in_bytes + memory.output_size_in_bytes))
@@ -74,7 +70,5 @@ def _rows() -> Iterator[dict[str, Any]]:
             }
 
 
-if __name__ == "__main__":
-    for row in _rows():
-        store.write(store.RESULTS / f"{jax.default_backend()}-overheads.jsonl", row)
-        print(f"{row['name']}: {row['value']:.2g}{row['unit']}", flush=True)
+def rows() -> dict[str, Any]:
+    return {"rows": list(_rows())}

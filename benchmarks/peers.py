@@ -1,11 +1,10 @@
 """Times PyTorch, Liger and Cut Cross-Entropy, in a process and environment of their own.
 
-Reads {name: description} as JSON on standard input, and prints one JSON line for each workload.
+`python -m benchmarks.campaign --peers PYTHON` calls `row` there for each workload that has peers.
 """
 
 import functools
 import itertools
-import json
 import sys
 from collections.abc import Callable
 from importlib import import_module, metadata
@@ -155,6 +154,11 @@ def lookup(table: int, width: int, count: int, dtype: str) -> Problem:
     return lambda: [floats(dtype, table, width)], {"torch": lambda t: F.embedding(indices, t)}
 
 
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
 def time(inputs: Callable[[], list[Any]], function: Callable[..., Any]) -> dict[str, float]:
     sets = [inputs()]
     sets += [inputs() for _ in range(timing.copies_for(sum(a.nbytes for a in sets[0])) - 1)]
@@ -167,28 +171,25 @@ def time(inputs: Callable[[], list[Any]], function: Callable[..., Any]) -> dict[
     def run(calls: int) -> None:
         for args in itertools.islice(rotation, calls):
             torch.autograd.grad(function(*args), [a for a in args if a.requires_grad], cotangent)
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
+        synchronize()
 
     return timing.measure(run)
 
 
-def main() -> None:
+def row(description: dict[str, Any], on_gpu: bool) -> dict[str, Any]:
+    """Times each peer of the workload that a `Workload.peer` describes."""
+    if on_gpu != (DEVICE == "cuda"):
+        raise RuntimeError(f"this PyTorch runs on {DEVICE}, and JAX does not")
     peers = ("torch", "triton", "liger_kernel", "cut_cross_entropy")
     versions = {
         d.name: d.version for d in metadata.distributions() if d.name.replace("-", "_") in peers
     }
-    for name, description in json.load(sys.stdin).items():
-        row: dict[str, Any] = {"name": name, "versions": versions, "times": {}, "failures": {}}
-        inputs, contenders = globals()[description.pop("op")](**description)
-        for peer, function in contenders.items():
-            try:
-                row["times"][peer] = time(inputs, function)
-            except Exception as error:
-                row["failures"][peer] = type(error).__name__
-                print(name, peer, repr(error)[:300], file=sys.stderr)
-        print(json.dumps(row), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    found: dict[str, Any] = {"versions": versions, "times": {}, "failures": {}}
+    inputs, contenders = globals()[description.pop("op")](**description)
+    for peer, function in contenders.items():
+        try:
+            found["times"][peer] = time(inputs, function)
+        except Exception as error:
+            found["failures"][peer] = type(error).__name__
+            print(peer, repr(error)[:300], file=sys.stderr)
+    return found if found["times"] else found | {"skipped": "none of its peers ran"}

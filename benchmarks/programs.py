@@ -1,4 +1,4 @@
-"""Turns a workload into the programs that make its inputs, run it and check it."""
+"""Turns a workload into the programs that make its inputs and run it."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks import timing
 from benchmarks.workloads import Floats, Workload
@@ -59,6 +60,11 @@ def both_passes(workload: Workload, function: Callable[..., Any]) -> Callable[..
     return step
 
 
+def output_types(workload: Workload) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Returns the types of the results, and then those of the gradients."""
+    return jax.eval_shape(both_passes(workload, workload.ours), *types(workload))
+
+
 def lower(workload: Workload, function: Callable[..., Any], device: Any = None) -> Any:
     return jax.jit(
         both_passes(workload, function),
@@ -98,54 +104,28 @@ def lower_floats(workload: Workload) -> Any:
 
 
 def input_sets(
-    workload: Workload, draw: Callable[[int], Sequence[jax.Array]], copies: int | None = None
+    draw: Callable[[int], Sequence[jax.Array]], ids: Sequence[np.ndarray | None], copies: int
 ) -> list[list[jax.Array]]:
-    wanted = specs(workload)
-    sets = []
-    for seed in range(copies or timing.copies_for(nbytes(types(workload)))):
-        floats = iter(draw(seed))
-        sets.append(
-            [next(floats) if isinstance(s, Floats) else jnp.asarray(s.make()) for s in wanted]
-        )
-    return sets
+    """Returns sets of arguments: the `ids`, and the floats that `draw` gives in place of None."""
+    drawn = (iter(draw(seed)) for seed in range(copies))
+    return [[next(floats) if i is None else jnp.array(i) for i in ids] for floats in drawn]
 
 
-def lower_error(workload: Workload) -> Any:
-    """The program that gives the worst ‖ours - reference‖ / ‖reference‖, in float64."""
-    reference = both_passes(workload, workload.right_answer)
-    wanted = specs(workload)
-
-    def error(results: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> jax.Array:
-        wide = [
-            array.astype(jnp.float64) if isinstance(spec, Floats) else array
-            for array, spec in zip(arrays, wanted)
-        ]
-        expected = reference(*wide)
-        errors = []
-        for i, (got, want) in enumerate(zip(results, expected, strict=True)):
-            # A step would hide behind the values that it changes, unless rounding is as large.
-            start = wide[i] if i < workload.updates and got.dtype == jnp.float32 else 0
-            want = jax.lax.optimization_barrier(want.astype(got.dtype))  # the best that fits
-            got, want = got.astype(jnp.float64), want.astype(jnp.float64)
-            miss = jnp.where(got == want, 0, got - want)  # equal infinities are no error
-            size = jnp.where(jnp.isfinite(want), want - start, 0)
-            errors.append(jnp.sqrt(jnp.sum(miss**2) / jnp.maximum(jnp.sum(size**2), 1e-300)))
-        return jnp.max(jnp.stack(errors))
-
-    inputs = types(workload)
-    results = jax.eval_shape(both_passes(workload, workload.ours), *inputs)
-    with jax.enable_x64():
-        return jax.jit(error, keep_unused=True).lower(results, inputs)
+def inputs_to_time(workload: Workload) -> list[list[jax.Array]]:
+    """Makes in this process as many sets of a workload's arguments as keep them out of L2."""
+    ids = [None if isinstance(spec, Floats) else spec.make() for spec in specs(workload)]
+    copies = timing.copies_for(nbytes(types(workload)))
+    return input_sets(lower_floats(workload).compile(), ids, copies)
 
 
-def stopwatch(workload: Workload, program: Any, rotation: Iterator[list[jax.Array]]) -> timing.Run:
-    """Each call of the program takes the next set of inputs."""
+def stopwatch(program: Any, rotation: Iterator[list[jax.Array]], updates: int = 0) -> timing.Run:
+    """Each call of the program takes the next set of inputs, and replaces the first `updates`."""
 
     def run(calls: int) -> None:
         for arrays in itertools.islice(rotation, calls):
             results = None  # frees the last call's outputs
             results = program(*arrays)
-            arrays[: workload.updates] = results[: workload.updates]
+            arrays[:updates] = results[:updates]
         jax.block_until_ready(results)
 
     return run
@@ -153,8 +133,7 @@ def stopwatch(workload: Workload, program: Any, rotation: Iterator[list[jax.Arra
 
 def array_bytes(workload: Workload) -> int:
     """The memory that the inputs and the results take."""
-    inputs = types(workload)
-    results = jax.eval_shape(both_passes(workload, workload.ours), *inputs)
+    inputs, results = types(workload), output_types(workload)
     return nbytes(inputs) + nbytes(results[workload.updates :])
 
 
@@ -162,8 +141,7 @@ def least_bytes(workload: Workload) -> float | None:
     """Inputs and cotangent read once, result and gradients written once, and the rereads."""
     if workload.rereads is None:
         return None
-    inputs = types(workload)
-    results = jax.eval_shape(both_passes(workload, workload.ours), *inputs)
+    inputs, results = types(workload), output_types(workload)
     floats = [t for t, spec in zip(inputs, workload.inputs) if isinstance(spec, Floats)]
     again = workload.rereads[0] * nbytes(floats) + workload.rereads[1] * nbytes(results[0])
     return nbytes(inputs) + nbytes(results) + again * (len(results) > 1)

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import hlo, offline, programs, traffic
+from benchmarks.harness import recipes
+from benchmarks.harness.pool import describe
 from benchmarks.hlo import Instruction
-from benchmarks.store import Row, describe
+from benchmarks.store import Row
 from benchmarks.workloads import DETERMINISTIC, Workload
 from jaxgpuops._checks import compiling
 from jaxgpuops._triton import launch
@@ -166,3 +168,8 @@ def in_detail(workload: Workload) -> Row:
         "compile_seconds": seconds,
         "kernels": list(map(_kernel_figures, heavy)),
     }
+
+
+def of_recipe(recipe: recipes.Recipe) -> Row:
+    """Returns a random case's figures `in_detail`, and any other workload's `row`."""
+    return (in_detail if recipe[0] == recipes.RANDOM_CASE else row)(recipes.build(recipe))

@@ -1,11 +1,9 @@
-"""Results, one JSON line for each workload. A new measurement replaces the old one."""
+"""Results, one JSON line for each workload or test. A later line replaces one of the same name."""
 
 import json
-import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from jaxgpuops._triton import toolchain
 
 type Row = dict[str, Any]
 
@@ -13,23 +11,10 @@ RESULTS = Path(__file__).parent / "results"
 GPUS = ("h100", "h200")  # whose files the report reads. They run the same device code.
 
 
-def describe(error: Exception) -> str:
-    """A failure, as a row records it."""
-    return f"{type(error).__name__}: {error}"[:300]
-
-
 def file_for(device_kind: str) -> str:
-    """The stem of the name of a device's file: "cpu" or "h100"."""
-    return device_kind.removeprefix("NVIDIA ").split()[0].lower()
-
-
-def origin(commit: str | None) -> Row:
-    """What every row records of the code that gave it."""
-    asked = ["git", "rev-parse", "--short", "HEAD"]
-    return {
-        "versions": {name: toolchain.version(name) for name in ("jax", "jax-triton", "triton")},
-        "commit": commit or subprocess.check_output(asked, text=True).strip(),
-    }
+    """Returns the stem of a device's files, such as "cpu", "h100" or "geforce-rtx-4090"."""
+    name = device_kind.removeprefix("NVIDIA ").replace("H100 80GB HBM3", "H100")
+    return "-".join(name.lower().replace("/", " ").split())
 
 
 def read(path: Path) -> dict[str, Row]:
@@ -37,8 +22,43 @@ def read(path: Path) -> dict[str, Row]:
     return {row["name"]: row for row in rows}
 
 
-def write(path: Path, row: Row) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _line(row: Row) -> str:
     rounded = json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.4g}"))
-    rows = read(path) | {row["name"]: rounded}
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows.values()))
+    return json.dumps(rounded) + "\n"
+
+
+def write(path: Path, row: Row) -> None:
+    """Appends a row, so that a command which is killed loses none of the earlier ones."""
+    with path.open("a") as file:
+        file.write(_line(row))
+
+
+def rewrite(path: Path, rows: Iterable[Row]) -> None:
+    """Replaces the whole file in one step."""
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text("".join(map(_line, rows)))
+    unfinished.replace(path)
+
+
+def has_passed(row: Row) -> bool:
+    return bool(row) and not row.keys() & {"failure", "skipped"}
+
+
+def merged(stored: Row, new: Row) -> Row:
+    """Returns what to store, so that no failure replaces a good result.
+
+    A row that has not passed becomes the good one's "last_attempt". A baseline or a peer that
+    could not run keeps its old time, marked with the commit that it is from.
+    """
+    if not has_passed(stored):
+        return new
+    if not has_passed(new):
+        return stored | {"last_attempt": new}
+    old = stored.get("times", {})
+    lost = [name for name in new.get("failures", {}) if name in old]
+    kept = {name: {"commit": stored["commit"]} | old[name] for name in lost}
+    return new | {"times": new["times"] | kept} if kept else new
+
+
+def latest(row: Row) -> Row:
+    return row.get("last_attempt", row)

@@ -67,10 +67,10 @@ def _time(trial: tuple[str, dict[str, int]]) -> dict[str, Any]:
     try:
         if name not in _inputs:
             _inputs.clear()
-            _inputs[name] = programs.input_sets(workload, programs.lower_floats(workload).compile())
+            _inputs[name] = programs.inputs_to_time(workload)
         with jgo.extend.tuning(tuning):
             program = programs.lower(workload, workload.ours).compile()
-        run = programs.stopwatch(workload, program, itertools.cycle(_inputs[name]))
+        run = programs.stopwatch(program, itertools.cycle(_inputs[name]), workload.updates)
         run(1)
         with _stopwatch_lock:
             return {"name": name, "tuning": tuning} | timing.measure(run, repeats=9)

@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -20,6 +19,8 @@ if not shutil.which("nvidia-smi"):  # lets the CUDA plugin load without a driver
         "--xla_backend_optimization_level=0 "
         "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
     )
+else:  # no test needs the fastest matrix product, and XLA takes seconds to find it
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 # Which quarter of each test's cases runs, and what `support.some` takes. The workers inherit both.
 os.environ.setdefault("SAMPLE", str(random.randrange(4)))
 os.environ.setdefault("TURN", str(datetime.date.today().toordinal()))
@@ -32,19 +33,25 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 from tests import support  # noqa: E402
 
+# Their tests check arguments, read compiled programs or start processes of their own.
+FILES_THAT_NEED_NO_DEVICE = {
+    "test_bad_arguments",
+    "test_bad_tables",
+    "test_benchmarks",
+    "test_campaign",
+    "test_compiled_for_gpus",
+    "test_docs",
+    "test_every_op_compiles",
+    "test_no_cliffs",
+    "test_processes",
+    "test_toolchain_versions",
+}
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--without-triton", action="store_true", help="allow the kernels' tests to be skipped"
     )
-    parser.addoption(
-        "--record", type=Path, help="on a GPU, store in this folder which device code has passed"
-    )
-
-
-def pytest_configure(config):
-    if config.option.record and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config.option.record))
 
 
 def sampled(names, sample):
@@ -65,7 +72,22 @@ def _is_sampling(config):
     return is_whole_suite and not support.HAS_GPU and os.environ["SAMPLE"] != "all"
 
 
+def needs_the_device(item):
+    """Whether a GPU adds anything to a test. By default it does, as the ops run their kernels."""
+    reasons = [marker.kwargs.get("reason", "") for marker in item.iter_markers("skipif")]
+    without_gpu = (support.NO_GPU_HERE, support.NEEDS_COMPILER)
+    if item.get_closest_marker("no_device") or any(r.startswith(without_gpu) for r in reasons):
+        return False
+    if support.NEEDS_GPU in reasons or item.get_closest_marker("device"):
+        return True
+    # A test that needs only Triton interprets the kernels, or inspects them.
+    return support.NEEDS_TRITON not in reasons and item.path.stem not in FILES_THAT_NEED_NO_DEVICE
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m device` selects
 def pytest_collection_modifyitems(config, items):
+    for item in filter(needs_the_device, items):
+        item.add_marker("device")
     if _is_sampling(config):
         flags = sampled([item.nodeid for item in items], int(os.environ["SAMPLE"]))
         items[:] = itertools.compress(items, flags)
@@ -97,18 +119,3 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _fail_unexpected_skip((yield), collector.config)
-
-
-class Recorder:
-    """Stores the `ran_on_gpu` property of each test that passes, for `benchmarks.digests`."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def pytest_runtest_logreport(self, report):
-        from benchmarks import store
-
-        row = dict(report.user_properties).get("ran_on_gpu")
-        if row and report.when == "call" and report.passed:
-            gpu = row["device"].removeprefix("NVIDIA ").split()[0].lower()
-            store.write(self.folder / f"{gpu}-tests.jsonl", row)

@@ -15,11 +15,12 @@ HAS_GPU = toolchain.has_nvidia_gpu()
 HAS_TRITON = not toolchain.interpreter_problem()
 # The reasons for a skip. `conftest.py` fails a test that is skipped for one it does not expect.
 NEEDS_GPU, NEEDS_TRITON, NO_GPU_HERE = "needs an NVIDIA GPU", "needs Triton", "runs without a GPU"
+NEEDS_COMPILER = f"{NEEDS_TRITON}, jax-triton and the CUDA plugin"
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason=NEEDS_GPU)
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason=NEEDS_TRITON)
 needs_compiler = pytest.mark.skipif(
     HAS_GPU or bool(toolchain.compiler_problem()),
-    reason=NO_GPU_HERE if HAS_GPU else f"{NEEDS_TRITON}, jax-triton and the CUDA plugin",
+    reason=NO_GPU_HERE if HAS_GPU else NEEDS_COMPILER,
 )
 needs_devices = pytest.mark.skipif(HAS_GPU, reason=f"{NO_GPU_HERE}, on four CPU devices")
 
@@ -44,7 +45,9 @@ def in_turns(cases, others):
 
 
 # The kernels: on the GPU where there is one, and else in the interpreter.
-KERNELS = pytest.param("triton") if HAS_GPU else pytest.param("interpret", marks=needs_triton)
+KERNELS = pytest.param(
+    "triton" if HAS_GPU else "interpret", marks=[pytest.mark.device, needs_triton]
+)
 IMPLEMENTATIONS = ["triton", "xla"] if HAS_GPU else [None, "xla", *["interpret"] * HAS_TRITON]
 BOTH_BACKENDS = ["triton"] if HAS_GPU else ["interpret", None]
 on_kernels = pytest.mark.parametrize("implementation", [KERNELS])

@@ -1,10 +1,8 @@
 """The benchmark's contenders, its stopwatch, its count of bytes, and what it reports."""
 
-import dataclasses
 import importlib.util
 import re
 import shutil
-import time
 from functools import partial
 
 import jax
@@ -16,7 +14,6 @@ import jaxgpuops as jgo
 from benchmarks import (
     digests,
     listing,
-    measure,
     offline,
     plot,
     programs,
@@ -25,10 +22,9 @@ from benchmarks import (
     static,
     store,
     symptoms,
-    timing,
 )
 from benchmarks.draws import draws
-from benchmarks.workloads import Floats, Workload, activations, at_scale, softmaxes, workloads
+from benchmarks.workloads import Floats, activations, at_scale, softmaxes, workloads
 from benchmarks.workloads.scales import TINY
 from benchmarks.workloads.spec import WHOLE_STEPS
 from jaxgpuops._checks import compiling
@@ -262,82 +258,6 @@ def test_collectives_are_counted_with_their_bytes_and_loops(devices):
         ("all-gather", 32 * ROW_BYTES),
         ("reduce-scatter", 32 * ROW_BYTES),
     ]
-
-
-@pytest.mark.parametrize("may_be_slow, calls", [(True, [1]), (False, [1, 1])])
-def test_a_hopeless_contender_is_timed_once(may_be_slow, calls):
-    made = []
-
-    def run(count):
-        made.append(count)
-        time.sleep(0.05)
-
-    assert timing.measure(run, rival=1e-3, may_be_slow=may_be_slow)["seconds"] >= 0.05
-    assert made == calls
-
-
-def timed(stock, stored=None):
-    workload = Workload("sine", "", jnp.sin, stock, (Floats((8,), np.float32),))
-    [(_, row)] = measure.rows([workload], checks=True, profiles=False, stored=stored or {})
-    return row
-
-
-def test_on_a_cpu_contenders_take_turns_and_one_far_behind_drops_out():
-    made = []
-
-    def run(name, seconds, _calls):
-        made.append(name)
-        time.sleep(seconds)
-
-    seconds = {"o": 0.02, "a": 0.003, "b": 0.2}
-    found = timing.in_turns({n: partial(run, n, s) for n, s in seconds.items()}, rounds=20)
-    assert "".join(made).startswith("oaboaboaboaoa")
-    assert all(seconds[name] <= times["seconds"] == times["least"] for name, times in found.items())
-
-
-def test_no_contender_gets_the_inputs_that_the_one_before_it_had():
-    firsts = []
-
-    def noting(function, x):
-        jax.debug.callback(lambda first: firsts.append(float(first)), x[0], ordered=True)
-        return function(x)
-
-    stock, inputs = {"": partial(noting, jnp.cos)}, (Floats((8,), np.float32, 1.0, False),)
-    workload = Workload("", "", partial(noting, jnp.sin), stock, inputs)
-    [(_, row)] = measure.rows([workload], checks=False, profiles=False, stored={})
-    assert row["times"].keys() == {"ours", ""} and len(firsts) > 8 and np.diff(firsts).all()
-
-
-def test_the_check_sees_a_wrong_step_behind_large_values_and_takes_the_smaller_workload():
-    def stepping(size):
-        inputs = (Floats((8,), np.float32),)
-        return Workload("", "", lambda x: x + size, {"": lambda x: x + 1e-3}, inputs, updates=1)
-
-    right, wrong = stepping(1e-3), stepping(2e-3)
-    found = measure.rows(
-        [right, wrong, dataclasses.replace(right, checked_as=wrong)], True, False, {}
-    )
-    assert [round(row["error"], 2) for _, row in found] == [0, 1, 1]
-
-
-def test_a_row_outlives_a_contender_that_fails_and_times_a_program_once():
-    def absent(x):
-        raise ImportError("no such library")
-
-    row = timed({"jnp": jnp.sin, "absent": absent, "lax": jax.lax.sin, "cosine": jnp.cos})
-    assert row["failures"] == {"absent": "ImportError: no such library"}
-    twins = {name: times.get("same_as") for name, times in row["times"].items()}
-    assert twins == {"ours": None, "jnp": None, "lax": "jnp", "cosine": None}
-
-
-def test_a_cheap_run_keeps_only_the_times_of_those_far_behind():
-    stored = {"ours": 500.0, "best": 100.0, "close": 125.0, "far": 135.0, "removed": 900.0}
-    times = {name: {"seconds": seconds} for name, seconds in stored.items()}
-    stock = dict.fromkeys(["best", "close", "far", "new"], jnp.sin)
-    found = timed(stock, {"sine": {"commit": "abc", "times": times}})["times"]
-    assert found.pop("far") == {"commit": "abc", "seconds": 135.0}
-    assert found.keys() == {"ours", "best", "close", "new"}
-    assert all(times["seconds"] < 1 for times in found.values())
 
 
 @pytest.fixture

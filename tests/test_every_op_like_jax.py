@@ -34,6 +34,7 @@ def higher_derivatives(function):
 
 
 @over(DIFFERENTIABLE)
+@pytest.mark.no_device
 def test_forward_mode_and_second_derivatives_are_those_of_jnp(case):
     args = case.arguments()
     expected = right_answer(case.oracle, *args, transform=higher_derivatives)
@@ -42,6 +43,7 @@ def test_forward_mode_and_second_derivatives_are_those_of_jnp(case):
 
 # Quantised rows are decoded in float32, which is too coarse for finite differences.
 @over(some([case for case in DIFFERENTIABLE if "8-bit" not in case.name], 2, 1))
+@pytest.mark.no_device
 def test_derivatives_against_finite_differences(case):
     rng = np.random.default_rng(0)
     with jax.enable_x64():
@@ -125,6 +127,7 @@ def strict():
 
 
 @pytest.mark.parametrize("case, implementation", in_turns(CASES, [None, "xla"]))
+@pytest.mark.no_device
 def test_strict_promotion_is_quiet(case, implementation):
     with strict(), jgo.use_implementation(implementation):
         for dtype in some([np.float32, jnp.bfloat16], 2):
@@ -146,6 +149,7 @@ def test_debug_nans_flags_a_bad_label():
 
 
 @over([case for case in CASES if case.keeps_weak_types])
+@pytest.mark.no_device
 def test_weak_types_are_kept_as_in_jnp(case):
     args = case.arguments()
     floats = [jnp.full(a.shape, 1.0) for a in floats_of(args)]
@@ -177,6 +181,7 @@ EXPORTED = [c for c in TRANSFORMED if c.batched and c.name not in ("broadcast_to
 
 
 @pytest.mark.parametrize("case, implementation", in_turns(EXPORTED, [None, "xla"]))
+@pytest.mark.no_device
 def test_export_with_a_symbolic_batch(case, implementation):
     def value_and_gradients(*args):
         def total(*floats):

@@ -46,6 +46,7 @@ def test_two_runs_learn_and_give_the_same_bits(example, least):
     assert first[0] >= least
 
 
+@pytest.mark.no_device
 def test_the_dlrm_learns_and_serves_as_well_from_8_bit_rows():
     scores = dlrm.main(steps=500)
     assert scores["float32"][1] >= 0.75

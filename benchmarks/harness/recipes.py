@@ -1,0 +1,44 @@
+"""Names a workload in JSON, so that a worker can build it.
+
+A recipe is a function's name and its arguments. The function takes one more, `shrink`, by which it
+divides the batch.
+"""
+
+import dataclasses
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.draws import draws
+from benchmarks.workloads import Workload, at_scale, scales
+
+type Recipe = Sequence[Any]
+
+ROW, RANDOM_CASE = f"{__name__}:_row", f"{__name__}:_random_case"
+
+
+def build(recipe: Recipe, shrink: int = 1) -> Workload:
+    function, *arguments = recipe
+    return pkgutil.resolve_name(function)(*arguments, shrink)
+
+
+def _row(scale_name: str, index: int, shrink: int) -> Workload:
+    scale = getattr(scales, scale_name)
+    smaller = dataclasses.replace(scale, batch=lambda size: max(scale.batch(size) // shrink, 1))
+    return at_scale(scale if shrink == 1 else smaller)[index]
+
+
+def _random_case(seed: int, number: int, times: float, has_halves: bool, shrink: int) -> Workload:
+    return draws(seed)[number].workload(times / shrink, has_halves)
+
+
+def rows(scale_name: str) -> list[tuple[Recipe, Workload]]:
+    """Returns the benchmark's rows at one of the scales in `workloads/scales.py`."""
+    workloads = at_scale(getattr(scales, scale_name))
+    return [([ROW, scale_name, i], w) for i, w in enumerate(workloads)]
+
+
+def random_cases(seed: int, times: float, has_halves: bool) -> list[tuple[Recipe, Workload]]:
+    """Returns a seed's random cases, at `times` their usual size."""
+    made = [[RANDOM_CASE, seed, d.number, times, has_halves] for d in draws(seed)]
+    return [(recipe, build(recipe)) for recipe in made]

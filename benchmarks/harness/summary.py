@@ -1,0 +1,84 @@
+"""What the campaign prints: a line for each result as it comes, and a summary at the end."""
+
+import collections
+import statistics
+from collections.abc import Sequence
+
+from benchmarks import ratios, symptoms
+from benchmarks.harness.planning import Task
+from benchmarks.store import Row
+
+EXAMPLE = "tests/test_examples.py::test_the_cnn_reaches_97_percent"
+MOST_LISTED = 20
+_TITLES = {
+    "rows": "Rows",
+    "random": "Random cases",
+    "tests": "Tests",
+    "peers": "Rows of PyTorch peers",
+}
+
+
+def state(row: Row | None) -> str:
+    if row is None:
+        return "left to run"
+    return "failed" if "failure" in row else "skipped" if "skipped" in row else "passed"
+
+
+def _failure(row: Row) -> str:
+    return "under compute-sanitizer, " * ("sanitized" in row) + " ".join(row["failure"].split())
+
+
+def line(row: Row) -> str:
+    """Returns a result's figures and failures on one line."""
+    parts = [f"FAILED: {_failure(row)}"] if "failure" in row else []
+    parts += [f"skipped: {row['skipped']}"] if "skipped" in row else []
+    parts += [f"{name} {t['seconds'] * 1e6:,.0f} µs" for name, t in row.get("times", {}).items()]
+    parts += [
+        f"{name} {sum(p['kernels'].values())} launches, {p['bytes'] / 1e6:.0f} MB, "
+        f"{p['temporary_bytes'] / 1e6:.0f} MB temporary"
+        for name, p in row.get("programs", {}).items()
+    ]
+    parts += [f"{name} did not run: {why[:80]}" for name, why in row.get("failures", {}).items()]
+    parts += [f"{row['value']:.2g}{row['unit']}"] if "value" in row else []
+    return " ".join(f"{row['name']}: {'; '.join(parts) or 'done'}".split())
+
+
+def _speeds(rows: Sequence[Row]) -> list[str]:
+    groups = collections.defaultdict(list)
+    for speed, row in ratios.measured(ratios.over_stock, rows)[0]:
+        groups[row["group"]].append(speed)
+    header = (
+        f"{'Speed over the fastest baseline':32}{'rows':>6}{'least':>9}{'median':>9}{'most':>9}"
+    )
+    lines = [
+        f"  {group:30}{len(speeds):6}"
+        + "".join(f"{pick(speeds):8.2f}x" for pick in (min, statistics.median, max))
+        for group, speeds in sorted(groups.items())
+    ]
+    return [header, *lines] if lines else []
+
+
+def _listed(title: str, lines: Sequence[str]) -> list[str]:
+    more = [f"and {len(lines) - MOST_LISTED} more"] * (len(lines) > MOST_LISTED)
+    return [title, *[f"  {text}" for text in [*lines[:MOST_LISTED], *more]]] if lines else []
+
+
+def text(found: Sequence[tuple[Task, Row | None]]) -> str:
+    """Sums up each task's latest result, which is None where it is still left to run."""
+
+    def passed(part: str) -> list[Row]:
+        return [row for task, row in found if task.part == part and state(row) == "passed"]
+
+    counts = []
+    for part, title in _TITLES.items():
+        if states := collections.Counter(state(row) for task, row in found if task.part == part):
+            counts.append(f"{title}: {', '.join(f'{n} {s}' for s, n in sorted(states.items()))}")
+    counts += [f"The example's training: {state(r)}" for t, r in found if t.name == EXAMPLE]
+    worst = [f"{name}: {why}" for _, name, why in symptoms.ranked(passed("random"))]
+    sections = [
+        _speeds([row for row in passed("rows") if "times" in row]),
+        _listed("Random cases that are worth a look, worst first", worst),
+        _listed("Failures", [f"{t.name}: {_failure(r)}" for t, r in found if state(r) == "failed"]),
+        counts,
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
