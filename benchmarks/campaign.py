@@ -88,7 +88,9 @@ class Campaign:
         stem = "h100-static" if options.static else store.file_for(self.kind)
         self.results = planning.Results(stem, options.output, options.resume_from)
         self.problems: list[str] = []  # failures that belong to no task
-        self.tasks = self._chosen([*self._workloads(), *self._tests()])
+        # On a CPU, workloads that differ only in dtype are the same and have one name.
+        tasks = {(task.part, task.name): task for task in [*self._workloads(), *self._tests()]}
+        self.tasks = self._chosen(list(tasks.values()))
         self.needs = {(task.part, task.name): self._need(task) for task in self.tasks}
 
     def _workloads(self) -> Iterator[Task]:

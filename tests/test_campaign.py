@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import sys
 import time
 from functools import partial
@@ -321,6 +322,14 @@ def test_a_check_that_does_not_fit_is_made_smaller_or_else_fails(measure):
     row = measure(wasteful(1), memory=10**7)
     assert row["failure"].startswith("not checked") and "ours" in row["times"]
     assert "does not fit" in measure(wasteful(1), memory=10**4)["skipped"]
+
+
+def test_a_smaller_check_is_of_the_same_workload():
+    rows = recipes.rows("FULL")
+    for recipe, workload in [*rows[::13], rows[-1]]:
+        name = recipes.build(recipe, shrink=8).name
+        assert re.sub(r"\d+", "", name) == re.sub(r"\d+", "", workload.name)
+    assert name != workload.name
 
 
 def test_a_check_that_runs_out_of_memory_is_no_pass(measure, monkeypatch):

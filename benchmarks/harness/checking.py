@@ -57,12 +57,12 @@ def tolerance(workload: Workload, lowered_errors: Any) -> Tolerance:
 
 
 def _norms_of_rows(x: jax.Array) -> jax.Array:
-    """Returns the norms along the last axis.
+    """Returns the norms along the last axis. In a vector, each element is a row.
 
     A long row counts as several, so that one wrong tile shows. Short rows are joined, since the
     rounding error of a few elements has too long a tail for a useful tolerance.
     """
-    length = x.shape[-1] if x.ndim else 1
+    length = x.shape[-1] if x.ndim > 1 else 1
     if length < SHORTEST_ROW:
         x, length = x.ravel(), length * -(-SHORTEST_ROW // length)
     x, length = x.reshape(-1, x.shape[-1]), min(length, LONGEST_ROW)

@@ -6,6 +6,7 @@ divides the batch.
 
 import dataclasses
 import pkgutil
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +23,21 @@ def build(recipe: Recipe, shrink: int = 1) -> Workload:
     return pkgutil.resolve_name(function)(*arguments, shrink)
 
 
+def _without_sizes(workload: Workload) -> tuple[str, str]:
+    return workload.group, re.sub(r"\d+", "", workload.name)
+
+
 def _row(scale_name: str, index: int, shrink: int) -> Workload:
     scale = getattr(scales, scale_name)
+    workloads = at_scale(scale)
+    if shrink == 1:
+        return workloads[index]
+    # Scales differ in their number of rows, so the smaller twin is found by its name.
     smaller = dataclasses.replace(scale, batch=lambda size: max(scale.batch(size) // shrink, 1))
-    return at_scale(scale if shrink == 1 else smaller)[index]
+    kind = _without_sizes(workloads[index])
+    twins = [w for w in at_scale(smaller) if _without_sizes(w) == kind]
+    earlier = sum(_without_sizes(w) == kind for w in workloads[:index])
+    return twins[min(earlier, len(twins) - 1)]
 
 
 def _random_case(seed: int, number: int, times: float, has_halves: bool, shrink: int) -> Workload:
