@@ -11,6 +11,7 @@ HOPELESS = 5  # times the best rival's time
 BEHIND = 1.5
 WARM_UP_SECONDS = 0.02  # what loading a program and allocating for it may add to its first call
 ROUND_SECONDS = 0.1
+LONG_CALL_SECONDS = 2  # a longer call is timed once
 
 type Run = Callable[[int], None]  # queues that many calls, and waits for the last
 
@@ -69,7 +70,7 @@ def measure(
     if not (may_be_slow and estimate > HOPELESS * rival + WARM_UP_SECONDS):
         estimate = per_call(1)
     # A lone call of microseconds is mostly the wait for it, and a thread that stalls can be more.
-    if estimate > HOPELESS * rival + 0.002:
+    if estimate > min(HOPELESS * rival + 0.002, LONG_CALL_SECONDS):
         return {"seconds": estimate, "spread": 0.0, "least": estimate, "runs": 1}
     calls = min(max(int(0.02 / estimate), 1), 200)
     repeats = repeats if estimate < 0.05 else 3 if estimate < 0.2 else 2

@@ -78,7 +78,8 @@ def needs_the_device(item):
     without_gpu = (support.NO_GPU_HERE, support.NEEDS_COMPILER)
     if item.get_closest_marker("no_device") or any(r.startswith(without_gpu) for r in reasons):
         return False
-    if support.NEEDS_GPU in reasons or item.get_closest_marker("device"):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if support.NEEDS_GPU in reasons or parameters.get("implementation") in support.KERNELS.values:
         return True
     # A test that needs only Triton interprets the kernels, or inspects them.
     return support.NEEDS_TRITON not in reasons and item.path.stem not in FILES_THAT_NEED_NO_DEVICE

@@ -45,9 +45,7 @@ def in_turns(cases, others):
 
 
 # The kernels: on the GPU where there is one, and else in the interpreter.
-KERNELS = pytest.param(
-    "triton" if HAS_GPU else "interpret", marks=[pytest.mark.device, needs_triton]
-)
+KERNELS = pytest.param("triton") if HAS_GPU else pytest.param("interpret", marks=needs_triton)
 IMPLEMENTATIONS = ["triton", "xla"] if HAS_GPU else [None, "xla", *["interpret"] * HAS_TRITON]
 BOTH_BACKENDS = ["triton"] if HAS_GPU else ["interpret", None]
 on_kernels = pytest.mark.parametrize("implementation", [KERNELS])

@@ -235,7 +235,7 @@ def test_a_gpu_gets_the_tests_that_run_kernels_and_no_others(monkeypatch):
     assert {"test: tanh, float32", "test_transform", "test_in_place_kernels_under_scan"} <= names
     assert not names & {
         "test_both_passes_launch_kernels",
-        "test_batch_stays_split",
+        "test_inside_shard_map",
         "test_strict_promotion_is_quiet",
         "test_the_h100_program",
         "test_kernels_assemble_in_other_dtypes_for_other_gpus",

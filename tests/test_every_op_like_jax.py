@@ -138,6 +138,7 @@ def test_strict_promotion_is_quiet(case, implementation):
 
 
 @over(some(TRANSFORMED, 2))
+@pytest.mark.no_device
 def test_debug_nans_is_quiet(case):
     with jax.debug_nans(), jax.disable_jit():
         with_gradients(case.function)(*case.arguments())

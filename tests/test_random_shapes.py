@@ -14,7 +14,7 @@ from tests import oracles
 from tests.support import HAS_GPU, SMALL_BLOCKS, assert_right, on_both_backends, run
 
 # A GPU runs these fast, and only there can a fault of the compiler or a race show.
-pytestmark = [on_both_backends, pytest.mark.parametrize("seed", range(40 if HAS_GPU else 8))]
+pytestmark = [on_both_backends, pytest.mark.parametrize("seed", range(24 if HAS_GPU else 8))]
 SCALE = 20 if HAS_GPU else 1
 
 

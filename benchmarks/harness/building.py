@@ -96,9 +96,13 @@ class _Builder:
             yield
 
     def start(self, lowered: Any, options: dict[str, Any] | None = None) -> Future[Program]:
-        """XLA tunes a product on arrays of its real size, so the large ones take turns."""
-        is_tuned = not _UNTUNED.items() <= (options or {}).items()
-        is_large = is_tuned and _largest_product(lowered) > LARGE_PRODUCT * self.memory
+        """Compiles in a thread. Only a program without `options` is tuned.
+
+        XLA tunes a product on arrays of its real size, so programs with large ones take turns.
+        """
+        is_large = not options and _largest_product(lowered) > LARGE_PRODUCT * self.memory
+        # What one builder has tuned, the others take over.
+        options = options or {"xla_gpu_per_fusion_autotune_cache_dir": str(self.folder)}
 
         def compile_() -> Program:
             with self._lock() if is_large else contextlib.nullcontext():

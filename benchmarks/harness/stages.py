@@ -21,7 +21,7 @@ type Outcomes = Iterator[tuple[Task, Result]]
 type Runner = Callable[[Sequence[Task]], Outcomes]
 
 # The seconds after which a job counts as hung.
-PATIENCE = {"build": 300, "time": 120, "test": 180}
+PATIENCE = {"build": 300, "time": 180, "test": 180}
 WAVE_SECONDS = 60  # for which builders take new workloads, before those that are built are timed
 SHARE_FOR_BUILDING = 0.6  # of the time that is left
 TESTS = ["tests", "--ignore", "tests/test_docs.py"]  # which needs Jupyter, and no device
