@@ -74,6 +74,8 @@ def _commit() -> str:
 
 
 class Campaign:
+    """One command's tasks, from choosing them to the summary."""
+
     def __init__(self, options: argparse.Namespace, device: Row, end: float) -> None:
         self.options, self.on_gpu = options, device["kind"] != "cpu"
         # A rehearsal does what a GPU does, except that it is small.
@@ -151,10 +153,9 @@ class Campaign:
 
     def _run(self, need: Need) -> None:
         python = self.options.peers and os.path.abspath(shutil.which(self.options.peers))
+        workloads = self.stages.static if self.options.static else self.stages.workloads
         runners = {
-            ("rows", "random"): self.stages.static
-            if self.options.static
-            else self.stages.workloads,
+            ("rows", "random"): workloads,
             ("tests",): self.stages.tests,
             ("peers",): lambda tasks: self.stages.peers(tasks, python),
         }
@@ -201,16 +202,11 @@ class Campaign:
 
     def report(self) -> int:
         """Prints the state of all the chosen tasks, whichever command ran them."""
-        found = [
-            (
-                t,
-                store.latest(self.results.of(t))
-                if self.needs[t.part, t.name] == Need.NONE
-                else None,
-            )
-            for t in self.tasks
-            if t.part in self.parts or "failure" in store.latest(self.results.of(t))
-        ]
+        found = []
+        for task in self.tasks:
+            row = store.latest(self.results.of(task))
+            if task.part in self.parts or "failure" in row:
+                found.append((task, row if self.needs[task.part, task.name] == Need.NONE else None))
         states, notes = {summary.state(row) for _, row in found}, list(self.problems)
         if unsanitized := len(self._unsanitized()):
             notes.append(f"compute-sanitizer has yet to see {unsanitized} tests with new kernels.")

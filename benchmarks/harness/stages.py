@@ -46,10 +46,8 @@ def _run(
 ) -> Outcomes:
     """Runs tasks. One that ran out of memory beside the others then gets a second try, alone."""
     tasks = {id(task.job): task for batch in batches for task in batch}
-    crowded = []
-    for job, result in pool.run(
-        [[task.job for task in batch] for batch in batches], end, last_start
-    ):
+    jobs, crowded = [[task.job for task in batch] for batch in batches], []
+    for job, result in pool.run(jobs, end, last_start):
         errors = [result.get("failure", ""), *result.get("failures", {}).values()]
         if pool.workers > 1 and any(map(_CROWDED.search, errors)):
             crowded.append([tasks[id(job)]])
@@ -78,6 +76,8 @@ def describe_device() -> Result:
 
 @dataclasses.dataclass
 class Stages:
+    """Each method runs one kind of task, and yields the results that come before `end`."""
+
     workers: int
     end: float  # the `time.monotonic()` at which the command must stop
     memory: int  # the bytes that the device has for one workload
