@@ -15,8 +15,7 @@ import jaxgpuops as jgo
 from benchmarks import programs, timing
 from benchmarks.workloads import Workload, workloads
 from jaxgpuops._checks import compiling
-from jaxgpuops._core import settings
-from jaxgpuops._triton import toolchain
+from jaxgpuops._core import settings, toolchain
 
 WORKERS = min(os.cpu_count() or 1, 12)
 _stopwatch_lock: Any = None

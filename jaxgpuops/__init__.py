@@ -3,6 +3,7 @@
 from jaxgpuops import extend, graph, primitives, sparse, tables
 from jaxgpuops._core import table as _table
 from jaxgpuops._core.table import use_implementation
+from jaxgpuops._engines.embeddings.quantized import QuantizedRows
 from jaxgpuops._engines.segments.locating import Segments
 from jaxgpuops._ops.activations.functions import (
     elu,
@@ -18,7 +19,6 @@ from jaxgpuops._ops.activations.functions import (
 )
 from jaxgpuops._ops.cross_entropy.functions import cross_entropy
 from jaxgpuops._ops.embeddings.functions import embedding_bag, embedding_lookup
-from jaxgpuops._ops.embeddings.quantized import QuantizedRows
 from jaxgpuops._ops.heads.functions import (
     linear_cross_entropy,
     linear_kl_divergence,
@@ -41,7 +41,6 @@ from jaxgpuops._ops.pooling.functions import (
     max_pool,
     max_unpool,
 )
-from jaxgpuops._ops.segments import scatters as _scatters  # noqa: F401
 from jaxgpuops._ops.segments.functions import (
     segment_argmax,
     segment_logmeanexp,

@@ -8,8 +8,8 @@ import jax
 import jaxgpuops
 from jaxgpuops._checks import properties
 from jaxgpuops._checks.samples import samples
+from jaxgpuops._core import toolchain
 from jaxgpuops._core.table import INTERPRET, TRITON
-from jaxgpuops._triton import toolchain
 
 
 def main() -> int:

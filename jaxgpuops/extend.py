@@ -5,12 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxgpuops._core import toolchain
+from jaxgpuops._core.definition import Saved
 from jaxgpuops._core.lazy import LazyModule
 from jaxgpuops._core.op import Op, define_op, define_op_over
-from jaxgpuops._core.reverse import Saved
 from jaxgpuops._core.settings import declare_settings, setting, tuning
 from jaxgpuops._core.table import INTERPRET, TRITON, register, table
-from jaxgpuops._triton import toolchain
 from jaxgpuops._triton.launch import InPlace, architecture, launch
 
 __all__ = [

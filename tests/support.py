@@ -9,7 +9,7 @@ import pytest
 
 import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close, with_gradients
-from jaxgpuops._triton import toolchain
+from jaxgpuops._core import toolchain
 
 HAS_GPU = toolchain.has_nvidia_gpu()
 HAS_TRITON = not toolchain.interpreter_problem()

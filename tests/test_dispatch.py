@@ -14,8 +14,7 @@ from benchmarks import offline
 from jaxgpuops.__main__ import main
 from jaxgpuops._checks.comparing import assert_close
 from jaxgpuops._checks.samples import samples
-from jaxgpuops._core import reverse, table, targets
-from jaxgpuops._triton import toolchain
+from jaxgpuops._core import reverse, table, targets, toolchain
 from tests.support import needs_compiler, needs_gpu, needs_triton, on_both_backends
 
 x = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)

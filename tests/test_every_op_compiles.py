@@ -12,7 +12,8 @@ import jaxgpuops as jgo
 from benchmarks import digests, offline, store
 from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import with_gradients
-from jaxgpuops._triton import ptx, toolchain
+from jaxgpuops._core import toolchain
+from jaxgpuops._triton import ptx
 from tests.cases import CASES, over
 from tests.support import needs_compiler, needs_gpu, needs_triton, some, x64_if
 
@@ -121,8 +122,8 @@ def test_the_architecture_is_that_of_the_program_s_devices(architecture, where):
         planned = []
         op = jgo.extend.define_op(
             f"test_sm_{architecture}",
-            jnp.sin,
-            axes="... -> ...",
+            lambda x: jnp.sin(x),
+            axes="x: ... -> y: ...",
             forward=lambda x: planned.append(jgo.extend.architecture()) or jnp.sin(x),
         )
         jax.jit(op).lower(x)

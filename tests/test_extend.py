@@ -32,8 +32,8 @@ def test_the_guide_s_op_passes_the_check():
     assert_right(function, optax.cosine_similarity, *args, implementation="interpret")
 
 
-def test_an_op_by_position_with_a_built_in_s_name_passes_the_check():
-    function = partial(importlib.import_module("tests.positional_rms_norm").rms_norm, eps=1e-6)
+def test_an_op_with_a_built_in_s_name_passes_the_check():
+    function = partial(importlib.import_module("tests.user_rms_norm").rms_norm, eps=1e-6)
     passed = " ".join(extend.check(function, x, x[0]))
     assert all(
         name in passed for name in ("gradients", "forward_mode", "vmap", "sharded", "compiles")
@@ -58,7 +58,7 @@ def doubling(name, loaded=0, stored=0, dtype=None, backward=None, **extra):
         return extend.launch(double, triton.cdiv(x.size, 64), x=x, y=y, **sizes, **extra)["y"]
 
     return extend.define_op(
-        f"test_{name}", lambda x: 2 * x, axes="... -> ...", forward=forward, backward=backward
+        f"test_{name}", lambda x: 2 * x, axes="x: ... -> y: ...", forward=forward, backward=backward
     )
 
 
@@ -78,7 +78,9 @@ def test_a_kernel_may_declare_its_outputs_before_its_inputs(is_mapped):
         found = extend.launch(scattered_about, 1, y=like, z=like, a=a, b=b, N=8, unused=None)
         return found["y"] + found["z"]
 
-    op = extend.define_op("scattered", lambda a, b: 3 * a - b, axes="n, n -> n", forward=forward)
+    op = extend.define_op(
+        "scattered", lambda a, b: 3 * a - b, axes="a: n, b: n -> y: n", forward=forward
+    )
     function, a, b = (jax.vmap(op), x[:, :8], x[:, 8:16]) if is_mapped else (op, x[0, :8], x[1, :8])
     assert_right(function, lambda a, b: 3 * a - b, a, b, implementation="interpret")
     [record] = compiling.launches(function, a, b)
@@ -149,7 +151,7 @@ def test_an_output_that_backward_takes_no_cotangent_for(implementation):
     op = extend.define_op(
         "test_second",
         lambda x: (2 * x, jnp.sin(x)),
-        axes="... -> ..., ...",
+        axes="x: ... -> y: ..., sine: ...",
         forward=doubled,
         backward=lambda g, outputs, x: doubled(g),
     )
@@ -201,7 +203,9 @@ def test_an_argument_may_be_a_pytree():
 
 
 def test_a_derived_gradient_has_the_arguments_that_the_kernel_does_not_save():
-    op = extend.define_op("test_exp", jnp.exp, axes="... -> ...", saves=extend.Saved(outputs=[0]))
+    op = extend.define_op(
+        "test_exp", lambda x: jnp.exp(x), axes="x: ... -> y: ...", saves=extend.Saved(outputs=["y"])
+    )
     assert_right(op, jnp.exp, x)
 
 
@@ -216,7 +220,7 @@ def test_a_user_s_op_keeps_weak_types():
 def test_a_name_may_be_ours_and_may_be_used_twice(monkeypatch):
     monkeypatch.setattr(table, "_rows", dict(table._rows))
     first, second = (
-        extend.define_op("softmax", lambda x, k=k: k * x, axes="... -> ...") for k in (2, 3)
+        extend.define_op("softmax", lambda x, k=k: k * x, axes="x: ... -> y: ...") for k in (2, 3)
     )
     extend.register("test_other", "softmax", lambda x: 3 * x)
     assert_close([first(x), second(x, implementation="test_other")], [2 * x, 3 * x])
@@ -239,7 +243,7 @@ def test_a_misspelt_setting():
 
 
 def test_a_kernel_that_disagrees_with_its_reference_s_type():
-    with pytest.raises(TypeError, match=r"output 0 .* is float16\[8, 50\] .* but float32\[8, 50\]"):
+    with pytest.raises(TypeError, match=r"output y .* is float16\[8, 50\] .* but float32\[8, 50\]"):
         doubling("dtype", dtype=np.float16)(x, implementation="interpret")
 
 
@@ -273,9 +277,15 @@ def test_a_backend_may_leave_saved_values_to_the_reference():
     properties.gradients(jgo.logsumexp, [x], "test_stock")
 
 
+@pytest.mark.parametrize("axes", ["... _, _ -> ... _", "x: n -> n", "x: n, x: n -> y: n"])
+def test_terms_without_names_of_their_own_are_refused(axes):
+    with pytest.raises(ValueError, match="give each term the name of its array"):
+        extend.define_op("test_unnamed", jnp.add, axes=axes)
+
+
 def test_arguments_that_do_not_match_the_axes():
-    op = extend.define_op("test_axes", jnp.add, axes="m n, n -> m n")
-    with pytest.raises(ValueError, match=r"test_axes: .*0: \(8, 50\), 1: \(8, 50\).* do not match"):
+    op = extend.define_op("test_axes", lambda a, b: a + b, axes="a: m n, b: n -> y: m n")
+    with pytest.raises(ValueError, match=r"test_axes: .*a: \(8, 50\), b: \(8, 50\).* do not match"):
         op(x, x)
 
 

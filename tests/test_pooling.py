@@ -10,7 +10,7 @@ import pytest
 
 import jaxgpuops as jgo
 from jaxgpuops._checks import compiling
-from jaxgpuops._checks.comparing import assert_close, with_gradients
+from jaxgpuops._checks.comparing import assert_close, cotangent_for, with_gradients
 from jaxgpuops._triton import tiling
 from tests import oracles
 from tests.support import assert_right, needs_gpu, needs_triton, on_both_backends, run, some
@@ -189,7 +189,10 @@ def test_unpooling(implementation, tuning, sizes, window, stride, channels, firs
             unpool, oracle, y[::2].repeat((2, 1), 0), indices[::2].repeat((2, 1), 0), **options
         )
     # A bad index spoils its own plane, also in the tiles that hold no stray.
-    indices[2, -1, -1, 1], out[2, ..., 1], dy[2, ..., 1] = size, np.nan, 0
+    indices[2, -1, -1, 1], out[2, ..., 1] = size, np.nan
+    index = indices[2, ..., 1]
+    used = cotangent_for(out)[2, ..., 1].ravel()[index.clip(0, size - 1)] != 0
+    dy[2, ..., 1] = np.where(used & (index != -1), np.nan, 0)
     assert_close(jax.tree.leaves(run(unpool, y, indices, **options)), [out, dy])
 
 

@@ -33,7 +33,7 @@ option = float(sys.argv[2])
 mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 x = jax.device_put(np.zeros((2, 4), np.float32), jax.NamedSharding(mesh, jax.P("x")))
 table = np.full(100, option, np.float32)
-lookup = jgo.extend.define_op("lookup", lambda x: x + jnp.sum(table), axes="... -> ...")
+lookup = jgo.extend.define_op("lookup", lambda x: x + jnp.sum(table), axes="x: ... -> y: ...")
 for function in (
     lambda x: jgo.cross_entropy(x, np.arange(2), z_loss=option, reduction="mean"),
     lambda x: (jgo.sigmoid if option else jgo.tanh)(x).mean(),

@@ -17,7 +17,7 @@ from benchmarks.workloads import workloads
 from jaxgpuops import primitives
 from jaxgpuops._checks import compiling, properties
 from jaxgpuops._checks.comparing import with_gradients
-from jaxgpuops._triton import toolchain
+from jaxgpuops._core import toolchain
 from tests.support import needs_compiler, needs_triton, some, x64_if
 
 SMALLEST = (86, 89, 120)

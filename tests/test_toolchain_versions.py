@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 import jaxgpuops as jgo
 from benchmarks import offline
 from jaxgpuops._checks.comparing import with_gradients
-from jaxgpuops._triton import toolchain
+from jaxgpuops._core import toolchain
 from tests.cases import CASES, over
 from tests.support import SMALL_BLOCKS, assert_right, needs_compiler
 

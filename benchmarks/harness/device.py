@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.store import Row
-from jaxgpuops._triton import toolchain
+from jaxgpuops._core import toolchain
 
 # One process at a time takes nearly all of the GPU's memory, in one piece.
 EXCLUSIVE = {

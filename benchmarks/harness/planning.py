@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import digests, store
 from benchmarks.harness.pool import ROOT, Job
 from benchmarks.store import Row
-from jaxgpuops._triton import toolchain
+from jaxgpuops._core import toolchain
 
 VERSIONS = {name: toolchain.version(name) for name in ("jax", "jax-triton", "triton")}
 _PACKAGE = ("jaxgpuops/**/*.py", "triton_kernels/**/*.py")

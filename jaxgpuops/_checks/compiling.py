@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from jaxgpuops._core import table
-from jaxgpuops._triton import launch, ptx, toolchain
+from jaxgpuops._core import table, toolchain
+from jaxgpuops._triton import launch, ptx
 
 ARCHITECTURES = (80, 90, 100)
 

@@ -260,6 +260,12 @@ def within(ids: jax.Array, count: int) -> jax.Array:
     return (ids >= 0) & (ids <= np.array(min(count - 1, jnp.iinfo(ids.dtype).max), ids.dtype))
 
 
+def is_integer(value: Any, least: int, most: int) -> bool:
+    """Whether a value is an integer, and no bool, from `least` to `most`."""
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_whole and least <= int(value) <= most
+
+
 def one_of(op: str, name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{op}: {name}={value!r} is unknown. Pass one of {list(choices)}.")

@@ -8,13 +8,11 @@
   `_`    an axis that the op needs whole
   `~d`   the same, but it may be stored split, as in FSDP. An output with one is the sum over all
          the parts that it lacks, those of `D` too, and is scattered as the arguments are stored.
-
-As in `str.format`, terms without names are numbered, and their arrays go by position.
 """
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 type Term = tuple[str, ...]
@@ -37,19 +35,18 @@ class Side:
 
     @classmethod
     def parse(cls, text: str) -> "Side":
-        parts = [entry.rpartition(":") for entry in text.split(",")]
-        names = [name.strip() or str(position) for position, (name, _, _) in enumerate(parts)]
-        if len({name.isdigit() for name in names}) > 1 or len(set(names)) < len(names):
-            raise ValueError(f"axes {text.strip()!r}: give each term a name of its own, or none.")
+        parts = [entry.rpartition(":") for entry in text.split(",")] if text.strip() else []
+        names = [name.strip() for name, _, _ in parts]
+        if not all(names) or len(set(names)) < len(names):
+            raise ValueError(
+                f"axes {text.strip()!r}: give each term the name of its array, and each name once, "
+                "as in 'x: ... d, w: d -> y: ... d'."
+            )
         return cls(tuple((name, tuple(part[2].split())) for name, part in zip(names, parts)))
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(argument_of(key) for key, _ in self.terms))
-
-    @property
-    def is_named(self) -> bool:
-        return bool(self.terms) and not self.names[0].isdigit()
 
     def term(self, key: str) -> Term | None:
         """A leaf's term: its own, or else that of the nearest subtree that holds it."""
@@ -58,18 +55,13 @@ class Side:
             key = key.rpartition(".")[0]
         return terms.get(key)
 
-    def pack(self, values: Mapping[str, Any]) -> Any:
-        """As an op's functions get values: a dict if the terms have names, and else a tuple."""
-        every = {name: values.get(name) for name in self.names}
-        return every if self.is_named else tuple(every.values())
-
-    def pick(self, names: Collection[str]) -> Any:
-        """As an op's functions are told of some terms: a set of names, or else a flag for each."""
-        return frozenset(names) if self.is_named else tuple(name in names for name in self.names)
+    def pack(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A value for every term, as an op's functions get them. One that is absent is None."""
+        return {name: values.get(name) for name in self.names}
 
     def unpack(self, returned: Any) -> dict[str, Any]:
         """From what an op's function returns: a dict, the leading values, or the first alone."""
-        if isinstance(returned, dict) and self.is_named:
+        if isinstance(returned, dict):
             return returned
         return dict(zip(self.names, returned if type(returned) in (tuple, list) else [returned]))
 

@@ -58,17 +58,16 @@ def _by_its_own_rule(
     is_told = "wanted" in inspect.signature(call.op.vmap).parameters
     if not is_told and not set(call.wanted) <= set(call.results):
         return None
-    names = {argument_of(slot.key) for slot in keep(call.operands, is_mapped)}
+    names = frozenset(argument_of(slot.key) for slot in keep(call.operands, is_mapped))
     size = keep(arrays, is_mapped)[0].shape[0]
     leaves = {  # an argument is mapped with all its leaves, or with none
         slot.key: jax.lax.broadcast(a, (size,)) if argument_of(slot.key) in names and not m else a
         for slot, a, m in zip(call.operands, arrays, is_mapped)
     }
-    mapped = call.signature.arguments.pick(names)
     with call.config.restored(), settings.tuning(dict(call.tuning)):
-        wanted = call.signature.outputs.pick(call.wanted)
+        wanted = frozenset(call.wanted)
         returned = call.apply(
-            call.op.vmap, leaves, mapped, wanted=wanted, implementation=call.implementation
+            call.op.vmap, leaves, names, wanted=wanted, implementation=call.implementation
         )
     return None if returned is None else call.signature.outputs.unpack(returned)
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,8 @@ from jaxgpuops._core import axes, meshes, sealed, settings
 from jaxgpuops._core.arguments import nominal_size
 from jaxgpuops._core.axes import argument_of
 from jaxgpuops._core.config import Config
+from jaxgpuops._core.definition import Definition
 from jaxgpuops._core.table import REFERENCE, Direction, Target
-
-if TYPE_CHECKING:
-    from jaxgpuops._core.op import Op
 
 type MeshAxes = Mapping[str, tuple[str, ...]]
 
@@ -53,7 +51,7 @@ def leaves_by_key(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    op: "Op"
+    op: Definition
     direction: Direction
     implementation: str | None
     options: tuple[tuple[str, Any], ...]
@@ -121,10 +119,7 @@ class Call:
         """Calls one of the op's functions. It gets those of `offered` that it declares."""
         declared = inspect.signature(function).parameters
         named = dict(self.options) | {k: v for k, v in offered.items() if k in declared}
-        packed = self.signature.arguments.pack(self.arguments(leaves))
-        if isinstance(packed, dict):
-            return function(*leading, **(named | packed))
-        return function(*leading, *packed, **named)
+        return function(*leading, **named | self.signature.arguments.pack(self.arguments(leaves)))
 
     def declares(self, target: Target, parameter: str) -> bool:
         """Whether the functions that this pass may run all take a parameter."""
@@ -243,12 +238,11 @@ class Call:
             cotangents = {name: given.get(name) for name in self.results}
             leading.append(cotangents if len(cotangents) > 1 else given[self.results[0]])
             leading.append(self.signature.outputs.pack(self.by_key("output", arrays)))
-        names = set(map(argument_of, self.wanted))
         returned = self.apply(
             function,
             self.by_key("argument", arrays),
             *leading,
-            wanted=self.returns.pick(names),
+            wanted=frozenset(map(argument_of, self.wanted)),
             mesh_axes=share.mesh_axes,
             uneven=share.uneven,
             vmapped=share.vmapped,

@@ -14,10 +14,9 @@ from typing import Any
 
 import jax
 
-from jaxgpuops._core import sealed, traced
+from jaxgpuops._core import sealed, toolchain, traced
 from jaxgpuops._core.call import Call
 from jaxgpuops._core.table import Target
-from jaxgpuops._triton import toolchain
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,34 +21,17 @@ from jaxgpuops._core import (
 )
 from jaxgpuops._core.call import Call, Slot, leaves_by_key
 from jaxgpuops._core.config import Config
-from jaxgpuops._core.reverse import Saved
+from jaxgpuops._core.definition import Definition, Saved
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Op:
+class Op(Definition):
     """What `define_op` returns.
 
     Call it with its arrays, by name or in the order of its terms, and with static options by
     name. It returns its result, or a dict of them if it has several. With `outputs=n` or a tuple
     of names, it returns a list of its first n outputs or of the named ones.
     """
-
-    backends: table.Backends
-    axes: str | Callable[..., str]
-    results: tuple[str, ...]
-    saves: Saved | Callable[..., Saved] | None
-    linear_in: tuple[tuple[str, ...], ...]
-    vmap: Callable[..., Any] | None
-    backward_in_ops: Callable[..., Any] | None
-
-    @property
-    def name(self) -> str:
-        return self.backends.op
-
-    def is_linear_in(self, keys: Iterable[str]) -> bool:
-        """Whether each of these leaves is in a group of `linear_in`."""
-        linear = {name for group in self.linear_in for name in group}
-        return linear.issuperset(map(axes_lib.argument_of, keys))
 
     def __call__(
         self,
@@ -80,13 +63,12 @@ def define_op(
     """Makes an op that works under every JAX transform and sharding, and lists it in the table.
 
     The functions get the arrays under the names that `axes` gives them, and return a dict by
-    name, or just an array for the first output. If the terms have no names, arrays come by
-    position and go back in a tuple. An argument may be None, or a pytree.
+    name, or just an array for the first output. An argument may be None, or a pytree.
 
-    The four passes may also declare `wanted`, the names of the values that they must return (or
-    without names, a flag for each); `mesh_axes`, which maps each capitalised label that is split
-    to the mesh axis names for its collectives; and `uneven`, which gives the whole length of such
-    a label if it does not divide, so that the last devices' parts end in padding of any content.
+    The four passes may also declare `wanted`, the names of the values that they must return;
+    `mesh_axes`, which maps each capitalised label that is split to the mesh axis names for its
+    collectives; and `uneven`, which gives the whole length of such a label if it does not divide,
+    so that the last devices' parts end in padding of any content.
     `zeros` names the arguments that are known to be 0, so that a pass need not have them in memory.
     `vmapped` has the number of `examples` that vmap runs the pass on at once, and the names of the
     `arguments` that differ between them.
@@ -119,10 +101,12 @@ def define_op(
         passes on the `implementation` that it gets. Forward mode and higher derivatives then come
         from it, and so run on those ops' kernels, where otherwise they are the reference's.
     """
+    if isinstance(axes, str):
+        axes_lib.Axes.parse(axes)  # so that a mistake shows where the op is defined
     entries = {table.REFERENCE: table.Entry(reference, reference_backward)}
     if forward is not None:
         entries[table.TRITON] = table.Entry(forward, backward)
-    groups = tuple(tuple(part.strip() for part in str(group).split(",")) for group in linear_in)
+    groups = tuple(tuple(part.strip() for part in group.split(",")) for group in linear_in)
     backends = table.Backends(name, entries)
     table.enter(backends)
     return Op(backends, axes, tuple(results), saves, groups, vmap, backward_in_ops)
@@ -159,8 +143,6 @@ def _forward_pass(
 ) -> tuple[Call, list[jax.Array]]:
     text = op.axes if isinstance(op.axes, str) else op.axes(*args, **named, **options)
     signature = axes_lib.Axes.parse(text)
-    if not args and not named and signature.arguments == axes_lib.Side.parse(""):
-        signature = dataclasses.replace(signature, arguments=axes_lib.Side(()))
     side = signature.arguments
     arguments = dict(zip(side.names, args)) | named
     # Under the name of a term, a Python number is an array too.
@@ -168,8 +150,7 @@ def _forward_pass(
     found = leaves_by_key(arguments)
     leaves = {k: found[k] for name in side.names for k in found if axes_lib.argument_of(k) == name}
     terms = {key: side.term(key) for key in found}
-    counts_fit = len(args) <= len(side.names) if side.is_named else len(args) == len(side.names)
-    if not counts_fit or not all(
+    if len(args) > len(side.names) or not all(
         term is not None and axes_lib.fits(term, jnp.ndim(found[key]))
         for key, term in terms.items()
     ):

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +12,11 @@ from jax.interpreters import ad
 from jaxgpuops._core import meshes, primitive
 from jaxgpuops._core.axes import argument_of
 from jaxgpuops._core.call import Call, Slot
+from jaxgpuops._core.definition import Saved
 from jaxgpuops._core.numerics import chain
 from jaxgpuops._core.table import REFERENCE
 
 type Arrays = dict[str, jax.Array]
-
-
-class Saved(NamedTuple):
-    """What an op's backward pass needs, by name; or by position, if the terms have no names.
-
-    Attributes:
-      args: The arguments that the backward pass reads. The others arrive as zeros.
-      outputs: The outputs that it reads. The others arrive as None.
-      gradients: For a scalar first result: from an argument to the output that already is its
-        gradient, which is then only scaled.
-    """
-
-    args: Collection[str | int] = ()
-    outputs: Collection[str | int] = ()
-    gradients: Mapping[Any, str | int] | None = None
 
 
 def _one_example(call: Call, key: str, leaf: jax.Array) -> jax.ShapeDtypeStruct:
@@ -58,19 +44,19 @@ class Reverse:
         saved = call.op.saves or Saved(arguments.names, outputs.names)
         if callable(saved):
             example = {key: _one_example(call, key, leaf) for key, leaf in leaves.items()}
-            saved = call.apply(saved, example, wanted=arguments.pick({*map(argument_of, moving)}))
-        names = set(map(str, saved.args))
+            saved = call.apply(saved, example, wanted=frozenset(map(argument_of, moving)))
+        names = set(saved.args)
         # Where JAX derives the reference's gradient, that needs the arguments unless it is linear.
         if call.op.backends.lookup(REFERENCE).backward is None and not call.op.is_linear_in(moving):
             names = set(arguments.names)
-        ready = {str(key): str(output) for key, output in (saved.gradients or {}).items()}
+        ready = saved.gradients or {}
         return cls(
             forward=call,
             types={key: jax.typeof(leaf) for key, leaf in leaves.items()},
             moving=moving,
             results=results,
             saved_arguments=tuple(key for key in leaves if argument_of(key) in names),
-            saved_outputs=tuple(map(str, saved.outputs)),
+            saved_outputs=tuple(saved.outputs),
             ready={k: v for k, v in ready.items() if k in moving and call.results[0] in results},
         )
 

@@ -2,7 +2,7 @@
 
 Derivatives that an op has no kernel for come from its reference. In the open, JAX would transpose
 the reference's gathers into scatters, which a GPU adds up in no fixed order. Sealed code and all
-its derivatives are lowered with `scatter_rules` in the place of XLA's own. XLA then sees plain jnp
+its derivatives are lowered with segment ops in the place of XLA's scatters. XLA then sees plain jnp
 code, which it fuses and splits as any other.
 """
 
@@ -16,12 +16,14 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgpuops._core import jax_private, meshes, targets
 from jaxgpuops._core.config import Config
+from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._core.masks import keep, of_masked, restore
 from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON
 
-# From a scatter primitive to a function that takes what it takes, and `implementation`, and gives
-# its result deterministically; or None where XLA's own scatter does. The segment ops fill this.
-scatter_rules: dict[Any, Callable[..., jax.Array | None]] = {}
+# A dict from a scatter primitive to a function that takes what it takes, and `implementation`, and
+# gives its result deterministically; or None where XLA's own scatter does. Those functions are ops,
+# which are built on this module, so they are named here as launch plans are.
+_SCATTER_RULES = Lazy("jaxgpuops._ops.segments.scatters", "RULES")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +110,8 @@ def _lower(context: Any, *values: Any, code: Code, for_cuda: bool) -> Any:
         is_asked_for = code.implementation == TRITON
         kernels = None if targets.kernel_problem(context, is_asked_for) else TRITON
     if kernels:
-        rules = {p: functools.partial(f, implementation=kernels) for p, f in scatter_rules.items()}
+        scatters = _SCATTER_RULES.load().items()
+        rules = {p: functools.partial(f, implementation=kernels) for p, f in scatters}
         context = jax_private.with_primitives_replaced(context, rules)
     with code.config.restored():
         return meshes.lower_untyped(meshes.left_to_xla(code.function, code.types), context, values)

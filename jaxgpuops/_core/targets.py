@@ -4,9 +4,8 @@ import functools
 import warnings
 from typing import Any
 
-from jaxgpuops._core import jax_private
+from jaxgpuops._core import jax_private, toolchain
 from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON, Backends, Target
-from jaxgpuops._triton import toolchain
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxgpuops._triton.toolchain import PTX_VERSIONS, SHARED_MEMORY_BYTES
+from jaxgpuops._core.toolchain import PTX_VERSIONS, SHARED_MEMORY_BYTES
 
 # LLVM packs pairs of small integers, such as positions in a pooling window, into these
 # instructions. If only the upper result is used and an operand is constant, ptxas 12.9 and 13.0

@@ -102,37 +102,50 @@ class Segments:
         """From each segment's first row and the end of the last, for arrays of `rows` rows."""
         return _prepared("Segments.from_offsets", Location(None, None, False, None, offsets), rows)
 
-    def on_a_device(self, over: Over) -> "Segments":
-        """Without an order that names the rows of other devices."""
-        return Segments(self.ids, self.bad, self.count, self.is_sorted) if over else self
 
-    def joined(self) -> "Segments":
-        """Numbers the segments of all the examples through."""
-        batch = self.ids.shape[:-1]
-        if not batch:
-            return self
-        examples = math.prod(batch)
-        check_rows("vmap", "the batch", examples * self.count)
-        example = lax.iota(jnp.int32, examples).reshape(*batch, 1)
+def on_one_device(segments: Segments, over: Over) -> Segments:
+    """The segments of one device's rows: without the sort order, which spans all devices."""
+    return (
+        Segments(segments.ids, segments.bad, segments.count, segments.is_sorted)
+        if over
+        else segments
+    )
 
-        def numbered(ids: Any, count: int) -> Any:
-            return None if ids is None else jnp.where(ids >= 0, ids + example * count, ids).ravel()
 
-        return Segments(
-            numbered(self.ids, self.count),
-            None if self.bad is None else self.bad.ravel(),
-            examples * self.count,
-            self.is_sorted,
-            numbered(self.sorted_ids, self.count),
-            numbered(self.permutation, self.ids.shape[-1]),
-        )
+def flatten_examples(segments: Segments) -> Segments:
+    """Offsets each example's ids, so that one reduction serves the whole batch."""
+    batch = segments.ids.shape[:-1]
+    if not batch:
+        return segments
+    examples = math.prod(batch)
+    check_rows("vmap", "the batch", examples * segments.count)
+    example = lax.iota(jnp.int32, examples).reshape(*batch, 1)
 
-    def for_a_job(self) -> dict[str, Any]:
-        """The fields of a `Reduce` that say where its segments are."""
-        sorting = None if self.permutation is None else Sorting(self.sorted_ids, self.permutation)
-        return dict(
-            ids=self.ids, count=self.count, bad=self.bad, is_sorted=self.is_sorted, sorting=sorting
-        )
+    def numbered(ids: Any, count: int) -> Any:
+        return None if ids is None else jnp.where(ids >= 0, ids + example * count, ids).ravel()
+
+    return Segments(
+        numbered(segments.ids, segments.count),
+        None if segments.bad is None else segments.bad.ravel(),
+        examples * segments.count,
+        segments.is_sorted,
+        numbered(segments.sorted_ids, segments.count),
+        numbered(segments.permutation, segments.ids.shape[-1]),
+    )
+
+
+def job_fields(segments: Segments) -> dict[str, Any]:
+    """The fields of a `Reduce` that say where its segments are."""
+    sorting = (
+        None if segments.permutation is None else Sorting(segments.sorted_ids, segments.permutation)
+    )
+    return dict(
+        ids=segments.ids,
+        count=segments.count,
+        bad=segments.bad,
+        is_sorted=segments.is_sorted,
+        sorting=sorting,
+    )
 
 
 def _count_from_ids(op: str, segment_ids: Any) -> int:

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.pointwise import BIASED, GATED, PLAIN, Pointwise
+from jaxgpuops._engines.pointwise.activations import Activation, activation_named
 from jaxgpuops._ops.activations import passes
 
 
@@ -133,7 +134,7 @@ def leaky_relu(
     )
 
 
-def _gated_halves(x: ArrayLike, chosen: passes.Activation, implementation: str | None) -> jax.Array:
+def _gated_halves(x: ArrayLike, chosen: Activation, implementation: str | None) -> jax.Array:
     both = arguments.as_real("gated", x)
     if both.ndim == 0 or both.shape[-1] % 2:
         raise ValueError(
@@ -167,7 +168,7 @@ def gated(
       >>> print(jgo.gated(jnp.array([-1.0, 2.0, 5.0, 5.0]), activation="relu"))
       [ 0. 10.]
     """
-    chosen = passes.activation_named("gated", activation)
+    chosen = activation_named("gated", activation)
     if up is None:
         return _gated_halves(gate, chosen, implementation)
     gate, up = jnp.asarray(gate), jnp.asarray(up)

@@ -10,9 +10,9 @@ import triton.language as tl
 
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.pointwise import tiles as tilings
+from jaxgpuops._engines.pointwise.activations import Activation
 from jaxgpuops._engines.pointwise.tiles import Access
 from jaxgpuops._kernels.activations import halves as kernels
-from jaxgpuops._ops.activations.passes import Activation
 from jaxgpuops._triton import tiling
 from jaxgpuops.extend import launch
 

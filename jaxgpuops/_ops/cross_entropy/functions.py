@@ -6,8 +6,9 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
-from jaxgpuops._ops.cross_entropy import passes, weighing
-from jaxgpuops._ops.pointwise_losses.functions import Reduction, takes_one_pass
+from jaxgpuops._engines.cross_entropy import weighing
+from jaxgpuops._engines.loss_reduction import Reduction, takes_one_pass
+from jaxgpuops._ops.cross_entropy import passes
 
 
 @public("reduction", "axis", "ignore_index", "label_smoothing", "z_loss", "softcap")

@@ -9,11 +9,11 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.numerics import product, times
 from jaxgpuops._engines import rows
+from jaxgpuops._engines.cross_entropy import formulas, weighing
+from jaxgpuops._engines.cross_entropy.formulas import CROSS_ENTROPY, TARGET_GRADIENT, LossOptions
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import GATHERED, Job, Stats
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven, on_this_device
-from jaxgpuops._ops.cross_entropy import formulas, weighing
-from jaxgpuops._ops.cross_entropy.formulas import CROSS_ENTROPY, TARGET_GRADIENT, LossOptions
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
 
 type Arrays = dict[str, Any]

@@ -9,10 +9,10 @@ import numpy as np
 import triton.language as tl
 
 from jaxgpuops._core.arguments import wide
+from jaxgpuops._engines.cross_entropy.weighing import Given
 from jaxgpuops._engines.rows import plans as rows
 from jaxgpuops._engines.rows.jobs import GATHERED, Job
 from jaxgpuops._kernels.cross_entropy import weighing as kernels
-from jaxgpuops._ops.cross_entropy.weighing import Given
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2
 from jaxgpuops.extend import launch, setting

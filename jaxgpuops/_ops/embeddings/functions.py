@@ -8,29 +8,16 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import nominal_size, public
-from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED
+from jaxgpuops._engines.embeddings import codings, passes
+from jaxgpuops._engines.embeddings.indices import checked_picks
+from jaxgpuops._engines.embeddings.quantized import QuantizedRows, decoded
+from jaxgpuops._engines.segments.jobs import SPOILED
 from jaxgpuops._engines.segments.locating import (
     Location,
     Segments,
-    check_rows,
     checked_weights,
     locate,
 )
-from jaxgpuops._ops.embeddings import codings, passes
-from jaxgpuops._ops.embeddings.quantized import QuantizedRows, decoded
-
-
-def checked_picks(
-    op: str, table: jax.Array, indices: ArrayLike, ignore_index: int | None = None
-) -> jax.Array:
-    """Indices as int32 rows of the table, DROPPED where ignored and SPOILED where out of range."""
-    if table.ndim == 0:
-        raise ValueError(f"{op}: table has shape (). Give it a first axis of rows.")
-    indices = arguments.as_ids(op, "indices", indices)
-    check_rows(op, "table", table.shape[0])
-    check_rows(op, "indices", indices.size)
-    picks = jnp.where(arguments.within(indices, table.shape[0]), indices.astype(jnp.int32), SPOILED)
-    return jnp.where(arguments.equals(indices, ignore_index), DROPPED, picks)
 
 
 def _checked_sharding(given: Any, table: jax.Array, picks: jax.Array) -> jax.NamedSharding:

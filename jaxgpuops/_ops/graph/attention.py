@@ -22,6 +22,7 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._core.numerics import below, chain, shift
 from jaxgpuops._core.table import REFERENCE
+from jaxgpuops._engines.segment_ops import SOFTMAX, softmax_gradient
 from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import (
@@ -39,10 +40,10 @@ from jaxgpuops._engines.segments.jobs import (
     by_heads,
     flat,
 )
+from jaxgpuops._engines.segments.locating import on_one_device
 from jaxgpuops._engines.segments.sorting import ENTRIES
 from jaxgpuops._ops.graph import passes
 from jaxgpuops._ops.graph.structure import Graph, along
-from jaxgpuops._ops.segments.passes import SOFTMAX, softmax_gradient
 from jaxgpuops.extend import LazyModule, Op, Saved, define_op_over
 
 type Arrays = Mapping[str, Any]
@@ -250,7 +251,7 @@ def _backward(
     scores, pullback = jax.vjp(
         functools.partial(_scores, score, bias=bias), score.joined(backend, **sides), factor
     )
-    x, receivers = flat(scores), graph.by_receiver.on_a_device(over)
+    x, receivers = flat(scores), on_one_device(graph.by_receiver, over)
     saved: Arrays = dict(peaks=flat(outputs["peaks"]), divisors=_divisors(flat(outputs["masses"])))
     weights = JNP.spread(Spread(spreads.SHARES, receivers.ids, x.shape[1], x.dtype, x=x, **saved))
 

@@ -8,12 +8,12 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public, wide
+from jaxgpuops._engines.segment_ops import SOFTMAX
 from jaxgpuops._engines.segments import variances
 from jaxgpuops._engines.segments.locating import checked_weights
 from jaxgpuops._ops.graph import attention as attentions
 from jaxgpuops._ops.graph import passes
 from jaxgpuops._ops.graph.structure import Graph, in_receiver_order
-from jaxgpuops._ops.segments.passes import SOFTMAX
 
 
 def _check_graph(op: str, graph: Any) -> None:

@@ -41,7 +41,11 @@ from jaxgpuops._engines.segments.jobs import (
     flat,
     flat_weights,
 )
-from jaxgpuops._engines.segments.locating import Segments
+from jaxgpuops._engines.segments.locating import (
+    Segments,
+    job_fields,
+    on_one_device,
+)
 from jaxgpuops._engines.segments.sorting import ENTRIES
 from jaxgpuops._ops.graph.structure import Graph, against, along
 from jaxgpuops.extend import Op, Saved, define_op_over
@@ -79,7 +83,7 @@ def gather_backward(
     mesh_axes: MeshAxes,
 ) -> Arrays:
     over = mesh_axes.get(ENTRIES, ())
-    fields = segments.on_a_device(over).for_a_job()
+    fields = job_fields(on_one_device(segments, over))
     job = Reduce(reductions.SUM, readers.ROWS, flat(cotangent), dtype=x.dtype, **fields)
     gradient = _node_gradient(backend, job, over, cotangent, Faults(picks=segments.ids))
     return {"x": gradient.reshape(x.shape)}

@@ -12,7 +12,13 @@ from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.segments.indexing import total
 from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Over, Sorting
-from jaxgpuops._engines.segments.locating import Segments, as_count, check_rows
+from jaxgpuops._engines.segments.locating import (
+    Segments,
+    as_count,
+    check_rows,
+    job_fields,
+    on_one_device,
+)
 from jaxgpuops._engines.segments.sorting import ENTRIES, define_on_whole_ids, permuted, sort
 
 
@@ -89,7 +95,7 @@ def in_receiver_order(graph: Graph) -> Graph:
 
 
 def _direction(segments: Segments, picks: jax.Array, sorted_picks: jax.Array) -> dict[str, Any]:
-    fields = segments.for_a_job() | {"picks": picks}
+    fields = job_fields(segments) | {"picks": picks}
     if segments.permutation is not None:
         fields["sorting"] = Sorting(segments.sorted_ids, segments.permutation, sorted_picks)
     return fields
@@ -97,13 +103,13 @@ def _direction(segments: Segments, picks: jax.Array, sorted_picks: jax.Array) ->
 
 def along(graph: Graph, over: Over) -> dict[str, Any]:
     """The fields of a `Reduce` from senders to receivers, on one device's edges."""
-    receivers = graph.by_receiver.on_a_device(over)
+    receivers = on_one_device(graph.by_receiver, over)
     return _direction(receivers, graph.by_sender.ids, graph.senders_by_receiver)
 
 
 def against(graph: Graph, over: Over) -> dict[str, Any]:
     """The same, from receivers to senders."""
-    senders = graph.by_sender.on_a_device(over)
+    senders = on_one_device(graph.by_sender, over)
     return _direction(senders, graph.by_receiver.ids, graph.receivers_by_sender)
 
 

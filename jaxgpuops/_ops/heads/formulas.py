@@ -21,9 +21,9 @@ from jax import lax
 
 from jaxgpuops._core import numerics
 from jaxgpuops._core.numerics import chain, shift, times
+from jaxgpuops._engines.cross_entropy.formulas import capped, is_label
 from jaxgpuops._engines.rows import reference
 from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
-from jaxgpuops._ops.cross_entropy.formulas import capped, is_label
 from jaxgpuops.extend import LazyModule
 
 _device = LazyModule("jaxgpuops._kernels.heads.formulas")

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public, wide
-from jaxgpuops._ops.cross_entropy import weighing
+from jaxgpuops._engines.cross_entropy import weighing
+from jaxgpuops._engines.loss_reduction import Reduction
 from jaxgpuops._ops.heads import operands, passes
 from jaxgpuops._ops.heads.formulas import HeadOptions
 from jaxgpuops._ops.heads.losses import Arrays
 from jaxgpuops._ops.heads.tokens import TokenLoss, TokenStats
-from jaxgpuops._ops.pointwise_losses.functions import Reduction
 
 _STATIC = ("op", "reduction", "ignore_index", "softcap", "tables")
 

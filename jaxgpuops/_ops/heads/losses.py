@@ -14,10 +14,10 @@ from jax import lax
 
 from jaxgpuops._core.arguments import is_float, wide
 from jaxgpuops._core.numerics import times
+from jaxgpuops._engines.cross_entropy import formulas as cross_entropy_formulas
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
 from jaxgpuops._engines.rows.shards import Columns
-from jaxgpuops._ops.cross_entropy import formulas as cross_entropy_formulas
 from jaxgpuops._ops.heads import formulas
 from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
 from jaxgpuops._ops.heads.tokens import TokenStats

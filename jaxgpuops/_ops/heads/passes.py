@@ -19,9 +19,9 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes, Vmapped
 from jaxgpuops._core.numerics import chain, times, zero_with_derivative
 from jaxgpuops._engines import rows
+from jaxgpuops._engines.cross_entropy import weighing
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven
-from jaxgpuops._ops.cross_entropy import weighing
 from jaxgpuops._ops.heads import losses
 from jaxgpuops._ops.heads.chunks import Work, held_dtype
 from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
@@ -189,7 +189,7 @@ def _define(head: _Head) -> Op:
         """Examples that share a kernel are the rows of one call, and each sums its own losses."""
         if "x" not in mapped:
             return None
-        shape = inputs["x"].shape[:-1]
+        shape, own = inputs["x"].shape[:-1], []
         if loss := inputs.get("loss"):  # a number of each example becomes one of each of its tokens
             own = [name for name in loss.constants if name in mapped and inputs[name].ndim == 1]
             inputs |= {name: lax.broadcast_in_dim(inputs[name], shape, [0]) for name in own}
@@ -205,8 +205,8 @@ def _define(head: _Head) -> Op:
         names = tuple(sorted(wanted))
         values = op(**inputs | {"reduces": False}, outputs=names, implementation=implementation)
         found = dict(zip(names, values))
-        if inputs["reduces"] and "loss" in found:
-            found["loss"] = found["loss"].sum(tuple(range(1, found["loss"].ndim)))
+        for name in found.keys() & {*["loss"] * inputs["reduces"], *map(_gradient_of, own)}:
+            found[name] = found[name].sum(tuple(range(1, len(shape))))
         return found
 
     op = define_op_over(

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
-from jaxgpuops._ops.activations.passes import activation_named
+from jaxgpuops._engines.pointwise.activations import activation_named
 from jaxgpuops._ops.norms import passes
 from jaxgpuops._ops.norms.norm import Norm
 from jaxgpuops.extend import Op

@@ -11,9 +11,9 @@ import numpy as np
 import triton.language as tl
 
 from jaxgpuops._core.arguments import wide
+from jaxgpuops._engines.pointwise.activations import Activation
 from jaxgpuops._engines.rows.plans import Mode, streaming_lag
 from jaxgpuops._kernels.norms import groups as kernels
-from jaxgpuops._ops.activations.passes import Activation
 from jaxgpuops._ops.norms.norm import Norm
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2

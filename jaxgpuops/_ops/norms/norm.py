@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._ops.activations.passes import Activation
+from jaxgpuops._engines.pointwise.activations import Activation
 
 type Axes = tuple[int, ...]  # counted from the end, since vmap adds axes at the front
 

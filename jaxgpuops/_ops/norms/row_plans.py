@@ -9,12 +9,12 @@ import numpy as np
 import triton.language as tl
 
 from jaxgpuops._core.arguments import wide
+from jaxgpuops._core.toolchain import SHARED_MEMORY_BYTES
 from jaxgpuops._engines.rows.plans import Mode, body_alignment
 from jaxgpuops._kernels.norms import rows as kernels
 from jaxgpuops._ops.norms.norm import Norm
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
-from jaxgpuops._triton.toolchain import SHARED_MEMORY_BYTES
 from jaxgpuops.extend import architecture, launch, setting
 
 _WARP = 32  # threads

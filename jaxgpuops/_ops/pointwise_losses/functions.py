@@ -1,7 +1,7 @@
 """Losses that apply a formula to each element, with their reduction in the same kernel."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,10 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
+from jaxgpuops._engines.loss_reduction import REDUCTIONS, Reduction, takes_one_pass
 from jaxgpuops._engines.pointwise import AVERAGED, PLAIN, WEIGHTED, Pointwise
 from jaxgpuops._engines.pointwise.formula import Averaged
 from jaxgpuops._ops.pointwise_losses import passes
-
-type Reduction = Literal["none", "sum", "mean"]
-REDUCTIONS = ("none", "sum", "mean")
-
-
-def takes_one_pass(reduction: str, *arrays: jax.Array) -> bool:
-    """Whether a loss writes its gradient in the forward pass, for the backward rule to scale.
-
-    In float16 that gradient would underflow before a loss scale in the cotangent could reach it.
-    """
-    return reduction != "none" and all(array.dtype != jnp.float16 for array in arrays)
 
 
 def _repeats(weights: jax.Array, shape: tuple[int, ...]) -> int:

@@ -5,14 +5,14 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
+from jaxgpuops._engines import segment_ops
 from jaxgpuops._engines.segments import variances
 from jaxgpuops._engines.segments.locating import Location, Segments, checked_weights, locate
-from jaxgpuops._ops.segments import passes
 from jaxgpuops.extend import Op
 
-_OPS = {op.name: op for op in vars(passes).values() if isinstance(op, Op)}
-_OPS["segment_std"] = passes.VAR
-_TAKE_INTEGERS = (passes.SUM, passes.MAX, passes.MIN, passes.ARGMAX)
+_OPS = {op.name: op for op in vars(segment_ops).values() if isinstance(op, Op)}
+_OPS["segment_std"] = segment_ops.VAR
+_TAKE_INTEGERS = (segment_ops.SUM, segment_ops.MAX, segment_ops.MIN, segment_ops.ARGMAX)
 
 
 @public("op")
@@ -32,7 +32,7 @@ def _checked(
         data = arguments.ready_for(op, data, weights)
     segments = locate(op, location, data.shape[0], implementation)
     result = reduction(data=data, segments=segments, weights=weights, implementation=implementation)
-    if reduction is passes.VAR:
+    if reduction is segment_ops.VAR:
         return (variances.root(result) if op == "segment_std" else result).astype(data.dtype)
     return result
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core import sealed
 from jaxgpuops._core.arguments import FLOATS
 from jaxgpuops._ops.segments.functions import segment_max, segment_min, segment_prod, segment_sum
 
@@ -85,7 +84,7 @@ def _negated_sum(data: jax.Array, ids: jax.Array, count: int, *, implementation:
     return -segment_sum(data, ids, count, implementation=implementation)
 
 
-sealed.scatter_rules |= {
+RULES = {
     lax.scatter_add_p: functools.partial(_scatter, lax.scatter_add, segment_sum, lax.add),
     lax.scatter_sub_p: functools.partial(_scatter, lax.scatter_sub, _negated_sum, lax.add),
     lax.scatter_mul_p: functools.partial(_scatter, lax.scatter_mul, segment_prod, lax.mul),

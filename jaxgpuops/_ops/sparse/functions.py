@@ -9,15 +9,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
-from jaxgpuops._core.arguments import public, wide, widen
+from jaxgpuops._core.arguments import is_integer, public, wide, widen
+from jaxgpuops._engines.embeddings.indices import checked_picks
+from jaxgpuops._engines.embeddings.passes import LOOKUP
 from jaxgpuops._engines.segments import rounding
-from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED
-from jaxgpuops._ops.embeddings.functions import checked_picks
-from jaxgpuops._ops.embeddings.passes import LOOKUP
+from jaxgpuops._engines.segments.jobs import DROPPED, MOST_ROWS, SPOILED
+from jaxgpuops._engines.update_rules import ROWWISE_ADAGRAD
 from jaxgpuops._ops.sparse import distinct
 from jaxgpuops._ops.sparse.passes import ADD_ROWS, TAKE_ROWS
-from jaxgpuops._ops.tables.optimizers import ROWWISE_ADAGRAD
-from jaxgpuops._ops.tables.specs import MOST_ROWS, is_integer
 
 
 class Rows(NamedTuple):

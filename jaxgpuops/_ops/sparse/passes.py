@@ -13,9 +13,9 @@ from jax import lax
 
 from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._engines.embeddings.passes import TABLE, table_terms
 from jaxgpuops._engines.segments import JNP, KERNELS, rounding, shards, slopes, spreads
 from jaxgpuops._engines.segments.jobs import DROPPED, Backend, Dots, Over, Spread, flat
-from jaxgpuops._ops.embeddings.passes import TABLE, table_terms
 from jaxgpuops.extend import Saved, define_op_over
 
 _BLOCKS = "B"

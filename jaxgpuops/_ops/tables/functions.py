@@ -13,17 +13,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
-from jaxgpuops._core.arguments import public, wide
+from jaxgpuops._core.arguments import is_integer, public, wide
+from jaxgpuops._engines.embeddings import codings
+from jaxgpuops._engines.embeddings.passes import BAGS, are_short
+from jaxgpuops._engines.embeddings.quantized import QuantizedRows
 from jaxgpuops._engines.segments import rounding, shards
-from jaxgpuops._ops.embeddings import codings
-from jaxgpuops._ops.embeddings.passes import BAGS, are_short
-from jaxgpuops._ops.embeddings.quantized import QuantizedRows
 from jaxgpuops._ops.tables import batches, layout, passes, placement
 from jaxgpuops._ops.tables.batches import Group, Packed, Results
 from jaxgpuops._ops.tables.layout import Buffer
 from jaxgpuops._ops.tables.optimizers import Optimizer
 from jaxgpuops._ops.tables.placement import Placement
-from jaxgpuops._ops.tables.specs import Bags, Feature, Table, is_integer
+from jaxgpuops._ops.tables.specs import Bags, Feature, Table
 from jaxgpuops._ops.tables.uses import uses_of
 
 type State = dict[str, Any]

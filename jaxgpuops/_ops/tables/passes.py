@@ -9,10 +9,10 @@ from jax import lax
 
 from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._engines.embeddings.passes import TABLE
 from jaxgpuops._engines.segments import rounding
-from jaxgpuops._ops.embeddings.passes import TABLE
+from jaxgpuops._engines.update_rules import Rule
 from jaxgpuops._ops.tables import reference
-from jaxgpuops._ops.tables.optimizers import Rule
 from jaxgpuops._ops.tables.reference import Update
 from jaxgpuops.extend import LazyModule, declare_settings, define_op
 

@@ -14,8 +14,8 @@ from jaxgpuops._engines.segments.indexing import scatter, take, total, updated
 from jaxgpuops._engines.segments.jobs import DROPPED, Reduce
 from jaxgpuops._engines.segments.orders import kept
 from jaxgpuops._engines.segments.sorting import permuted, sort, sort_by
+from jaxgpuops._engines.update_rules import Rule
 from jaxgpuops._kernels.tables.formulas import Rates, descended
-from jaxgpuops._ops.tables.optimizers import Rule
 from jaxgpuops.extend import setting
 
 _MOST_USES = 512  # that are added one by one

@@ -1,24 +1,19 @@
 """How a user describes tables, features and bags."""
 
 import dataclasses
-import numbers
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpuops._core import arguments
+from jaxgpuops._core.arguments import is_integer
 
 COMBINERS = ("sum", "mean", "sqrtn", None)
 MOST_ROWS = 2**31 - 2**25  # of a table and of a buffer, before that is padded
 # Ids of 64 bits are clipped to this range, so its ends cannot mean anything else.
 LEAST_ID, GREATEST_ID = -(2**31) + 1, 2**31 - 1
-
-
-def is_integer(value: Any, least: int, most: int) -> bool:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return is_whole and least <= int(value) <= most
 
 
 @dataclasses.dataclass(frozen=True)

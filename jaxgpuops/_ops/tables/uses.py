@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._engines.embeddings.passes import LOOKUP
+from jaxgpuops._engines.segment_ops import SUM
 from jaxgpuops._engines.segments.bounds import BOUNDS, SEGMENT_IDS
 from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED
 from jaxgpuops._engines.segments.locating import Segments
-from jaxgpuops._ops.embeddings.passes import LOOKUP
-from jaxgpuops._ops.segments.passes import SUM
 from jaxgpuops._ops.tables.batches import Group, Member, Packed
 
 

@@ -12,6 +12,7 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import is_float, wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.numerics import chain, product, shift
+from jaxgpuops._engines.embeddings import passes as embeddings
 from jaxgpuops._engines.segments import (
     JNP,
     KERNELS,
@@ -40,8 +41,11 @@ from jaxgpuops._engines.segments.jobs import (
     flat_weights,
     heads_of,
 )
-from jaxgpuops._engines.segments.locating import Segments
-from jaxgpuops._ops.embeddings import passes as embeddings
+from jaxgpuops._engines.segments.locating import (
+    Segments,
+    job_fields,
+    on_one_device,
+)
 from jaxgpuops.extend import Op, Saved, define_op_over
 
 type Arrays = Mapping[str, Any]
@@ -54,12 +58,12 @@ class _Share:
 
     def __init__(self, backend: Backend, data: jax.Array, segments: Segments, mesh_axes: MeshAxes):
         self.backend, self.over = backend, mesh_axes.get(_ROWS, ())
-        self.segments = segments.on_a_device(self.over)
+        self.segments = on_one_device(segments, self.over)
         self.x, self.dtype = backend.for_several_uses(flat(data)), data.dtype
         self.features = data.shape[1:]
 
     def reduce(self, reduction: Reduction, dtype: Any, **job: Any) -> State:
-        job = {"reader": readers.ROWS, "values": self.x, **self.segments.for_a_job(), **job}
+        job = {"reader": readers.ROWS, "values": self.x, **job_fields(self.segments), **job}
         return shards.reduce(self.backend, Reduce(reduction, dtype=dtype, **job), self.over)
 
     def spread(self, formula: Any, **job: Any) -> jax.Array:
@@ -274,7 +278,7 @@ def _product(share: _Share, **_: Any) -> Arrays:
 
 
 def _product_backward(share: _Share, cotangent: jax.Array, _outputs: Arrays, **_: Any) -> Arrays:
-    cotangent, where = flat(cotangent), dataclasses.replace(share.segments, bad=None).for_a_job()
+    cotangent, where = flat(cotangent), job_fields(dataclasses.replace(share.segments, bad=None))
     if share.over:
         own = Reduce(reductions.PRODUCT, readers.ROWS, share.x, dtype=wide(share.dtype), **where)
         elsewhere = products.of_other_devices(_product_of(share.backend.reduce(own)), share.over)
@@ -353,7 +357,7 @@ def softmax_gradient(
         dtype=wide(result.dtype),
         operands={"per_value": cotangent},
         wants_companion=result.dtype != wide(result.dtype),
-        **dataclasses.replace(segments, bad=None).for_a_job(),
+        **job_fields(dataclasses.replace(segments, bad=None)),
     )
     moment, mass, _sizes = shards.reduce(backend, job, over)
     # Dividing by the mass undoes the rounding of a half-precision result near 1.

@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.lazy import Lazy
+from jaxgpuops._engines.embeddings.quantized import QuantizedRows, decoded
 from jaxgpuops._engines.segments import readers
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import Reader, Reduce, Rows
-from jaxgpuops._ops.embeddings.quantized import QuantizedRows, decoded
 from jaxgpuops.extend import LazyModule
 
 _KERNELS = LazyModule("jaxgpuops._kernels.embeddings.codings")

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes, table
 from jaxgpuops._core.numerics import chain
-from jaxgpuops._ops.cross_entropy.formulas import LossOptions
-from jaxgpuops._ops.embeddings.functions import embedding_lookup
-from jaxgpuops._ops.pointwise_losses.functions import REDUCTIONS
+from jaxgpuops._engines.cross_entropy.formulas import LossOptions
+from jaxgpuops._engines.embeddings.passes import LOOKUP
+from jaxgpuops._engines.loss_reduction import REDUCTIONS
 
 _STATIC = {"static": True}
 
@@ -62,7 +62,7 @@ def _of_labels(class_weights: jax.Array, labels: jax.Array, implementation: str 
     if implementation not in (table.REFERENCE, table.TRITON, table.INTERPRET):
         implementation = None  # a backend that was registered for the loss alone
     whole, picks = meshes.replicated(class_weights), jnp.maximum(labels, 0)
-    return embedding_lookup(whole, picks, implementation=implementation)
+    return LOOKUP(table=whole, indices=picks, implementation=implementation)
 
 
 def _normalised(factors: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:

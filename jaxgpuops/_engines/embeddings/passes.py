@@ -12,6 +12,8 @@ from jaxgpuops._core import axes, settings
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.table import REFERENCE
+from jaxgpuops._engines.embeddings import equal_bags
+from jaxgpuops._engines.embeddings.codings import Coding
 from jaxgpuops._engines.segments import (
     JNP,
     KERNELS,
@@ -36,9 +38,12 @@ from jaxgpuops._engines.segments.jobs import (
     flat_weights,
     heads_of,
 )
-from jaxgpuops._engines.segments.locating import Segments
-from jaxgpuops._ops.embeddings import equal_bags
-from jaxgpuops._ops.embeddings.codings import Coding
+from jaxgpuops._engines.segments.locating import (
+    Segments,
+    flatten_examples,
+    job_fields,
+    on_one_device,
+)
 from jaxgpuops.extend import Op, Saved, define_op_over
 
 TABLE, _ENTRIES = "V", "N"
@@ -102,7 +107,7 @@ def _bags(indices: jax.Array, segments: Segments | None, over: Over) -> tuple[Se
     """All the examples' bags as one flat array's segments, and their shape."""
     batch = indices.shape[:-1]
     if segments is not None:
-        return segments.on_a_device(over).joined(), (*batch, segments.count)
+        return flatten_examples(on_one_device(segments, over)), (*batch, segments.count)
     ids = lax.iota(jnp.int32, indices.size) // jax.core.max_dim(indices.shape[-1], 1)
     return Segments(ids, None, math.prod(batch), is_sorted=True), batch
 
@@ -146,7 +151,7 @@ def _bag(
         is_short=is_short,
         wants_companion="ties" in wanted,
         wants_count="sizes" in wanted,
-        **segments.for_a_job(),
+        **job_fields(segments),
         **reading,
     )
     backend = equal_bags.for_length(backend, None if mesh_axes.get(_ENTRIES) else length)

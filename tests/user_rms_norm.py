@@ -1,4 +1,4 @@
-"""The op of release 0.1.0's extension guide, as it stood there. It must keep working."""
+"""An op as a user would write it, with kernels for both passes and the name of a built-in op."""
 
 import jax
 import jax.numpy as jnp
@@ -68,8 +68,8 @@ def backward(dy, outputs, x, scale, *, eps):
 rms_norm = extend.define_op(
     "rms_norm",
     reference,
-    axes="... _, _ -> ... _",
+    axes="x: ... _, scale: _ -> y: ... _",
     forward=forward,
     backward=backward,
-    saves=extend.Saved(args=[0, 1]),
+    saves=extend.Saved(args=["x", "scale"]),
 )

@@ -1,0 +1,1 @@
+"""Lookups and bags of table rows, which embeddings, sparse steps and collections share."""

@@ -1,0 +1,59 @@
+"""Each activation's formula in jnp and in Triton, by name, for any op that applies one."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpuops._core import arguments
+from jaxgpuops._engines.pointwise import Formula, scalars
+from jaxgpuops.extend import LazyModule
+
+_kernels = LazyModule("jaxgpuops._kernels.activations.formulas")
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """An activation as a static option of an op, with the defaults of its parameters."""
+
+    name: str
+    formula: Formula = dataclasses.field(repr=False, compare=False)
+    defaults: Mapping[str, float] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        parameters = [jnp.asarray(value, x.dtype) for value in self.defaults.values()]
+        return self.formula.function(x, *parameters)
+
+
+_ALL = [
+    Activation("tanh", Formula(scalars.tanh, _kernels.tanh, _kernels.tanh_gradient)),
+    Activation("sigmoid", Formula(scalars.sigmoid, _kernels.sigmoid, _kernels.sigmoid_gradient)),
+    Activation(
+        "relu", Formula(jax.nn.relu, _kernels.relu, _kernels.relu_gradient, from_result=True)
+    ),
+    Activation("silu", Formula(scalars.silu, _kernels.silu, _kernels.silu_gradient)),
+    Activation(
+        "softplus", Formula(scalars.softplus, _kernels.softplus, _kernels.softplus_gradient)
+    ),
+    Activation("elu", Formula(scalars.elu, _kernels.elu, _kernels.elu_gradient), {"alpha": 1.0}),
+    Activation(
+        "leaky_relu",
+        Formula(scalars.leaky_relu, _kernels.leaky_relu, _kernels.leaky_relu_gradient),
+        {"negative_slope": 0.01},
+    ),
+    Activation("gelu", Formula(scalars.gelu, _kernels.gelu, _kernels.gelu_gradient)),
+    Activation(
+        "exact_gelu", Formula(scalars.exact_gelu, _kernels.exact_gelu, _kernels.exact_gelu_gradient)
+    ),
+]
+ACTIVATIONS = {activation.name: activation for activation in _ALL}
+
+
+def activation_named(op: str, name: str) -> Activation:
+    """Returns the activation that a caller of `op` has named, or raises a ValueError."""
+    name = "silu" if name == "swish" else name
+    arguments.one_of(op, "activation", name, ACTIVATIONS)
+    return ACTIVATIONS[name]
