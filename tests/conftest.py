@@ -1,5 +1,4 @@
 import collections
-import datetime
 import gc
 import itertools
 import os
@@ -21,9 +20,6 @@ if not shutil.which("nvidia-smi"):  # lets the CUDA plugin load without a driver
     )
 else:  # no test needs the fastest matrix product, and XLA takes seconds to find it
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
-# Which quarter of each test's cases runs, and what `support.some` takes. The workers inherit both.
-os.environ.setdefault("SAMPLE", str(random.randrange(4)))
-os.environ.setdefault("TURN", str(datetime.date.today().toordinal()))
 
 import jax
 
@@ -54,22 +50,22 @@ def pytest_addoption(parser):
     )
 
 
-def sampled(names, sample):
-    """Whether each test is in the sample: one in four of a function's cases, if it has several."""
+def sampled(names):
+    """Whether each test is in the quick selection: one in four of a function's several cases."""
     functions = [name.partition("[")[0] for name in names]
     sizes, seen = collections.Counter(functions), collections.Counter()
     flags = []
     for function in functions:
         group, place = divmod(seen[function], 4)
-        shift = random.Random(group).randrange(4)  # so that no parameter always has one place
-        flags.append(sizes[function] < 4 or (place + shift) % 4 == sample % 4)
+        chosen = random.Random(group).randrange(4)  # so that no parameter always has one place
+        flags.append(sizes[function] < 4 or place == chosen)
         seen[function] += 1
     return flags
 
 
 def _is_sampling(config):
     is_whole_suite = not config.option.file_or_dir and not config.option.keyword
-    return is_whole_suite and not support.HAS_GPU and os.environ["SAMPLE"] != "all"
+    return is_whole_suite and support.SELECTION == "quick"
 
 
 def needs_the_device(item):
@@ -90,7 +86,7 @@ def pytest_collection_modifyitems(config, items):
     for item in filter(needs_the_device, items):
         item.add_marker("device")
     if _is_sampling(config):
-        flags = sampled([item.nodeid for item in items], int(os.environ["SAMPLE"]))
+        flags = sampled([item.nodeid for item in items])
         items[:] = itertools.compress(items, flags)
     # Tracing makes many objects, and the collector would go over all of JAX's again and again.
     gc.freeze()
@@ -99,8 +95,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter, config):
     if _is_sampling(config):
-        repeat = " ".join(f"{name}={os.environ[name]}" for name in ("SAMPLE", "TURN"))
-        terminalreporter.line(f"{repeat} repeats this sample. SAMPLE=all runs every case.")
+        terminalreporter.line("This was the quick selection. TESTS=all runs every test.")
 
 
 def _fail_unexpected_skip(report, config):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close, with_gradients
 from jaxgpuops._core import toolchain
 
+ROOT = Path(__file__).parent.parent  # of the checkout
 HAS_GPU = toolchain.has_nvidia_gpu()
 HAS_TRITON = not toolchain.interpreter_problem()
 # The reasons for a skip. `conftest.py` fails a test that is skipped for one it does not expect.
@@ -24,15 +26,15 @@ needs_compiler = pytest.mark.skipif(
 )
 needs_devices = pytest.mark.skipif(HAS_GPU, reason=f"{NO_GPU_HERE}, on four CPU devices")
 
-TURN = None if HAS_GPU or os.environ["TURN"] == "all" else int(os.environ["TURN"])
+# How much runs: "quick", "ci" or "all". Each is a fixed selection, and holds the one before it.
+SELECTION = "all" if HAS_GPU else os.environ.get("TESTS", "quick")
+if SELECTION not in ("quick", "ci", "all"):
+    raise pytest.UsageError(f"TESTS={SELECTION} is unknown. Set it to quick, ci or all.")
 
 
 def some(items, step, start=0):
-    """For a costly cross product: every `step`th item, and the next ones on the next day.
-
-    All of them on a GPU, or with TURN=all.
-    """
-    return items if TURN is None else items[(start + TURN) % step :: step]
+    """For a costly cross product: every `step`th item, or with TESTS=all every one."""
+    return items if SELECTION == "all" else items[start % step :: step]
 
 
 def in_turns(cases, others):

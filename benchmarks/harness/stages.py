@@ -24,7 +24,7 @@ type Runner = Callable[[Sequence[Task]], Outcomes]
 PATIENCE = {"build": 300, "time": 180, "test": 180}
 WAVE_SECONDS = 60  # for which builders take new workloads, before those that are built are timed
 SHARE_FOR_BUILDING = 0.6  # of the time that is left
-TESTS = ["tests", "--ignore", "tests/test_docs.py"]  # which needs Jupyter, and no device
+TESTS = ["tests", "--ignore", "tests/docs/test_docs.py"]  # which needs Jupyter, and no device
 # An access out of bounds then ends the CUDA context, which fails the test that made it.
 SANITIZER = ["compute-sanitizer", "--tool", "memcheck", "--destroy-on-device-error", "context"]
 SANITIZER += ["--report-api-errors", "no"]

@@ -9,7 +9,7 @@ from benchmarks.harness.planning import Task
 from benchmarks.report import ratios
 from benchmarks.store import Row
 
-EXAMPLE = "tests/test_examples.py::test_the_cnn_reaches_97_percent"
+EXAMPLE = "tests/docs/test_examples.py::test_the_cnn_reaches_97_percent"
 MOST_LISTED = 20
 _TITLES = {
     "rows": "Rows",

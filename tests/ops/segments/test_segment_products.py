@@ -22,7 +22,7 @@ from tests.support import (
 )
 
 NAN, INF = np.nan, np.inf
-same = partial(np.testing.assert_allclose, rtol=1e-6)
+same = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-38)  # a CPU flushes subnormals
 
 
 def of_all(x, implementation):

@@ -4,15 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests import conftest, support
-from tests.support import needs_compiler, needs_devices
-
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT, needs_compiler, needs_devices
 
 
 def python(*args, **environment):
@@ -110,7 +107,7 @@ def test_a_run_that_skips_the_kernels_fails(tmp_path):
         "-q",
         "-p",
         "no_triton",
-        "tests/test_dispatch.py",
+        "tests/core/test_dispatch.py",
         "-k",
         "jit_s_cache",
     ]
@@ -119,12 +116,9 @@ def test_a_run_that_skips_the_kernels_fails(tmp_path):
     assert python(*command, "--without-triton", PYTHONPATH=paths).returncode == 0
 
 
-def test_samples_take_turns(monkeypatch):
-    names = ["alone", *[f"test[{i}]" for i in range(10)]]
-    times_run = np.sum([conftest.sampled(names, sample) for sample in range(4)], 0)
-    assert times_run.tolist() == [4] + [1] * 10
-    seen = []
-    for turn in (7, 8, 9):
-        monkeypatch.setattr(support, "TURN", turn)
-        seen += support.some(range(10), 3, start=1)
-    assert sorted(seen) == list(range(10))
+def test_the_selections_are_fixed(monkeypatch):
+    names = ["alone", *[f"test[{i}]" for i in range(12)]]
+    assert np.flatnonzero(conftest.sampled(names)).tolist() == [0, 4, 6, 9]
+    for selection, expected in [("ci", [1, 4, 7]), ("all", list(range(10)))]:
+        monkeypatch.setattr(support, "SELECTION", selection)
+        assert list(support.some(range(10), 3, start=1)) == expected

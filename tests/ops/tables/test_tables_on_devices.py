@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, cotangent_for
 from jaxgpuops.tables import Bags, Collection, Feature, Table
 from tests import table_oracles as oracles
-from tests.support import SMALL_BLOCKS, needs_compiler, needs_devices, needs_gpu, needs_triton
+from tests.support import ROOT, SMALL_BLOCKS, needs_compiler, needs_devices, needs_gpu, needs_triton
 from tests.table_oracles import FEATURES, TABLES, tables_and_batch
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -104,7 +103,7 @@ STORED = Collection(
     features={"a": Feature("item", "mean"), "b": Feature("user"), "c": Feature("tag")},
     optimizer=jgo.tables.rowwise_adam(0.1),
 )
-FIXTURE = Path(__file__).parent / "fixtures" / "collection_v1"
+FIXTURE = ROOT / "tests" / "fixtures" / "collection_v1"
 
 
 def stored_step(number):

@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ from jaxgpuops._ops.heads import loops
 from tests import oracles
 from tests.cases.heads import kl_divergence, policy_loss, token_loss, token_stats
 from tests.support import (
+    ROOT,
     SMALL_BLOCKS,
     assert_right,
     needs_compiler,
@@ -489,7 +489,7 @@ def test_a_lookup_in_a_split_table_keeps_the_batch_split(rows, spec):
 
 @pytest.mark.parametrize("page", ["heads.md", "sharding.md"])
 def test_the_recipes_run(page):
-    text = (Path(__file__).parent.parent / "docs" / page).read_text()
+    text = (ROOT / "docs" / page).read_text()
     scope = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), scope)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(scope["gradients"]))

@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -25,10 +24,9 @@ from docs import build
 from jaxgpuops._checks.comparing import assert_close
 from tests import graph_oracles, oracles
 from tests.cases import norms
-from tests.support import HAS_TRITON, NEEDS_TRITON
-from tests.test_quantized_rows import packed_by_numpy
+from tests.ops.embeddings.test_quantized_rows import packed_by_numpy
+from tests.support import HAS_TRITON, NEEDS_TRITON, ROOT
 
-ROOT = Path(__file__).parent.parent
 MODULES = dict(jax=jax, jnp=jnp, jgo=jgo, jraph=jraph, nn=nn, optax=optax)
 
 

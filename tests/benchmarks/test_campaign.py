@@ -228,8 +228,8 @@ def test_the_sanitizer_gets_the_tests_whose_device_code_changed(tmp_path):
 
 
 def test_a_gpu_gets_the_tests_that_run_kernels_and_no_others(monkeypatch):
-    files = ["values", "transforms", "like_jax", "compiles"]
-    monkeypatch.setattr(stages, "TESTS", [f"tests/test_every_op_{file}.py" for file in files])
+    files = [f"tests/ops/test_every_op_{name}.py" for name in ("values", "transforms", "like_jax")]
+    monkeypatch.setattr(stages, "TESTS", [*files, "tests/compile/test_every_op_compiles.py"])
     listed = stages.Stages(1, float("inf"), 0, False).list_tests()["tests"]
     names = {test["name"].split("::")[-1].split("[")[0] for test in listed}
     assert {"test: tanh, float32", "test_transform", "test_in_place_kernels_under_scan"} <= names
