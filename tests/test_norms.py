@@ -203,6 +203,7 @@ def test_huge_values_are_right_until_their_squares_overflow_and_then_nan(
 ):
     sizes = np.float32([1e15, 5e17, 1e18, 3e19])  # 588 squares overflow from 7.6e17
     x, dy = (sizes[:, None, None, None] * normals((4, 14, 14, 3))[0]).astype(dtype), cotangents(4)
+    dy *= 2.0**-30  # so that it underflows if it is divided by the variance
     y, dx = on_path(name, x, dy, implementation)
     assert np.isnan([y[2:], dx[2:]]).all()
 

@@ -340,6 +340,6 @@ def norm_groups_backward(
             own_drift = _to_channels(all_drift / G.set_size, chunk)
             own_stretch = _to_channels(all_stretch / G.set_size, chunk)
         apart, cotangent = _pulled_back(stored, G, ACTIVATION)
-        spread = stored.spread  # it goes into the channels' factors, to spare each cell the work
-        pull = apart * (own_stretch * spread * spread) + own_drift * spread
-        _store_cells(dx, cotangent * (spread * stored.gain) - pull, chunk, G)
+        # The inverse deviation is applied in two steps, because its square could underflow.
+        pull = apart * (own_stretch * stored.spread) + own_drift
+        _store_cells(dx, (cotangent * stored.gain - pull) * stored.spread, chunk, G)
