@@ -28,14 +28,14 @@ class _Access(NamedTuple):
     unread: tuple[str, ...] = ()
 
 
-_PICKED = ("values", "per_segment", "per_value", "shifts")
-_STATES = ("out_value", "out_companion", "out_count")
+_GATHERED = ("values", "per_segment", "per_value", "shifts")
+_STATES = ("out_value", "out_aux", "out_count")
 _ACCESSES = {
-    "segment_reduce": _Access("ids", _PICKED + _STATES),
-    "segment_sift": _Access("ids", _PICKED),
-    "segment_blanks": _Access("ids", skipped=_STATES, unread=("values", "weights")),
-    "segment_dots": _Access("ids", ("source", "x", "peaks", "shifts")),
-    "segment_spread": _Access("ids", ("source", "divisors", "peaks", "x")),
+    "segment_reduce": _Access("ids", _GATHERED + _STATES),
+    "segment_small_reduce": _Access("ids", _GATHERED),
+    "segment_fill_empty": _Access("ids", skipped=_STATES, unread=("values", "weights")),
+    "segment_dots": _Access("ids", ("source", "x", "maxima", "shifts")),
+    "segment_spread": _Access("ids", ("source", "divisors", "maxima", "x")),
     "mark_faults": _Access(unread=("ids", "cotangent", "gradient")),  # unless an id is bad
     "add_rows": _Access("ids", updated=("table",)),
     "update_rows": _Access("ids", updated=("rows", "means", "squares", "row_squares")),

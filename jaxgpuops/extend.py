@@ -37,7 +37,8 @@ def check(function: Callable[..., Any], *args: Any) -> list[str]:
     The kernels run on the GPU if there is one, and in the interpreter in any case, which finds
     accesses out of bounds and outputs that are never written. The checks cover values,
     gradients, vmap, checkpoint, scan, second derivatives and meshes of the devices at hand, and
-    that each kernel compiles for sm_80, sm_90 and sm_100 without spilling.
+    that each kernel compiles for sm_80, sm_90 and sm_100 without spilling, and fits the shared memory
+    of sm_89.
 
     Args:
       function: A function of arrays that calls the op and leaves `implementation` unset.

@@ -89,9 +89,9 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def shift(peak: tl.tensor) -> tl.tensor:
+def shift(max_value: tl.tensor) -> tl.tensor:
     """What to subtract before `exp`: the maximum, unless that would give inf - inf."""
-    return tl.where(is_finite(peak), peak, 0)
+    return tl.where(is_finite(max_value), max_value, 0)
 
 
 @triton.jit

@@ -172,7 +172,7 @@ def lowest(dtype: DTypeLike) -> Any:
     return -np.inf if is_float(dtype) else int(jnp.iinfo(dtype).min)
 
 
-def spoiled_value(dtype: DTypeLike) -> Any:
+def invalid_value(dtype: DTypeLike) -> Any:
     """What a bad value at run time gives: NaN, or the integer that lies farthest from 0."""
     if is_float(dtype):
         return np.nan

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core import axes, meshes, sealed, settings
+from jaxgpuops._core import axes, meshes, opaque, settings
 from jaxgpuops._core.arguments import nominal_size
 from jaxgpuops._core.axes import argument_of
 from jaxgpuops._core.config import Config
@@ -206,8 +206,8 @@ class Call:
         if missing := tuple(key for key in self.wanted if key not in found):
             rest = functools.partial(self.but(wanted=missing)._finally_in_jnp, share)
             types = [jax.core.ShapedArray(expected[k].shape, expected[k].dtype) for k in missing]
-            code = sealed.Code(repr(self), rest, tuple(types), self.implementation)
-            found |= dict(zip(missing, sealed.bind(code, *arrays)))
+            code = opaque.Code(repr(self), rest, tuple(types), self.implementation)
+            found |= dict(zip(missing, opaque.bind(code, *arrays)))
         return [found[key] for key in self.wanted]
 
     def _finally_in_jnp(self, share: Share, *arrays: jax.Array) -> list[jax.Array]:

@@ -17,13 +17,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import jax_private, meshes, primitive, sealed
+from jaxgpuops._core import jax_private, meshes, opaque, primitive
 from jaxgpuops._core.arguments import is_float, nominal_bytes
 from jaxgpuops._core.axes import argument_of
 from jaxgpuops._core.call import Call, Slot
 from jaxgpuops._core.masks import keep, of_masked
+from jaxgpuops._core.opaque import is_moving
 from jaxgpuops._core.reverse import Arrays, Reverse, differentiable
-from jaxgpuops._core.sealed import is_moving
 
 type Operands = dict[Slot, Any]
 
@@ -52,7 +52,7 @@ def _by_the_reference(call: Call, operands: Operands, tangents: Operands) -> Arr
         return {}
     primals = list(operands.values())
     along = [tangents.get(slot, ad.Zero(jax.typeof(a))) for slot, a in operands.items()]
-    found = sealed.pushed_forward(primitive.as_reference(call, primals), primals, along)
+    found = opaque.pushed_forward(primitive.as_reference(call, primals), primals, along)
     return {key: tangent for key, tangent in zip(call.wanted, found) if is_moving(tangent)}
 
 
@@ -277,8 +277,8 @@ class _Transposed:
         if call.op.backward_in_ops:
             return pushed(call.in_ops, *operands.values(), *tangents)
         in_jnp = functools.partial(pushed, call.reference)
-        code = sealed.Code(repr(self), in_jnp, tuple(types.values()), call.implementation)
-        return sealed.bind(code, *operands.values(), *tangents)
+        code = opaque.Code(repr(self), in_jnp, tuple(types.values()), call.implementation)
+        return opaque.bind(code, *operands.values(), *tangents)
 
 
 _tangent = jax_private.primitive("jaxgpuops_tangent")

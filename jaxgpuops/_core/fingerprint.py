@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jaxgpuops._core import sealed, toolchain, traced
+from jaxgpuops._core import opaque, toolchain, traced
 from jaxgpuops._core.call import Call
 from jaxgpuops._core.table import Target
 
@@ -45,7 +45,7 @@ def _unprinted(jaxpr: Any) -> Iterator[bytes]:
         yield traced.array_bytes(array)
     for equation in jaxpr.eqns:
         for parameter in jax.tree.leaves(equation.params):
-            if isinstance(parameter, sealed.Code):
+            if isinstance(parameter, opaque.Code):
                 parameter = jax.make_jaxpr(parameter.function)(*[v.aval for v in equation.invars])
                 yield _without_addresses(str(parameter))
             if hasattr(parameter, "eqns"):

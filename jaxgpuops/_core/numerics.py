@@ -10,9 +10,9 @@ from jax.interpreters import ad, batching, mlir
 from jaxgpuops._core import jax_private, meshes
 
 
-def shift(peak: jax.Array) -> jax.Array:
+def shift(max_value: jax.Array) -> jax.Array:
     """What to subtract before `exp`: the maximum, unless that would give inf - inf."""
-    return jnp.where(jnp.isfinite(peak), peak, 0)
+    return jnp.where(jnp.isfinite(max_value), max_value, 0)
 
 
 def zero_with_derivative(x: jax.Array) -> jax.Array:
@@ -30,8 +30,8 @@ def below(x: jax.Array, top: jax.Array) -> jax.Array:
     return jnp.where(x == top, zero_with_derivative(difference), difference)
 
 
-def shifted(x: jax.Array, peak: jax.Array) -> jax.Array:
-    return below(x, shift(peak))
+def shifted(x: jax.Array, max_value: jax.Array) -> jax.Array:
+    return below(x, shift(max_value))
 
 
 def times(weight: jax.Array, value: jax.Array) -> jax.Array:

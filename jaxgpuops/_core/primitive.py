@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir, partial_eval
 
-from jaxgpuops._core import jax_private, meshes, sealed, sharding, targets
+from jaxgpuops._core import jax_private, meshes, opaque, sharding, targets
 from jaxgpuops._core.call import Call
 from jaxgpuops._core.masks import keep
 
@@ -34,10 +34,10 @@ def output_types(*types: Any, call: Call) -> list[Any]:
     ]
 
 
-def as_reference(call: Call, arrays: Sequence[jax.Array]) -> sealed.Code:
+def as_reference(call: Call, arrays: Sequence[jax.Array]) -> opaque.Code:
     """A pass's jnp code, to take derivatives of."""
     types = output_types(*map(jax.typeof, arrays), call=call)
-    return sealed.Code(repr(call), call.reference, tuple(types), call.implementation)
+    return opaque.Code(repr(call), call.reference, tuple(types), call.implementation)
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

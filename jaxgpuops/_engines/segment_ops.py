@@ -103,7 +103,7 @@ def _define(
 
     def faults_of(share: _Share) -> Faults:
         ids, bad = share.segments.ids, share.segments.bad
-        return Faults(picks=ids) if by_row else Faults(ids, bad=bad)
+        return Faults(gather_indices=ids) if by_row else Faults(ids, bad=bad)
 
     def checked_forward(share: _Share, *, weights: Any, **rest: Any) -> Arrays:
         outputs = forward(share, weights=weights, **rest)
@@ -225,12 +225,12 @@ MEAN = _define(
 
 
 def _define_with_state(
-    name: str, reduction: Reduction, forward: Callable[..., Any], peaks: str
+    name: str, reduction: Reduction, forward: Callable[..., Any], maxima: str
 ) -> Op:
-    """An op whose gradient is its reduction's spread. The output `peaks` is the state's value."""
+    """An op whose gradient is its reduction's spread. The output `maxima` is the state's value."""
 
     def backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
-        state = dict(peaks=flat(outputs[peaks]), divisors=flat(outputs["divisors"]))
+        state = dict(maxima=flat(outputs[maxima]), divisors=flat(outputs["divisors"]))
         found = share.spread(reduction.gradient, source=flat(cotangent), x=share.x, **state)
         return share.shaped(data=found)
 
@@ -238,29 +238,29 @@ def _define_with_state(
         name,
         functools.partial(forward, reduction),
         backward,
-        axes=functools.partial(_signature, dict.fromkeys(["result", peaks, "divisors"], "_ {}")),
-        saves=Saved(["data", "segments"], [peaks, "divisors"]),
+        axes=functools.partial(_signature, dict.fromkeys(["result", maxima, "divisors"], "_ {}")),
+        saves=Saved(["data", "segments"], [maxima, "divisors"]),
     )
 
 
 def _extreme(reduction: Reduction, share: _Share, *, wanted: Collection[str], **_: Any) -> Arrays:
-    state = share.reduce(reduction, share.dtype, wants_companion="divisors" in wanted)
-    return share.shaped(result=state.value, divisors=state.companion)
+    state = share.reduce(reduction, share.dtype, wants_aux="divisors" in wanted)
+    return share.shaped(result=state.value, divisors=state.aux)
 
 
 def _log_of_total(reduction: Reduction, share: _Share, *, averages: bool, **_: Any) -> Arrays:
-    peaks, totals, sizes = share.reduce(reduction, wide(share.dtype), wants_count=averages)
+    maxima, totals, sizes = share.reduce(reduction, wide(share.dtype), wants_count=averages)
     total = totals / jnp.maximum(sizes, 1).astype(totals.dtype) if averages else totals
-    result = jnp.where(jnp.isnan(peaks), peaks, shift(peaks) + jnp.log(total))
-    result = tangents.logsumexp(result, share.x, share.segments.ids, peaks, totals)
-    return share.shaped(result=result.astype(share.dtype), peaks=peaks, divisors=totals)
+    result = jnp.where(jnp.isnan(maxima), maxima, shift(maxima) + jnp.log(total))
+    result = tangents.logsumexp(result, share.x, share.segments.ids, maxima, totals)
+    return share.shaped(result=result.astype(share.dtype), maxima=maxima, divisors=totals)
 
 
 MAX = _define_with_state("segment_max", reductions.MAX, _extreme, "result")
 MIN = _define_with_state("segment_min", reductions.MIN, _extreme, "result")
 LOGSUMEXP, LOGMEANEXP = (
     _define_with_state(
-        name, reductions.LOGSUMEXP, functools.partial(_log_of_total, averages=averages), "peaks"
+        name, reductions.LOGSUMEXP, functools.partial(_log_of_total, averages=averages), "maxima"
     )
     for name, averages in [("segment_logsumexp", False), ("segment_logmeanexp", True)]
 )
@@ -268,7 +268,7 @@ LOGSUMEXP, LOGMEANEXP = (
 
 def _product_of(state: State) -> jax.Array:
     """From the product of the rows that are not 0, and the number of those that are."""
-    return jnp.where((state.companion > 0) & ~jnp.isnan(state.value), 0, state.value)
+    return jnp.where((state.aux > 0) & ~jnp.isnan(state.value), 0, state.value)
 
 
 def _product(share: _Share, **_: Any) -> Arrays:
@@ -306,7 +306,7 @@ def _variance(share: _Share, **_: Any) -> Arrays:
 
 def _variance_backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
     source = 2 * flat(cotangent) / jnp.maximum(outputs["sizes"], 1)
-    mean = dict(peaks=flat(outputs["centres"]), shifts=flat(outputs["shifts"]))
+    mean = dict(maxima=flat(outputs["centres"]), shifts=flat(outputs["shifts"]))
     return share.shaped(data=share.spread(spreads.BY_DEVIATION, source=source, x=share.x, **mean))
 
 
@@ -321,7 +321,7 @@ VAR = _define(
 
 
 def _argmax(share: _Share, **_: Any) -> Arrays:
-    return share.shaped(result=share.reduce(reductions.ARGMAX, share.dtype).companion)
+    return share.shaped(result=share.reduce(reductions.ARGMAX, share.dtype).aux)
 
 
 ARGMAX = _define(
@@ -333,11 +333,11 @@ ARGMAX = _define(
 
 
 def _softmax(share: _Share, **_: Any) -> Arrays:
-    x, (peaks, totals, _sizes) = share.x, share.reduce(reductions.LOGSUMEXP, wide(share.dtype))
+    x, (maxima, totals, _sizes) = share.x, share.reduce(reductions.LOGSUMEXP, wide(share.dtype))
     result = share.spread(
-        spreads.SHARES, dtype=x.dtype, divisors=totals, peaks=peaks, x=x, spoils=True
+        spreads.SHARES, dtype=x.dtype, divisors=totals, maxima=maxima, x=x, marks_invalid=True
     )
-    result = tangents.softmax(result, x, share.segments.ids, peaks)
+    result = tangents.softmax(result, x, share.segments.ids, maxima)
     return share.shaped(result=result.astype(share.dtype))
 
 
@@ -356,12 +356,12 @@ def softmax_gradient(
         result,
         dtype=wide(result.dtype),
         operands={"per_value": cotangent},
-        wants_companion=result.dtype != wide(result.dtype),
+        wants_aux=result.dtype != wide(result.dtype),
         **job_fields(dataclasses.replace(segments, bad=None)),
     )
     moment, mass, _sizes = shards.reduce(backend, job, over)
     # Dividing by the mass undoes the rounding of a half-precision result near 1.
-    mean = moment / jnp.where(mass > 0, mass, 1) if job.wants_companion else moment
+    mean = moment / jnp.where(mass > 0, mass, 1) if job.wants_aux else moment
     arrays = dict(source=mean, x=result, weights=cotangent)
     width, dtype = result.shape[1], result.dtype
     return spreader.spread(Spread(spreads.CENTRED, segments.ids, width, dtype, **arrays))

@@ -46,7 +46,7 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
         architecture=architecture,
     )
     # The fill of the empty segments takes the rows only to come after them, and moves little.
-    records = [record for record in records if record.kernel.__name__ != "segment_blanks"]
+    records = [record for record in records if record.kernel.__name__ != "segment_fill_empty"]
     sizes = [max(a.size for a in record.arrays.values()) for record in records]
     # The launches that fill the GPU. The small ones that finish a reduction reuse their kernels.
     main = [r for r, size in zip(records, sizes) if r.grid[0] > 132 and 16 * size >= max(sizes)]

@@ -3,8 +3,6 @@
 import doctest
 import json
 import re
-import subprocess
-import sys
 
 import flax.linen as nn
 import jax
@@ -18,7 +16,6 @@ import pytest
 from PIL import Image
 
 import jaxgpuops as jgo
-from benchmarks import store
 from benchmarks.report import picture
 from docs import build
 from jaxgpuops._checks.comparing import assert_close
@@ -160,27 +157,3 @@ def test_notebook(path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     nbclient.execute(notebook, cwd=path.parent, timeout=300)
     assert "image/png" in json.dumps(notebook.cells)
-
-
-def test_the_benchmark_runs(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks",
-        r"^other.*(\[32, 32\]|\[1000, 16\])",
-        "--commit",
-        "test",
-    ]
-    subprocess.run([*command, "--output", tmp_path], cwd=ROOT, check=True)
-    [rows] = [store.read(path) for path in tmp_path.iterdir()]
-    assert len(rows) == 2 and all(row["error"] < 1e-5 for row in rows.values())
-
-
-def test_the_sweep_of_shapes_checks_and_times_its_draws_in_several_processes(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # it would take most of a GPU's memory
-    options = ["primitives.(exp|abs)", "--workers", "2", "--commit", "test", "--output", tmp_path]
-    options += ["--times", "0.01"]
-    subprocess.run([sys.executable, "-m", "benchmarks.shapes", *options], cwd=ROOT, check=True)
-    [rows] = [store.read(path).values() for path in tmp_path.iterdir()]
-    assert sorted(row["group"] for row in rows) == ["primitives.abs", "primitives.exp"]
-    assert all(row["error"] < 0.01 and len(row["times"]) == 3 for row in rows)

@@ -21,7 +21,7 @@ from jaxgpuops._checks.comparing import (
     with_gradients,
     with_tangents,
 )
-from jaxgpuops._core import sealed
+from jaxgpuops._core import opaque
 from jaxgpuops._core.masks import of_masked
 from tests.cases import CASES, TRANSFORMED, over
 from tests.support import (
@@ -101,7 +101,7 @@ def interpreted_program(function, args):
 @over([case for case in LINEAR if case.name != "reshape" and case.is_multilinear()])
 def test_a_linear_op_stays_on_kernels_at_every_order(case, monkeypatch):
     references = []
-    monkeypatch.setattr(sealed, "bind", lambda code, *_: references.append(code))
+    monkeypatch.setattr(opaque, "bind", lambda code, *_: references.append(code))
     third = with_gradients(with_curvature(case.function))
     assert "callback" in interpreted_program(third, case.arguments())
     assert not references

@@ -11,7 +11,8 @@ import pytest
 import jaxgpuops as jgo
 from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, with_gradients
-from jaxgpuops._core import sealed, settings, table
+from jaxgpuops._core import settings, table
+from jaxgpuops._ops.segments import scatters
 from tests.cases import CASES, over
 from tests.support import (
     HAS_GPU,
@@ -105,7 +106,7 @@ def test_the_tolerance_is_that_of_the_result(name):
 
 
 # Without these rules, a reference's scatter does not pass for a kernel of the op's.
-@mock.patch.dict(sealed.scatter_rules, clear=True)
+@mock.patch.dict(scatters.RULES, clear=True)
 def _gradient_comes_from_a_kernel(case, args):
     first, *rest = args
 

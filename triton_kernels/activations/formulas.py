@@ -10,7 +10,7 @@ from ..primitives.arithmetic import clamped
 _GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
 _GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
-_NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 * pi)
+_DENSITY_AT_ZERO = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 * pi)
 # Beyond this every gate is exactly 0 or 1, in any precision. Stopping x there keeps inf * 0 out of
 # the products with a gate or its slope.
 _FAR = tl.constexpr(1000.0)
@@ -72,7 +72,7 @@ def _normal(x: tl.tensor) -> tl.tuple:
         t = reciprocal(1 + 0.25 * tl.abs(x))
         tail = bell * t * _polynomial(t, _TAIL)
         below = tl.where(x < 0, tail, 1 - tail)
-    return below, _NORMAL_PEAK * bell
+    return below, _DENSITY_AT_ZERO * bell
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The row formulas of cross-entropy. `R.options` is a `LossOptions`.
 
 `x` holds the logits, `paired` the dense targets if there are any, and `column_weight` the class
-weights. The statistics' weights are the target, and their values are `shift(peak) - logits`.
+weights. The statistics' weights are the target, and their values are `shift(row_max) - logits`.
 A row's one number, if it has any, multiplies `z_loss`.
 """
 
@@ -15,7 +15,7 @@ from ..rows.formulas import (
     PerRow,
     Piece,
     Stats,
-    defined_excess,
+    defined_sumexp_minus_one,
     exponential_stats,
     logsumexp,
     residual,
@@ -54,27 +54,29 @@ def _gather(piece: Piece, R: tl.constexpr) -> Stats:
     stats = exponential_stats(logits, R)
     if piece.paired is not None or R.options.smoothing > 0:
         target = tl.where(piece.counts, _soft_target(piece, R), 0)
-        weighted_sum = row_sum(times(target, shift(stats.peak) - logits))
-        stats = Stats(stats.peak, stats.excess, weighted_sum, row_sum(target))
+        weighted_sum = row_sum(times(target, shift(stats.row_max) - logits))
+        stats = Stats(stats.row_max, stats.sumexp_minus_one, weighted_sum, row_sum(target))
     return stats
 
 
 @triton.jit
-def _rebase(part: Stats, peak: tl.tensor) -> tl.tensor:
-    return part.weighted_sum + part.total_weight * (shift(peak) - shift(part.peak))
+def _rebase(part: Stats, row_max: tl.tensor) -> tl.tensor:
+    return part.weighted_sum + part.total_weight * (shift(row_max) - shift(part.row_max))
 
 
 @triton.jit
 def _add_label(stats: Stats, x: tl.tensor, share: tl.tensor, R: tl.constexpr) -> Stats:
-    logit, top = cap(x, R), shift(stats.peak)
+    logit, top = cap(x, R), shift(stats.row_max)
     gap = tl.where(logit == top, 0, top - logit)  # as `numerics.shifted`
     weighted_sum = stats.weighted_sum + times(share, gap)
-    return Stats(stats.peak, stats.excess, weighted_sum, stats.total_weight + share)
+    return Stats(stats.row_max, stats.sumexp_minus_one, weighted_sum, stats.total_weight + share)
 
 
 @triton.jit
 def unweighted_loss(stats: Stats, R: tl.constexpr) -> tl.tensor:
-    loss = stats.weighted_sum + stats.total_weight * libdevice.log1p(defined_excess(stats))
+    loss = stats.weighted_sum + stats.total_weight * libdevice.log1p(
+        defined_sumexp_minus_one(stats)
+    )
     if R.options.z_loss != 0:
         normaliser = logsumexp(stats)
         loss += R.options.z_loss * (normaliser * normaliser)
@@ -87,25 +89,25 @@ def _logit_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr
     weight, share = stats.total_weight, per_row.label_weight
     is_label = piece.column == per_row.label
     capped = cap(piece.x, R)
-    shifted = _masked(capped, piece, R) - shift(stats.peak)
-    excess = defined_excess(stats)
-    total = 1 + excess
+    shifted = _masked(capped, piece, R) - shift(stats.row_max)
+    sumexp_minus_one = defined_sumexp_minus_one(stats)
+    total = 1 + sumexp_minus_one
     term, scale = exp(shifted), per_row.factor / total
     z_slope = 0.0
     if R.options.z_loss != 0:
-        z_slope = 2 * R.options.z_loss * (shift(stats.peak) + libdevice.log1p(excess))
+        z_slope = 2 * R.options.z_loss * (shift(stats.row_max) + libdevice.log1p(sumexp_minus_one))
         if piece.numbers is not None:
             z_slope *= piece.numbers[0]
     if piece.paired is None:
         slope = (weight + z_slope) * scale
         gradient = term * slope
         if worth_doing(per_row.holds_label, R):
-            at_peak = (weight - share + z_slope) * scale - share * (excess * scale)
-            gradient = tl.where(is_label, (gradient - slope) + at_peak, gradient)
+            at_max = (weight - share + z_slope) * scale - share * (sumexp_minus_one * scale)
+            gradient = tl.where(is_label, (gradient - slope) + at_max, gradient)
         if R.options.smoothing > 0:
             gradient -= per_row.factor * _soft_target(piece, R)
     else:
-        gradient = residual(term, _soft_target(piece, R), weight, excess, scale)
+        gradient = residual(term, _soft_target(piece, R), weight, sumexp_minus_one, scale)
         if R.options.z_loss != 0:
             gradient += term * (z_slope * scale)
     if R.options.softcap is not None:
@@ -117,8 +119,8 @@ def _logit_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr
 
 @triton.jit
 def _target_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr) -> tl.tensor:
-    shifted = _masked(cap(piece.x, R), piece, R) - shift(stats.peak)
-    surprise = libdevice.log1p(defined_excess(stats)) - shifted
+    shifted = _masked(cap(piece.x, R), piece, R) - shift(stats.row_max)
+    surprise = libdevice.log1p(defined_sumexp_minus_one(stats)) - shifted
     return times(per_row.factor, times(piece.column_weight * (1 - R.options.smoothing), surprise))
 
 

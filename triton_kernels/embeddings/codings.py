@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..segments import tiles
-from ..segments.readers import Inputs, Picked, Place, pick, started, weighted
+from ..segments.readers import Gathered, Inputs, Place, gather_row, started, weighted
 from ..segments.reductions import State
 
 
@@ -33,32 +33,34 @@ def _low_half(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_integers(
-    inputs: Inputs, picked: Picked, place: Place, mask: tl.tensor, S: tl.constexpr
+    inputs: Inputs, gathered: Gathered, place: Place, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    numbers = tl.load(inputs.data + picked.offsets, mask=mask, other=0)
+    numbers = tl.load(inputs.data + gathered.offsets, mask=mask, other=0)
     return tl.where(mask, numbers.to(S.dtype), S.identity)
 
 
 @triton.jit
 def _load_bytes(
-    inputs: Inputs, picked: Picked, place: Place, mask: tl.tensor, S: tl.constexpr
+    inputs: Inputs, gathered: Gathered, place: Place, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    row = inputs.data + picked.row.to(tl.int64) * (S.width + 8)
+    row = inputs.data + gathered.row.to(tl.int64) * (S.width + 8)
     codes = tl.load(row + place.column, mask=mask, other=0)
-    scale = _word(row + S.width, picked.is_there, S.width % 4 == 0).to(tl.float32, bitcast=True)
-    bias = _word(row + S.width + 4, picked.is_there, S.width % 4 == 0).to(tl.float32, bitcast=True)
+    scale = _word(row + S.width, gathered.is_there, S.width % 4 == 0).to(tl.float32, bitcast=True)
+    bias = _word(row + S.width + 4, gathered.is_there, S.width % 4 == 0).to(
+        tl.float32, bitcast=True
+    )
     return tl.where(mask, _as_floats(codes) * scale + bias, S.identity)
 
 
 @triton.jit
 def _load_nibbles(
-    inputs: Inputs, picked: Picked, place: Place, mask: tl.tensor, S: tl.constexpr
+    inputs: Inputs, gathered: Gathered, place: Place, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    row = inputs.data + picked.row.to(tl.int64) * (S.width // 2 + 4)
+    row = inputs.data + gathered.row.to(tl.int64) * (S.width // 2 + 4)
     pair = tiles.block(S) * (S.columns // 2) + tl.arange(0, S.columns // 2)[None, :]
-    pairs = tl.load(row + pair, mask=picked.is_there & (pair < S.width // 2), other=0)
+    pairs = tl.load(row + pair, mask=gathered.is_there & (pair < S.width // 2), other=0)
     codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (S.lanes, S.columns))
-    both = _word(row + S.width // 2, picked.is_there, S.width % 8 == 0)
+    both = _word(row + S.width // 2, gathered.is_there, S.width % 8 == 0)
     return tl.where(mask, _as_floats(codes) * _low_half(both) + _low_half(both >> 16), S.identity)
 
 
@@ -66,23 +68,25 @@ def _load_nibbles(
 def integers(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    picked = pick(inputs.picks, place, S)
-    value = weighted(_load_integers, inputs, picked, place, empty, S)
-    return started(value, picked, empty, START, S)
+    gathered = gather_row(inputs.gather_indices, place, S)
+    value = weighted(_load_integers, inputs, gathered, place, empty, S)
+    return started(value, gathered, empty, START, S)
 
 
 @triton.jit
 def eight_bits(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    picked = pick(inputs.picks, place, S)
-    return started(weighted(_load_bytes, inputs, picked, place, empty, S), picked, empty, START, S)
+    gathered = gather_row(inputs.gather_indices, place, S)
+    return started(
+        weighted(_load_bytes, inputs, gathered, place, empty, S), gathered, empty, START, S
+    )
 
 
 @triton.jit
 def four_bits(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    picked = pick(inputs.picks, place, S)
-    value = weighted(_load_nibbles, inputs, picked, place, empty, S)
-    return started(value, picked, empty, START, S)
+    gathered = gather_row(inputs.gather_indices, place, S)
+    value = weighted(_load_nibbles, inputs, gathered, place, empty, S)
+    return started(value, gathered, empty, START, S)

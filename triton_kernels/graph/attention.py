@@ -12,20 +12,20 @@ import triton.language as tl
 
 from ..common import exp, is_finite, maximum, shift, times, widen
 from ..segments import tiles
-from ..segments.readers import Inputs, Picked, Place, entry_at, is_segment, pick
+from ..segments.readers import Gathered, Inputs, Place, entry_at, gather_row, is_segment
 from ..segments.reductions import Reduction, State, counted_once
 
 
 @triton.jit
 def _of_both_ends(
-    inputs: Inputs, picked: Picked, place: Place, column: tl.tensor, S: tl.constexpr
+    inputs: Inputs, gathered: Gathered, place: Place, column: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     """Some of this head's columns of the receiver's array and the sender's."""
-    mask = tiles.in_groups(picked.is_there & is_segment(place.segment, S), S)
+    mask = tiles.in_groups(gathered.is_there & is_segment(place.segment, S), S)
     mask &= column < S.operand_width // S.groups
     column += tiles.group(S) * (S.operand_width // S.groups)
-    received = inputs.per_segment + place.segment.to(picked.row.dtype) * S.operand_width
-    sent = inputs.per_value + picked.row * S.operand_width
+    received = inputs.per_segment + place.segment.to(gathered.row.dtype) * S.operand_width
+    sent = inputs.per_value + gathered.row * S.operand_width
     return (
         widen(tl.load(received + column, mask=mask, other=0)),
         widen(tl.load(sent + column, mask=mask, other=0)),
@@ -34,54 +34,59 @@ def _of_both_ends(
 
 @triton.jit
 def _scored(
-    score: tl.tensor, inputs: Inputs, picked: Picked, place: Place, empty: State, S: tl.constexpr
+    score: tl.tensor,
+    inputs: Inputs,
+    gathered: Gathered,
+    place: Place,
+    empty: State,
+    S: tl.constexpr,
 ) -> State:
     if inputs.weights is not None:
         own = inputs.weights + entry_at(inputs, place.position, S) * S.groups + tiles.group(S)
-        bias = tl.load(own, mask=tiles.in_groups(picked.is_there, S), other=0).to(score.dtype)
+        bias = tl.load(own, mask=tiles.in_groups(gathered.is_there, S), other=0).to(score.dtype)
         score = tl.where(bias == -float("inf"), bias, score + bias)  # which masks even NaN
-    value = tl.load(inputs.data + picked.offsets, mask=picked.mask, other=0).to(score.dtype)
-    return State(value, tl.where(picked.is_there, score, float("nan")), empty.count + 1)
+    value = tl.load(inputs.data + gathered.offsets, mask=gathered.mask, other=0).to(score.dtype)
+    return State(value, tl.where(gathered.is_there, score, float("nan")), empty.count + 1)
 
 
 @triton.jit
 def by_products(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    picked = pick(inputs.picks, place, S)
+    gathered = gather_row(inputs.gather_indices, place, S)
     terms = tl.zeros_like(empty.value)
     for start in tl.static_range(
         0, tl.constexpr(S.operand_width // S.groups), tl.constexpr(S.columns)
     ):
         column = start + tl.arange(0, S.columns)[None, :]
-        query, key = _of_both_ends(inputs, picked, place, column, S)
+        query, key = _of_both_ends(inputs, gathered, place, column, S)
         terms += query * key
     score = tl.load(inputs.factor) * tl.sum(terms, 1, keep_dims=True)
-    return _scored(score, inputs, picked, place, empty, S)
+    return _scored(score, inputs, gathered, place, empty, S)
 
 
 @triton.jit
 def by_sums(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    picked = pick(inputs.picks, place, S)
-    received, sent = _of_both_ends(inputs, picked, place, tl.zeros((1, 1), tl.int32), S)
+    gathered = gather_row(inputs.gather_indices, place, S)
+    received, sent = _of_both_ends(inputs, gathered, place, tl.zeros((1, 1), tl.int32), S)
     total = received + sent
     score = tl.where(total >= 0, total, tl.load(inputs.factor) * total)
-    return _scored(score, inputs, picked, place, empty, S)
+    return _scored(score, inputs, gathered, place, empty, S)
 
 
 @triton.jit
 def _attend(state: State, later: State) -> State:
-    peak = maximum(state.companion, later.companion)
+    max_value = maximum(state.aux, later.aux)
     # The part that holds the peak keeps its weights, so only the other needs an exponential.
-    rises = later.companion > state.companion
-    lower = exp(tl.minimum(state.companion, later.companion) - shift(peak))
+    rises = later.aux > state.aux
+    lower = exp(tl.minimum(state.aux, later.aux) - shift(max_value))
     # Without a finite peak the upper part is masked whole, or else spoils the node.
-    upper = tl.where(is_finite(peak), 1, maximum(peak, 0))
+    upper = tl.where(is_finite(max_value), 1, maximum(max_value, 0))
     kept, added = tl.where(rises, lower, upper), tl.where(rises, upper, lower)
     value = times(kept, state.value) + times(added, later.value)
-    return State(value, peak, kept * state.count + added * later.count)
+    return State(value, max_value, kept * state.count + added * later.count)
 
 
 ATTENTION = Reduction(_attend, counted_once)
@@ -90,4 +95,4 @@ ATTENTION = Reduction(_attend, counted_once)
 @triton.jit
 def normalised(state: State) -> State:
     divisor = tl.where(state.count == 0, 1, state.count)
-    return State(state.value * (1 / divisor), state.companion, state.count)
+    return State(state.value * (1 / divisor), state.aux, state.count)

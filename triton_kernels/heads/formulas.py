@@ -14,7 +14,7 @@ from ..rows.formulas import (
     PerRow,
     Piece,
     Stats,
-    defined_excess,
+    defined_sumexp_minus_one,
     exponential_stats,
     residual,
     row_sum,
@@ -33,37 +33,40 @@ def _scaled(x: tl.tensor, piece: Piece) -> tl.tensor:
 def _gather_tokens(piece: Piece, R: tl.constexpr) -> Stats:
     logits = _scaled(cap(piece.x, R), piece)
     stats = exponential_stats(logits, R)
-    shifted = logits - shift(stats.peak)
+    shifted = logits - shift(stats.row_max)
     return Stats(
-        stats.peak, stats.excess, -row_sum(times(exp(shifted), shifted)), stats.total_weight
+        stats.row_max,
+        stats.sumexp_minus_one,
+        -row_sum(times(exp(shifted), shifted)),
+        stats.total_weight,
     )
 
 
 @triton.jit
-def _rebase_tokens(part: Stats, peak: tl.tensor) -> tl.tensor:
-    gaps = part.weighted_sum + (1 + part.excess) * (shift(peak) - shift(part.peak))
-    return times(exp(part.peak - shift(peak)), gaps)
+def _rebase_tokens(part: Stats, row_max: tl.tensor) -> tl.tensor:
+    gaps = part.weighted_sum + (1 + part.sumexp_minus_one) * (shift(row_max) - shift(part.row_max))
+    return times(exp(part.row_max - shift(row_max)), gaps)
 
 
 @triton.jit
 def _add_label(stats: Stats, x: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> Stats:
-    return Stats(stats.peak, stats.excess, stats.weighted_sum, times(scale, cap(x, R)))
+    return Stats(stats.row_max, stats.sumexp_minus_one, stats.weighted_sum, times(scale, cap(x, R)))
 
 
 @triton.jit
-def _holds_peak(piece: Piece, stats: Stats, R: tl.constexpr) -> tl.tensor:
-    return _scaled(cap(piece.x, R), piece) == stats.peak
+def _holds_max(piece: Piece, stats: Stats, R: tl.constexpr) -> tl.tensor:
+    return _scaled(cap(piece.x, R), piece) == stats.row_max
 
 
 @triton.jit
 def _token_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr) -> tl.tensor:
     scale, of_log_prob, of_logsumexp, of_entropy = piece.numbers
-    capped, excess = cap(piece.x, R), defined_excess(stats)
-    shifted, inverse = _scaled(capped, piece) - shift(stats.peak), 1 / (1 + excess)
+    capped, sumexp_minus_one = cap(piece.x, R), defined_sumexp_minus_one(stats)
+    shifted, inverse = _scaled(capped, piece) - shift(stats.row_max), 1 / (1 + sumexp_minus_one)
     term, is_label = exp(shifted), (piece.column == per_row.label).to(shifted.dtype)
     spread = times(term, of_logsumexp - of_entropy * (shifted + stats.weighted_sum * inverse))
     gradient = spread * (inverse * scale)
-    gradient -= residual(term, is_label, 1, excess, of_log_prob * inverse * scale)
+    gradient -= residual(term, is_label, 1, sumexp_minus_one, of_log_prob * inverse * scale)
     if R.options.softcap is not None:
         tanh = capped * (1 / R.options.softcap)
         gradient *= (1 - tanh) * (1 + tanh)
@@ -74,9 +77,9 @@ def _token_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr
 @triton.jit
 def _divergence_terms(piece: Piece, R: tl.constexpr) -> tl.tuple:
     """The student's probabilities, the terms of the divergence, and their pulls."""
-    _, student_peak, student_log_total, teacher_peak, teacher_log_total = piece.numbers
-    log_student = (_scaled(piece.x, piece) - student_peak) - student_log_total
-    log_teacher = (_scaled(piece.paired, piece) - teacher_peak) - teacher_log_total
+    _, student_max, student_log_total, teacher_max, teacher_log_total = piece.numbers
+    log_student = (_scaled(piece.x, piece) - student_max) - student_log_total
+    log_teacher = (_scaled(piece.paired, piece) - teacher_max) - teacher_log_total
     student, teacher = exp(log_student), exp(log_teacher)
     if R.options.beta == 0:
         terms, pulls = times(teacher, log_teacher - log_student), -teacher
@@ -106,5 +109,5 @@ def _divergence_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.cons
     return tl.where(piece.counts & (per_row.factor != 0), gradient, 0.0)
 
 
-TOKENS = Formula(_gather_tokens, _token_gradient, _rebase_tokens, _add_label, _holds_peak)
+TOKENS = Formula(_gather_tokens, _token_gradient, _rebase_tokens, _add_label, _holds_max)
 DIVERGENCE = Formula(_gather_divergence, _divergence_gradient)

@@ -18,7 +18,7 @@ from .windows import inside, lanes, unravel
 # its box, counted from FIRST_CELL; or a bad index has made its plane NaN. `reference.max_unpool`
 # gives all but the third.
 DROPPED, AT_ITS_INDEX, FIRST_CELL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-SPOILED = tl.constexpr(255)
+INVALID = tl.constexpr(255)
 
 
 @triton.jit
@@ -73,12 +73,12 @@ def _cells(lane: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, U: tl.const
 
 
 @triton.jit
-def _fate_in_box(lane: tl.tuple, index: tl.tensor, U: tl.constexpr) -> tl.tensor:
-    fate = tl.full(index.shape, DROPPED, tl.int32)
+def _destination_in_box(lane: tl.tuple, index: tl.tensor, U: tl.constexpr) -> tl.tensor:
+    destination = tl.full(index.shape, DROPPED, tl.int32)
     for cell in tl.static_range(tl.constexpr(U.cells)):
         position, exists = _cells(lane, cell, 1, U)
-        fate = tl.where(exists & (index == position), FIRST_CELL + cell, fate)
-    return fate
+        destination = tl.where(exists & (index == position), FIRST_CELL + cell, destination)
+    return destination
 
 
 @triton.jit
@@ -87,7 +87,7 @@ def _strays(indices: tl.tensor, lane: tl.tuple, U: tl.constexpr) -> tl.tuple:
     _, offsets, exists = _value(lane, U)
     index = tl.load(indices + offsets, mask=exists, other=-1)
     lands = inside(index, U.large_plane)
-    return index, lands & (_fate_in_box(lane, index, U) == DROPPED), ~lands & (index != -1)
+    return index, lands & (_destination_in_box(lane, index, U) == DROPPED), ~lands & (index != -1)
 
 
 @triton.jit
@@ -103,14 +103,14 @@ def _rival(
 
 @triton.jit
 def _claim(
-    indices: tl.tensor, owners: tl.tensor, spoiled: tl.tensor, lane: tl.tuple, U: tl.constexpr
+    indices: tl.tensor, owners: tl.tensor, invalid: tl.tensor, lane: tl.tuple, U: tl.constexpr
 ) -> tl.tensor:
     """Records the last stray for each output cell, and the planes that hold a bad index."""
     position, _, _ = _value(lane, U)
     index, strays, is_bad = _strays(indices, lane, U)
     claimed = owners + _offsets(lane, index, U.large_plane, U)
     tl.atomic_max(claimed, position.to(tl.int32), mask=strays, sem="relaxed")
-    tl.store(spoiled + _offsets(lane, 0, 1, U), 1, mask=is_bad)
+    tl.store(invalid + _offsets(lane, 0, 1, U), 1, mask=is_bad)
     return _any(is_bad)
 
 
@@ -119,29 +119,31 @@ def _settle(
     y: tl.tensor,
     indices: tl.tensor,
     owners: tl.tensor,
-    spoiled: tl.tensor,
+    invalid: tl.tensor,
     out: tl.tensor,
-    fates: tl.tensor,
+    destinations: tl.tensor,
     lane: tl.tuple,
     U: tl.constexpr,
 ) -> None:
     """Writes the strays that won, and the planes that hold a bad index."""
     position, offsets, exists = _value(lane, U)
-    is_spoiled = tl.load(spoiled + _offsets(lane, 0, 1, U), mask=lane[2], other=0) != 0
+    is_invalid = tl.load(invalid + _offsets(lane, 0, 1, U), mask=lane[2], other=0) != 0
     index, strays, _ = _strays(indices, lane, U)
     target = _offsets(lane, index, U.large_plane, U)
-    wins = tl.load(owners + target, mask=strays & ~is_spoiled, other=-1) == position
+    wins = tl.load(owners + target, mask=strays & ~is_invalid, other=-1) == position
     rival, is_contested = _rival(indices, lane, index, wins, U)
     wins &= ~is_contested | (rival < position)
     tl.store(out + target, tl.load(y + offsets, mask=exists), mask=wins)
-    tl.store(fates + offsets, AT_ITS_INDEX, mask=wins)
-    tl.store(fates + _offsets(lane, rival, U.small_plane, U), DROPPED, mask=wins & is_contested)
-    if _any(is_spoiled):
-        store(fates + offsets, tl.where(index == -1, DROPPED, SPOILED), exists & is_spoiled)
+    tl.store(destinations + offsets, AT_ITS_INDEX, mask=wins)
+    tl.store(
+        destinations + _offsets(lane, rival, U.small_plane, U), DROPPED, mask=wins & is_contested
+    )
+    if _any(is_invalid):
+        store(destinations + offsets, tl.where(index == -1, DROPPED, INVALID), exists & is_invalid)
         for cell in tl.static_range(tl.constexpr(U.cells)):
             spot, in_output = _cells(lane, cell, 1, U)
             filled = out + _offsets(lane, spot, U.large_plane, U)
-            tl.store(filled, tl.full((), U.spoiled, out.dtype.element_ty), in_output & is_spoiled)
+            tl.store(filled, tl.full((), U.invalid, out.dtype.element_ty), in_output & is_invalid)
 
 
 @triton.jit
@@ -149,11 +151,11 @@ def unpool_spread(
     y: tl.tensor,
     indices: tl.tensor,
     out: tl.tensor,
-    fates: tl.tensor,
+    destinations: tl.tensor,
     owners: tl.tensor,
-    spoiled: tl.tensor,
+    invalid: tl.tensor,
     has_strays: tl.tensor,
-    any_spoiled: tl.tensor,
+    any_invalid: tl.tensor,
     U: tl.constexpr,
 ) -> None:
     """Also clears what the other two will use. If a tile has whole images, it does their work."""
@@ -165,22 +167,22 @@ def unpool_spread(
         spot, in_output = _cells(lane, cell, U.columns, U)
         spread = tl.where(index == spot, value, tl.zeros((), value.dtype))
         tl.store(out + _offsets(lane, spot, U.large_plane, U), spread, mask=in_output)
-    fate = _fate_in_box(lane, index, U)
-    store(fates + offsets, fate, exists)
-    tl.store(spoiled + _offsets(lane, 0, 1, U), 0, mask=exists & (position == 0))
+    destination = _destination_in_box(lane, index, U)
+    store(destinations + offsets, destination, exists)
+    tl.store(invalid + _offsets(lane, 0, 1, U), 0, mask=exists & (position == 0))
 
-    is_unfinished = _any((fate == DROPPED) & (index != -1))
+    is_unfinished = _any((destination == DROPPED) & (index != -1))
     if is_unfinished:
         stray_index, strays, _ = _strays(indices, lane, U)
         tl.store(owners + _offsets(lane, stray_index, U.large_plane, U), -1, mask=strays)
         if U.has_whole_images:
             tl.debug_barrier()
-            _claim(indices, owners, spoiled, lane, U)
+            _claim(indices, owners, invalid, lane, U)
             tl.debug_barrier()
-            _settle(y, indices, owners, spoiled, out, fates, lane, U)
+            _settle(y, indices, owners, invalid, out, destinations, lane, U)
     if not U.has_whole_images:
         store(has_strays + program(U.huge), is_unfinished, True)
-        tl.store(any_spoiled, 0, mask=program(U.huge) == 0)
+        tl.store(any_invalid, 0, mask=program(U.huge) == 0)
 
 
 @triton.jit
@@ -195,14 +197,14 @@ def unpool_claim(
     indices: tl.tensor,
     has_strays: tl.tensor,
     owners: tl.tensor,
-    spoiled: tl.tensor,
-    any_spoiled: tl.tensor,
+    invalid: tl.tensor,
+    any_invalid: tl.tensor,
     U: tl.constexpr,
 ) -> None:
     if _any_strays(has_strays, U):
         for i in range(U.tiles_each):
             lane = _lane(program(U.huge) * U.tiles_each + i, U)
-            tl.store(any_spoiled, 1, mask=_claim(indices, owners, spoiled, lane, U))
+            tl.store(any_invalid, 1, mask=_claim(indices, owners, invalid, lane, U))
 
 
 @triton.jit
@@ -211,36 +213,40 @@ def unpool_settle(
     indices: tl.tensor,
     has_strays: tl.tensor,
     owners: tl.tensor,
-    spoiled: tl.tensor,
-    any_spoiled: tl.tensor,
+    invalid: tl.tensor,
+    any_invalid: tl.tensor,
     out: tl.tensor,
-    fates: tl.tensor,
+    destinations: tl.tensor,
     U: tl.constexpr,
 ) -> None:
-    if _any_strays(has_strays, U) | (tl.load(any_spoiled) != 0):
+    if _any_strays(has_strays, U) | (tl.load(any_invalid) != 0):
         for i in range(U.tiles_each):
             lane = _lane(program(U.huge) * U.tiles_each + i, U)
-            _settle(y, indices, owners, spoiled, out, fates, lane, U)
+            _settle(y, indices, owners, invalid, out, destinations, lane, U)
 
 
 @triton.jit
 def unpool_backward(
-    cotangent: tl.tensor, indices: tl.tensor, fates: tl.tensor, dy: tl.tensor, U: tl.constexpr
+    cotangent: tl.tensor,
+    indices: tl.tensor,
+    destinations: tl.tensor,
+    dy: tl.tensor,
+    U: tl.constexpr,
 ) -> None:
     lane = _lane(program(U.huge), U)
     _, offsets, exists = _value(lane, U)
-    fate = tl.load(fates + offsets, mask=exists, other=DROPPED).to(tl.int32)
-    gradient = tl.zeros(fate.shape, dy.dtype.element_ty)
+    destination = tl.load(destinations + offsets, mask=exists, other=DROPPED).to(tl.int32)
+    gradient = tl.zeros(destination.shape, dy.dtype.element_ty)
     for cell in tl.static_range(tl.constexpr(U.cells)):
         spot, in_output = _cells(lane, cell, 1, U)
         found = tl.load(cotangent + _offsets(lane, spot, U.large_plane, U), mask=in_output, other=0)
-        gradient = tl.where(fate == FIRST_CELL + cell, found, gradient)
-    strays = (fate == AT_ITS_INDEX) | (fate == SPOILED)
+        gradient = tl.where(destination == FIRST_CELL + cell, found, gradient)
+    strays = (destination == AT_ITS_INDEX) | (destination == INVALID)
     if _any(strays):
         index = tl.load(indices + offsets, mask=exists, other=0)
         index = tl.where(inside(index, U.large_plane), index, U.large_plane - 1)
         fetched = tl.load(cotangent + _offsets(lane, index, U.large_plane, U), mask=strays, other=0)
-        fetched = tl.where((fate == SPOILED) & (fetched != 0), float("nan"), fetched).to(
+        fetched = tl.where((destination == INVALID) & (fetched != 0), float("nan"), fetched).to(
             fetched.dtype
         )
         gradient = tl.where(strays, fetched, gradient)

@@ -29,8 +29,10 @@ class Formula(NamedTuple):
 class Stats(NamedTuple):
     """Of a row or a part of one. Those that a formula does not gather are 0."""
 
-    peak: tl.tensor  # the maximum
-    excess: tl.tensor  # sum(exp(x - shift(peak))) - 1, with the digits that the 1 would drown
+    row_max: tl.tensor  # the maximum
+    sumexp_minus_one: (
+        tl.tensor
+    )  # sum(exp(x - shift(peak))) - 1, with the digits that the 1 would drown
     weighted_sum: tl.tensor  # sum(weights * values), both of the formula's choosing
     total_weight: tl.tensor  # sum(weights)
 
@@ -80,61 +82,77 @@ def worth_doing(is_needed: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def exponential_stats(logits: tl.tensor, R: tl.constexpr) -> Stats:
-    peak = tl.max(logits, 1, keep_dims=True)
-    terms = exp(logits - shift(peak))
+    row_max = tl.max(logits, 1, keep_dims=True)
+    terms = exp(logits - shift(row_max))
     total = row_sum(terms)
-    excess = total - 1
-    if R.needs_exact_excess:
+    sumexp_minus_one = total - 1
+    if R.needs_exact_sumexp:
         is_dominated = (total > 0.5) & (total < _DOMINATED)
         if worth_doing(is_dominated, R):
-            excess = tl.where(is_dominated, row_sum(tl.where(terms > 0.5, 0, terms)), excess)
-    return Stats(peak, excess, tl.zeros_like(peak), tl.zeros_like(peak))
+            sumexp_minus_one = tl.where(
+                is_dominated, row_sum(tl.where(terms > 0.5, 0, terms)), sumexp_minus_one
+            )
+    return Stats(row_max, sumexp_minus_one, tl.zeros_like(row_max), tl.zeros_like(row_max))
 
 
 @triton.jit
 def logsumexp(stats: Stats) -> tl.tensor:
-    return shift(stats.peak) + libdevice.log1p(stats.excess)
+    return shift(stats.row_max) + libdevice.log1p(stats.sumexp_minus_one)
 
 
 @triton.jit
-def defined_excess(stats: Stats) -> tl.tensor:
+def defined_sumexp_minus_one(stats: Stats) -> tl.tensor:
     """The excess to divide by: NaN for a row that holds +inf, which has no probabilities."""
-    return tl.where(stats.peak == float("inf"), float("nan"), stats.excess)
+    return tl.where(stats.row_max == float("inf"), float("nan"), stats.sumexp_minus_one)
 
 
 @triton.jit
 def residual(
-    term: tl.tensor, target: tl.tensor, weight: tl.tensor, excess: tl.tensor, scale: tl.tensor
+    term: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    sumexp_minus_one: tl.tensor,
+    scale: tl.tensor,
 ) -> tl.tensor:
-    """`scale * (term * weight - target * (1 + excess))`, accurate where the two nearly cancel."""
-    return (term * weight - target) * scale - target * (excess * scale)
+    """`scale * (term * weight - target * sumexp)`, accurate where the two nearly cancel."""
+    return (term * weight - target) * scale - target * (sumexp_minus_one * scale)
 
 
 @triton.jit
-def _summands(formula: Formula, part: Stats, peak: tl.tensor, R: tl.constexpr) -> _Summands:
-    ones, rest, weighted_sum = tl.zeros_like(part.excess), part.excess, part.weighted_sum
-    if R.has_peak:
-        rest = (1 + part.excess) * exp(part.peak - shift(peak))
-        if R.needs_exact_excess:
-            ones = (part.peak == peak).to(rest.dtype)
-            rest = tl.where(part.peak == peak, part.excess, rest)
+def _summands(formula: Formula, part: Stats, row_max: tl.tensor, R: tl.constexpr) -> _Summands:
+    ones, rest, weighted_sum = (
+        tl.zeros_like(part.sumexp_minus_one),
+        part.sumexp_minus_one,
+        part.weighted_sum,
+    )
+    if R.has_max:
+        rest = (1 + part.sumexp_minus_one) * exp(part.row_max - shift(row_max))
+        if R.needs_exact_sumexp:
+            ones = (part.row_max == row_max).to(rest.dtype)
+            rest = tl.where(part.row_max == row_max, part.sumexp_minus_one, rest)
     if formula.rebase is not None:
-        weighted_sum = formula.rebase(part, peak)
+        weighted_sum = formula.rebase(part, row_max)
     return _Summands(ones, rest, weighted_sum, part.total_weight)
 
 
 @triton.jit
 def merge(formula: Formula, first: Stats, second: Stats, R: tl.constexpr) -> Stats:
-    peak = tl.maximum(first.peak, second.peak)
-    a, b = _summands(formula, first, peak, R), _summands(formula, second, peak, R)
-    excess = (a.ones + b.ones - 1) + (a.rest + b.rest)
-    return Stats(peak, excess, a.weighted_sum + b.weighted_sum, a.total_weight + b.total_weight)
+    row_max = tl.maximum(first.row_max, second.row_max)
+    a, b = _summands(formula, first, row_max, R), _summands(formula, second, row_max, R)
+    sumexp_minus_one = (a.ones + b.ones - 1) + (a.rest + b.rest)
+    return Stats(
+        row_max, sumexp_minus_one, a.weighted_sum + b.weighted_sum, a.total_weight + b.total_weight
+    )
 
 
 @triton.jit
 def merge_columns(formula: Formula, parts: Stats, R: tl.constexpr) -> Stats:
     """Merges the statistics of a row's chunks, which lie along its columns."""
-    peak = tl.max(parts.peak, 1, keep_dims=True)
-    summands = _summands(formula, parts, peak, R)
-    excess = (row_sum(summands.ones) - 1 if R.needs_exact_excess else -1) + row_sum(summands.rest)
-    return Stats(peak, excess, row_sum(summands.weighted_sum), row_sum(summands.total_weight))
+    row_max = tl.max(parts.row_max, 1, keep_dims=True)
+    summands = _summands(formula, parts, row_max, R)
+    sumexp_minus_one = (row_sum(summands.ones) - 1 if R.needs_exact_sumexp else -1) + row_sum(
+        summands.rest
+    )
+    return Stats(
+        row_max, sumexp_minus_one, row_sum(summands.weighted_sum), row_sum(summands.total_weight)
+    )

@@ -224,13 +224,13 @@ def publish(parts: Stats, stats: Stats, task: Task, R: tl.constexpr) -> None:
 
 
 @triton.jit
-def _publish_first_peak(
+def _publish_argmax(
     formula: Formula, out: tl.tensor, task: Task, pieces: tl.tuple, stats: Stats, R: tl.constexpr
 ) -> None:
     first = tl.full(task.row.shape, R.length, tl.int32)
     for i in tl.static_range(len(pieces)):
-        is_peak = formula.locate(pieces[i], stats, R) & pieces[i].counts
-        columns = tl.where(is_peak, pieces[i].column.to(tl.int32), R.length)
+        is_max = formula.locate(pieces[i], stats, R) & pieces[i].counts
+        columns = tl.where(is_max, pieces[i].column.to(tl.int32), R.length)
         first = tl.minimum(first, tl.min(columns, 1, keep_dims=True))
     tl.store(out + task.row * R.chunks + task.chunk, first, mask=task.row < R.rows)
 
@@ -249,8 +249,8 @@ def _load_statistic(
 @triton.jit
 def _collect(parts: Stats, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> Stats:
     return Stats(
-        _load_statistic(parts.peak, offsets, mask, -float("inf"), DTYPE),
-        _load_statistic(parts.excess, offsets, mask, -1, DTYPE),
+        _load_statistic(parts.row_max, offsets, mask, -float("inf"), DTYPE),
+        _load_statistic(parts.sumexp_minus_one, offsets, mask, -1, DTYPE),
         _load_statistic(parts.weighted_sum, offsets, mask, 0, DTYPE),
         _load_statistic(parts.total_weight, offsets, mask, 0, DTYPE),
     )
@@ -283,7 +283,7 @@ def _gather_ahead(
     if R.mode == "streamed":
         streaming.arrive(arrivals, number, R)
     elif streaming.arrives_last(arrivals, number, R):
-        whole = _merged_chunks(formula, parts, task, stats.peak.dtype, R)
+        whole = _merged_chunks(formula, parts, task, stats.row_max.dtype, R)
         tl.debug_barrier()  # the row's statistics replace those of its first chunk
         publish(parts, whole, Task(task.row, 0, task.spans), R)
         streaming.arrive(arrivals, number, R)
@@ -294,7 +294,7 @@ def _sweep(
     formula: Formula,
     inputs: Inputs,
     parts: Stats,  # pointers, to [rows, chunks]
-    first_peak: tl.tensor,
+    argmax: tl.tensor,
     summary: tl.tensor,
     arrivals: tl.tensor,
     out: tl.tensor,
@@ -332,8 +332,8 @@ def _sweep(
         else:
             stats = gather(formula, inputs, task, pieces, per_row, R)
             publish(parts, stats, task, R)
-            if first_peak is not None:
-                _publish_first_peak(formula, first_peak, task, pieces, stats, R)
+            if argmax is not None:
+                _publish_argmax(formula, argmax, task, pieces, stats, R)
             if summary is not None:
                 store(summary + task.row, formula.summarise(stats), task.row < R.rows)
             if out is None:  # every thread must have read the label's cell before it is replaced
@@ -353,11 +353,11 @@ def rows(
     row_factors: tl.tensor,
     row_numbers: tl.tensor,
     arrivals: tl.tensor,
-    peak: tl.tensor,
-    excess: tl.tensor,
+    row_max: tl.tensor,
+    sumexp_minus_one: tl.tensor,
     weighted_sum: tl.tensor,
     total_weight: tl.tensor,
-    first_peak: tl.tensor,
+    argmax: tl.tensor,
     summary: tl.tensor,
     out: tl.tensor,
     R: tl.constexpr,
@@ -371,12 +371,12 @@ def rows(
     inputs = Inputs(
         x, paired, where, column_weights, labels, label_weights, row_factors, row_numbers
     )
-    parts = Stats(peak, excess, weighted_sum, total_weight)
+    parts = Stats(row_max, sumexp_minus_one, weighted_sum, total_weight)
     _sweep(
         Formula(GATHER, EMIT, REBASE, ADD_LABEL, LOCATE, SUMMARISE),
         inputs,
         parts,
-        first_peak,
+        argmax,
         summary,
         arrivals,
         out,

@@ -12,22 +12,22 @@ from .spreads import product
 
 
 @triton.jit
-def whole(source: tl.tensor, message: tl.tensor, peaks: tl.tensor, shifts: tl.tensor) -> tl.tensor:
+def whole(source: tl.tensor, message: tl.tensor, maxima: tl.tensor, shifts: tl.tensor) -> tl.tensor:
     return source
 
 
 @triton.jit
-def at_the_peaks(
-    source: tl.tensor, message: tl.tensor, peaks: tl.tensor, shifts: tl.tensor
+def at_the_maxima(
+    source: tl.tensor, message: tl.tensor, maxima: tl.tensor, shifts: tl.tensor
 ) -> tl.tensor:
-    return tl.where(message == peaks, source, 0)
+    return tl.where(message == maxima, source, 0)
 
 
 @triton.jit
 def by_deviation(
-    source: tl.tensor, message: tl.tensor, peaks: tl.tensor, shifts: tl.tensor
+    source: tl.tensor, message: tl.tensor, maxima: tl.tensor, shifts: tl.tensor
 ) -> tl.tensor:
-    return product(source, message - peaks - shifts)
+    return product(source, message - maxima - shifts)
 
 
 @triton.jit
@@ -47,12 +47,12 @@ def load_or_zero(array: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.te
 @triton.jit
 def segment_dots(
     ids: tl.tensor,
-    picks: tl.tensor,
+    gather_indices: tl.tensor,
     entries: tl.tensor,
     source: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
-    peaks: tl.tensor,
+    maxima: tl.tensor,
     shifts: tl.tensor,
     out: tl.tensor,
     S: tl.constexpr,
@@ -64,8 +64,10 @@ def segment_dots(
     head = first_head + tl.arange(0, S.held_heads)[None, :, None]
     segment = tl.load(ids + position, mask=position < S.rows, other=-1).to(position.dtype)
     row, entry = position, position
-    if picks is not None:
-        row = tl.load(picks + position, mask=position < S.rows, other=-1).to(position.dtype)
+    if gather_indices is not None:
+        row = tl.load(gather_indices + position, mask=position < S.rows, other=-1).to(
+            position.dtype
+        )
     if entries is not None:
         entry = tl.load(entries + position, mask=position < S.rows, other=0).to(position.dtype)
     is_live = (segment >= 0) & (row >= 0) & (head < S.heads)
@@ -84,10 +86,13 @@ def segment_dots(
         if weights is None:
             terms += value * own
         else:
-            peak, shift = load_or_zero(peaks, shared, mask), load_or_zero(shifts, shared, mask)
-            value = SLOPE(value, times(weight, own), peak, shift)
+            max_value, shift = (
+                load_or_zero(maxima, shared, mask),
+                load_or_zero(shifts, shared, mask),
+            )
+            value = SLOPE(value, times(weight, own), max_value, shift)
             terms += by_the_weight(value, weight, own)
     total = tl.sum(terms, 2, keep_dims=True)
-    if S.spoils:
+    if S.marks_invalid:
         total = tl.where(row < -1, float("nan"), total)
     store(out + entry * S.heads + head, total, (position < S.rows) & (head < S.heads))

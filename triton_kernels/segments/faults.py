@@ -1,7 +1,8 @@
 """Writes NaN into a gradient if the loss uses a result that bad ids have made NaN.
 
 `S` is a `plans.FaultPlan`, and `jaxgpuops._engines.segments.faults` has the same in jnp. With sound
-ids a program only reads its share of `picks` and `bad`. All the rest is for bad input, and is slow.
+ids a program only reads its share of `gather_indices` and `bad`. All the rest is for bad input,
+and is slow.
 """
 
 import triton
@@ -14,7 +15,7 @@ def _indices(step: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _is_spoiled(ids: tl.tensor, index: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _is_invalid(ids: tl.tensor, index: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return tl.load(ids + index, mask=index < S.entries, other=0) < -1
 
 
@@ -39,11 +40,11 @@ def _any(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _has_faults(picks: tl.tensor, bad: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _has_faults(gather_indices: tl.tensor, bad: tl.tensor, S: tl.constexpr) -> tl.tensor:
     found = tl.zeros((S.tile,), tl.int1)
     for step in range(S.steps):
-        if picks is not None:
-            found |= _is_spoiled(picks, _indices(step, S), S)
+        if gather_indices is not None:
+            found |= _is_invalid(gather_indices, _indices(step, S), S)
         if bad is not None:
             found |= _is_bad(bad, _indices(step, S), S)
     return _any(found)
@@ -51,36 +52,38 @@ def _has_faults(picks: tl.tensor, bad: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _faults_are_used(
-    ids: tl.tensor, picks: tl.tensor, bad: tl.tensor, cotangent: tl.tensor, S: tl.constexpr
+    ids: tl.tensor, gather_indices: tl.tensor, bad: tl.tensor, cotangent: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     found = tl.zeros((S.tile,), tl.int1)
     for step in range(S.steps):
         index = _indices(step, S)
-        if picks is not None:
-            is_spoiled, row = _is_spoiled(picks, index, S), index
+        if gather_indices is not None:
+            is_invalid, row = _is_invalid(gather_indices, index, S), index
             if ids is not None:
-                row = tl.load(ids + index, mask=is_spoiled, other=-1).to(tl.int64)
-            found |= _is_used(cotangent, row, is_spoiled & (row >= 0), S)
+                row = tl.load(ids + index, mask=is_invalid, other=-1).to(tl.int64)
+            found |= _is_used(cotangent, row, is_invalid & (row >= 0), S)
         if bad is not None:
             found |= _is_used(cotangent, index, _is_bad(bad, index, S), S)
     return _any(found)
 
 
 @triton.jit
-def _is_blamed(ids: tl.tensor, picks: tl.tensor, entry: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    if picks is None:
-        return _is_spoiled(ids, entry, S)
+def _is_blamed(
+    ids: tl.tensor, gather_indices: tl.tensor, entry: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    if gather_indices is None:
+        return _is_invalid(ids, entry, S)
     elif ids is None:
-        return _is_spoiled(picks, entry, S)
+        return _is_invalid(gather_indices, entry, S)
     else:
         segment = tl.load(ids + entry, mask=entry < S.entries, other=-1)
-        return (segment < -1) | (_is_spoiled(picks, entry, S) & (segment >= 0))
+        return (segment < -1) | (_is_invalid(gather_indices, entry, S) & (segment >= 0))
 
 
 @triton.jit
 def mark_faults(
     ids: tl.tensor,
-    picks: tl.tensor,
+    gather_indices: tl.tensor,
     bad: tl.tensor,
     cotangent: tl.tensor,
     owns_last_row: tl.tensor,
@@ -88,13 +91,13 @@ def mark_faults(
     S: tl.constexpr,
 ) -> None:
     """Updates `gradient` in place. Several programs may store the same NaN to one cell."""
-    if _has_faults(picks, bad, S):  # noqa: SIM102 (Triton would evaluate both sides of an `and`)
-        if _faults_are_used(ids, picks, bad, cotangent, S):
+    if _has_faults(gather_indices, bad, S):  # noqa: SIM102 (Triton would evaluate both sides of an `and`)
+        if _faults_are_used(ids, gather_indices, bad, cotangent, S):
             nan = tl.full((S.tile,), float("nan"), tl.float32).to(gradient.dtype.element_ty)
             index = tl.arange(0, S.tile).to(tl.int64)
             if S.blames_entries:
                 for start in range(0, S.rows, S.tile):
-                    is_blamed = _is_blamed(ids, picks, start + index, S)
+                    is_blamed = _is_blamed(ids, gather_indices, start + index, S)
                     for column in range(S.width):
                         tl.store(gradient + (start + index) * S.width + column, nan, mask=is_blamed)
             if S.blames_last_row:

@@ -19,7 +19,7 @@ class Inputs(NamedTuple):
     """What `segment_reduce` gives its reader. Another kernel may have more fields."""
 
     data: tl.tensor  # the job's values; Triton's tuples have an attribute `values` of their own
-    picks: tl.tensor  # for each position, its row of `data`; or None
+    gather_indices: tl.tensor  # for each position, its row of `data`; or None
     weights: tl.tensor  # or None
     per_segment: tl.tensor  # an array with a row for each segment, or None
     per_value: tl.tensor  # an array with a row for each of `data`, or None
@@ -35,7 +35,7 @@ class Place(NamedTuple):
     column: tl.tensor  # [1, columns]
 
 
-class Picked(NamedTuple):
+class Gathered(NamedTuple):
     row: tl.tensor  # of `data`
     is_there: tl.tensor  # [lanes, 1]
     mask: tl.tensor  # [lanes, columns]
@@ -48,13 +48,15 @@ def is_segment(segment: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pick(picks: tl.tensor, place: Place, S: tl.constexpr) -> Picked:
+def gather_row(gather_indices: tl.tensor, place: Place, S: tl.constexpr) -> Gathered:
     row, is_there = place.position, place.position < S.rows
-    if picks is not None:
-        row = tl.load(picks + place.position, mask=is_there, other=-1).to(place.position.dtype)
+    if gather_indices is not None:
+        row = tl.load(gather_indices + place.position, mask=is_there, other=-1).to(
+            place.position.dtype
+        )
         is_there = row >= 0
     mask = tiles.holding(is_there, place.column, S)
-    return Picked(row, is_there, mask, row * S.width + place.column)
+    return Gathered(row, is_there, mask, row * S.width + place.column)
 
 
 @triton.jit
@@ -68,13 +70,13 @@ def entry_at(inputs: Inputs, position: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load(
-    inputs: Inputs, picked: Picked, place: Place, mask: tl.tensor, S: tl.constexpr
+    inputs: Inputs, gathered: Gathered, place: Place, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(inputs.data + picked.offsets, mask=mask, other=S.identity)
+    return tl.load(inputs.data + gathered.offsets, mask=mask, other=S.identity)
 
 
 @triton.jit
-def _weight(inputs: Inputs, picked: Picked, place: Place, S: tl.constexpr) -> tl.tensor:
+def _weight(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr) -> tl.tensor:
     """[lanes, 1]; or if the block has columns of several heads, [lanes, columns]."""
     if S.heads == 1:
         return tl.load(inputs.weights + place.position, mask=place.position < S.rows, other=0)
@@ -94,17 +96,22 @@ def _weight(inputs: Inputs, picked: Picked, place: Place, S: tl.constexpr) -> tl
 
 @triton.jit
 def weighted(
-    LOAD: tl.constexpr, inputs: Inputs, picked: Picked, place: Place, empty: State, S: tl.constexpr
+    LOAD: tl.constexpr,
+    inputs: Inputs,
+    gathered: Gathered,
+    place: Place,
+    empty: State,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    """`LOAD(inputs, picked, place, mask, S)`, times the row's weight."""
-    mask = picked.mask
+    """`LOAD(inputs, gathered, place, mask, S)`, times the row's weight."""
+    mask = gathered.mask
     if inputs.weights is not None:
-        weight = _weight(inputs, picked, place, S).to(empty.value.dtype)
+        weight = _weight(inputs, gathered, place, S).to(empty.value.dtype)
         if S.skips_zero_weights:  # the load waits for its pick anyway, so this costs nothing
             mask &= weight != 0
-    value = LOAD(inputs, picked, place, mask, S).to(empty.value.dtype)
+    value = LOAD(inputs, gathered, place, mask, S).to(empty.value.dtype)
     if inputs.weights is not None:
-        weight = tl.where(picked.is_there, weight, 0)
+        weight = tl.where(gathered.is_there, weight, 0)
         if not S.skips_zero_weights:
             value = tl.where(weight == 0, 0, value)
         value *= tl.where(value == 0, 0, weight) if S.of_cotangents else weight
@@ -113,30 +120,30 @@ def weighted(
 
 @triton.jit
 def started(
-    value: tl.tensor, picked: Picked, empty: State, START: tl.constexpr, S: tl.constexpr
+    value: tl.tensor, gathered: Gathered, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
     """One row's state. With `S.skips`, pick -1 is skipped and pick -2 is a bad index."""
-    state = START(value, picked.row, empty)
+    state = START(value, gathered.row, empty)
     if S.skips:
         state = State(
-            tl.where(picked.row < -1, float("nan"), state.value),
-            tl.where(picked.is_there, state.companion, empty.companion),
-            tl.where(picked.row == -1, 0, state.count),
+            tl.where(gathered.row < -1, float("nan"), state.value),
+            tl.where(gathered.is_there, state.aux, empty.aux),
+            tl.where(gathered.row == -1, 0, state.count),
         )
     return state
 
 
 @triton.jit
 def rows(inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr) -> State:
-    picked = pick(inputs.picks, place, S)
-    return started(weighted(_load, inputs, picked, place, empty, S), picked, empty, START, S)
+    gathered = gather_row(inputs.gather_indices, place, S)
+    return started(weighted(_load, inputs, gathered, place, empty, S), gathered, empty, START, S)
 
 
 @triton.jit
-def _of_segment(inputs: Inputs, picked: Picked, place: Place, S: tl.constexpr) -> tl.tuple:
+def _of_segment(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr) -> tl.tuple:
     """The row of `per_segment`, and where it was read."""
-    mask = picked.mask & is_segment(place.segment, S)
-    own_row = inputs.per_segment + place.segment.to(picked.row.dtype) * S.width
+    mask = gathered.mask & is_segment(place.segment, S)
+    own_row = inputs.per_segment + place.segment.to(gathered.row.dtype) * S.width
     return tl.load(own_row + place.column, mask=mask, other=0), mask
 
 
@@ -150,21 +157,21 @@ def _by_slope(
     S: tl.constexpr,
 ) -> State:
     """A walk against the messages: `data` holds cotangents, and `per_segment` what was sent."""
-    picked = pick(inputs.picks, place, S)
-    value = weighted(_load, inputs, picked, place, empty, S)
-    message, mask = _of_segment(inputs, picked, place, S)
+    gathered = gather_row(inputs.gather_indices, place, S)
+    value = weighted(_load, inputs, gathered, place, empty, S)
+    message, mask = _of_segment(inputs, gathered, place, S)
     if inputs.weights is not None:
-        message = times(_weight(inputs, picked, place, S).to(value.dtype), widen(message))
-    peaks = tl.load(inputs.per_value + picked.offsets, mask=mask, other=0)
-    shifts = dots.load_or_zero(inputs.shifts, picked.offsets, mask)
-    return started(SLOPE(value, message, peaks, shifts), picked, empty, START, S)
+        message = times(_weight(inputs, gathered, place, S).to(value.dtype), widen(message))
+    maxima = tl.load(inputs.per_value + gathered.offsets, mask=mask, other=0)
+    shifts = dots.load_or_zero(inputs.shifts, gathered.offsets, mask)
+    return started(SLOPE(value, message, maxima, shifts), gathered, empty, START, S)
 
 
 @triton.jit
 def matching_rows(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    return _by_slope(dots.at_the_peaks, inputs, place, empty, START, S)
+    return _by_slope(dots.at_the_maxima, inputs, place, empty, START, S)
 
 
 @triton.jit
@@ -179,10 +186,10 @@ def rows_and_dots(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
     """Weighted cotangents. The companion is the terms of their weights' gradient, as in `dots`."""
-    picked = pick(inputs.picks, place, S)
-    own, mask = _of_segment(inputs, picked, place, S)
-    source = _load(inputs, picked, place, mask, S).to(empty.value.dtype)
-    weight = _weight(inputs, picked, place, S).to(empty.value.dtype)
+    gathered = gather_row(inputs.gather_indices, place, S)
+    own, mask = _of_segment(inputs, gathered, place, S)
+    source = _load(inputs, gathered, place, mask, S).to(empty.value.dtype)
+    weight = _weight(inputs, gathered, place, S).to(empty.value.dtype)
     terms = dots.by_the_weight(source, weight, widen(own))
     return State(product(source, weight), terms, empty.count)
 
@@ -191,7 +198,7 @@ def rows_and_dots(
 def note_dots(inputs: Inputs, state: State, position: tl.tensor, S: tl.constexpr) -> None:
     """Stores the sum of a row's companions in this block of columns."""
     of_group = tiles.tall(entry_at(inputs, position, S), S) * S.groups + tiles.group(S)
-    sums, mask = tl.sum(state.companion, 1, keep_dims=True), tiles.in_groups(position < S.rows, S)
+    sums, mask = tl.sum(state.aux, 1, keep_dims=True), tiles.in_groups(position < S.rows, S)
     store(inputs.notes + of_group * S.parts + tiles.part(S), sums, mask)
 
 
@@ -201,7 +208,7 @@ def deviations(
 ) -> State:
     """The square of a row less `per_segment`, with that difference as its companion."""
     state = rows(inputs, place, empty, START, S)
-    centre, _ = _of_segment(inputs, pick(None, place, S), place, S)
+    centre, _ = _of_segment(inputs, gather_row(None, place, S), place, S)
     deviation = state.value - centre
     return State(deviation * deviation, deviation, state.count)
 
@@ -211,25 +218,25 @@ def moments(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
     """`data * per_value`, with `data` as its companion."""
-    picked = pick(inputs.picks, place, S)
-    mass = _load(inputs, picked, place, picked.mask, S).to(empty.value.dtype)
-    factor = widen(tl.load(inputs.per_value + picked.offsets, mask=picked.mask, other=0))
+    gathered = gather_row(inputs.gather_indices, place, S)
+    mass = _load(inputs, gathered, place, gathered.mask, S).to(empty.value.dtype)
+    factor = widen(tl.load(inputs.per_value + gathered.offsets, mask=gathered.mask, other=0))
     return State(product(mass, factor), mass, tl.full(place.position.shape, 1, tl.int32))
 
 
 @triton.jit
 def pieces(earlier: State, place: Place, empty: State, S: tl.constexpr) -> State:
     """The states that an earlier level of the walk left."""
-    picked = pick(None, place, S)
-    value = tl.load(earlier.value + picked.offsets, mask=picked.mask, other=S.identity)
-    companion, count = empty.companion, empty.count
+    gathered = gather_row(None, place, S)
+    value = tl.load(earlier.value + gathered.offsets, mask=gathered.mask, other=S.identity)
+    aux, count = empty.aux, empty.count
     of_group = tiles.tall(place.position, S) * S.groups + tiles.group(S)
-    is_there = tiles.in_groups(picked.is_there, S)
-    if earlier.companion is not None:
+    is_there = tiles.in_groups(gathered.is_there, S)
+    if earlier.aux is not None:
         if S.weighs:
-            companion = tl.load(earlier.companion + of_group, mask=is_there, other=0)
+            aux = tl.load(earlier.aux + of_group, mask=is_there, other=0)
         else:
-            companion = tl.load(earlier.companion + picked.offsets, mask=picked.mask, other=0)
+            aux = tl.load(earlier.aux + gathered.offsets, mask=gathered.mask, other=0)
     if earlier.count is not None:
         count = tl.load(earlier.count + of_group, mask=is_there, other=0)
-    return State(value.to(empty.value.dtype), companion, count)
+    return State(value.to(empty.value.dtype), aux, count)

@@ -19,13 +19,13 @@ class State(NamedTuple):
     """Of some rows of a segment; or pointers to arrays of such, with None for those not kept."""
 
     value: tl.tensor  # [lanes, columns]: the sum, or the extreme
-    companion: tl.tensor  # [lanes, columns]: what the reduction keeps beside it
+    aux: tl.tensor  # [lanes, columns]: what the reduction keeps beside it
     count: tl.tensor  # [lanes, 1]: the number of rows; if `S.weighs`, their total weight
 
 
 @triton.jit
 def counted_once(value: tl.tensor, row: tl.tensor, empty: State) -> State:
-    one = tl.full(value.shape, 1, empty.companion.dtype)
+    one = tl.full(value.shape, 1, empty.aux.dtype)
     return State(value, one, tl.full(row.shape, 1, tl.int32))
 
 
@@ -37,14 +37,14 @@ def _with_position(value: tl.tensor, row: tl.tensor, empty: State) -> State:
 
 @triton.jit
 def _add(state: State, later: State) -> State:
-    total, second_total = state.value + later.value, state.companion + later.companion
+    total, second_total = state.value + later.value, state.aux + later.aux
     return State(total, second_total, state.count + later.count)
 
 
 @triton.jit
 def _with_ties(best: tl.tensor, state: State, later: State) -> State:
-    ties = tl.where(state.value == best, state.companion, 0)
-    ties += tl.where(later.value == best, later.companion, 0)
+    ties = tl.where(state.value == best, state.aux, 0)
+    ties += tl.where(later.value == best, later.aux, 0)
     return State(best.to(state.value.dtype), ties, state.count + later.count)
 
 
@@ -61,33 +61,35 @@ def _lesser(state: State, later: State) -> State:
 
 @triton.jit
 def _first_greatest(state: State, later: State) -> State:
-    wins = (later.companion >= 0) & (beats(later.value, state.value) | (state.companion < 0))
-    peak = tl.where(wins, later.value, state.value)
-    position = tl.where(wins, later.companion, state.companion)
-    return State(peak, position, state.count + later.count)
+    wins = (later.aux >= 0) & (beats(later.value, state.value) | (state.aux < 0))
+    max_value = tl.where(wins, later.value, state.value)
+    position = tl.where(wins, later.aux, state.aux)
+    return State(max_value, position, state.count + later.count)
 
 
 @triton.jit
 def _add_exponentials(state: State, later: State) -> State:
-    peak = maximum(state.value, later.value)
+    max_value = maximum(state.value, later.value)
     # The part that holds the peak keeps its sum, so only the other one needs an exponential.
     rises = later.value > state.value
-    lower = exp(tl.minimum(state.value, later.value) - shift(peak))
-    kept = tl.where(rises, later.companion, state.companion)
-    kept = tl.where(is_finite(peak), kept, kept * maximum(peak, 0))  # exp(peak), if it has no shift
-    total = kept + lower * tl.where(rises, state.companion, later.companion)
-    return State(peak.to(state.value.dtype), total, state.count + later.count)
+    lower = exp(tl.minimum(state.value, later.value) - shift(max_value))
+    kept = tl.where(rises, later.aux, state.aux)
+    kept = tl.where(
+        is_finite(max_value), kept, kept * maximum(max_value, 0)
+    )  # exp(peak), if it has no shift
+    total = kept + lower * tl.where(rises, state.aux, later.aux)
+    return State(max_value.to(state.value.dtype), total, state.count + later.count)
 
 
 @triton.jit
 def _with_zeros_apart(value: tl.tensor, row: tl.tensor, empty: State) -> State:
-    zeros = (value == 0).to(empty.companion.dtype)
+    zeros = (value == 0).to(empty.aux.dtype)
     return State(tl.where(value == 0, 1, value), zeros, tl.full(row.shape, 1, tl.int32))
 
 
 @triton.jit
 def _multiply(state: State, later: State) -> State:
-    nonzeros, zeros = state.value * later.value, state.companion + later.companion
+    nonzeros, zeros = state.value * later.value, state.aux + later.aux
     return State(nonzeros, zeros, state.count + later.count)
 
 
@@ -110,9 +112,9 @@ def as_it_is(state: State) -> State:
 @triton.jit
 def averaged(state: State) -> State:
     mean = state.value * (1 / tl.maximum(state.count, 1).to(state.value.dtype))
-    return State(mean, state.companion, state.count)
+    return State(mean, state.aux, state.count)
 
 
 @triton.jit
 def zero_if_empty(state: State) -> State:
-    return State(tl.where(state.count == 0, 0, state.value), state.companion, state.count)
+    return State(tl.where(state.count == 0, 0, state.value), state.aux, state.count)

@@ -16,7 +16,7 @@ from .rounding import load_seed, rounded
 class Operands(NamedTuple):
     source: tl.tensor
     divisors: tl.tensor
-    peaks: tl.tensor
+    maxima: tl.tensor
     shifts: tl.tensor
     x: tl.tensor
     weights: tl.tensor
@@ -80,7 +80,7 @@ def _divided(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _exponential(operands: Operands, cells: Cells) -> tl.tensor:
-    return exp(_of_row(operands.x, cells) - shift(_of_segment(operands.peaks, cells)))
+    return exp(_of_row(operands.x, cells) - shift(_of_segment(operands.maxima, cells)))
 
 
 @triton.jit
@@ -97,9 +97,9 @@ def copy(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def to_the_peaks(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
+def to_the_maxima(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
     value = _divided(operands, cells, S)
-    return tl.where(_of_row(operands.x, cells) == _of_segment(operands.peaks, cells), value, 0)
+    return tl.where(_of_row(operands.x, cells) == _of_segment(operands.maxima, cells), value, 0)
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def centred(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def by_deviation(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
-    deviation = _of_row(operands.x, cells) - _of_segment(operands.peaks, cells)
+    deviation = _of_row(operands.x, cells) - _of_segment(operands.maxima, cells)
     deviation -= _of_segment(operands.shifts, cells)
     return product(_of_segment(operands.source, cells), deviation)
 
@@ -132,7 +132,7 @@ def segment_spread(
     ids: tl.tensor,
     source: tl.tensor,
     divisors: tl.tensor,
-    peaks: tl.tensor,
+    maxima: tl.tensor,
     shifts: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
@@ -142,10 +142,10 @@ def segment_spread(
 ) -> None:
     """Hands each row its segment's values."""
     cells, exists = _tile(ids, S)
-    operands = Operands(source, divisors, peaks, shifts, x, weights)
+    operands = Operands(source, divisors, maxima, shifts, x, weights)
     value = tl.where(cells.mask, FORMULA(operands, cells, S), 0)
-    if S.spoiled is not None:
-        value = tl.where(cells.segment < -1, tl.full((1, 1), S.spoiled, value.dtype), value)
+    if S.invalid is not None:
+        value = tl.where(cells.segment < -1, tl.full((1, 1), S.invalid, value.dtype), value)
     store(out + cells.own, value, exists)
 
 

@@ -12,7 +12,7 @@ from .reductions import State
 def of_no_rows(S: tl.constexpr) -> State:
     return State(
         tl.full((S.height, S.columns), S.identity, S.dtype),
-        tl.full((S.height, 1 if S.weighs else S.columns), S.empty_companion, S.companion_dtype),
+        tl.full((S.height, 1 if S.weighs else S.columns), S.empty_aux, S.aux_dtype),
         tl.full((S.height, 1), 0, S.count_dtype),
     )
 
@@ -21,7 +21,7 @@ def of_no_rows(S: tl.constexpr) -> State:
 def where(condition: tl.tensor, left: State, right: State) -> State:
     return State(
         tl.where(condition, left.value, right.value),
-        tl.where(condition, left.companion, right.companion),
+        tl.where(condition, left.aux, right.aux),
         tl.where(condition, left.count, right.count),
     )
 
@@ -36,7 +36,7 @@ def of_lanes(state: State, source: tl.tensor) -> State:
     """For each lane, the state of lane `source` of the tile."""
     return State(
         _from_lanes(state.value, source),
-        _from_lanes(state.companion, source),
+        _from_lanes(state.aux, source),
         _from_lanes(state.count, source),
     )
 
@@ -86,10 +86,10 @@ def store_state(
     leads = tiles.in_groups(mask & (tiles.part(S) == 0), S)  # its parts have these in common
     if arrays.value is not None:
         _store_rows(arrays.value + row * S.width, state.value, column, mask, S)
-    if arrays.companion is not None:
+    if arrays.aux is not None:
         if S.weighs:
-            tl.store(arrays.companion + of_group, state.companion, mask=leads)
+            tl.store(arrays.aux + of_group, state.aux, mask=leads)
         else:
-            _store_rows(arrays.companion + row * S.width, state.companion, column, mask, S)
+            _store_rows(arrays.aux + row * S.width, state.aux, column, mask, S)
     if arrays.count is not None:
         tl.store(arrays.count + of_group, state.count, mask=leads)

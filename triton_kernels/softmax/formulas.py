@@ -10,7 +10,7 @@ from ..rows.formulas import (
     PerRow,
     Piece,
     Stats,
-    defined_excess,
+    defined_sumexp_minus_one,
     exponential_stats,
     logsumexp,
     residual,
@@ -27,7 +27,7 @@ def _masked(value: tl.tensor, piece: Piece, FILL: tl.constexpr, R: tl.constexpr)
 
 @triton.jit
 def _shifted(piece: Piece, stats: Stats, R: tl.constexpr) -> tl.tensor:
-    return _masked(piece.x, piece, -float("inf"), R) - shift(stats.peak)
+    return _masked(piece.x, piece, -float("inf"), R) - shift(stats.row_max)
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _gather_exponentials(piece: Piece, R: tl.constexpr) -> Stats:
 
 @triton.jit
 def _softmax(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.constexpr) -> tl.tensor:
-    shifted, total = _shifted(piece, stats, R), 1 + defined_excess(stats)
+    shifted, total = _shifted(piece, stats, R), 1 + defined_sumexp_minus_one(stats)
     return _masked(exp(shifted) * (1 / total), piece, 0.0, R)
 
 
@@ -67,24 +67,24 @@ def _gather_recomputed_gradient(piece: Piece, R: tl.constexpr) -> Stats:
     """The weights are the exponentials. `total_weight` tells only if there is any cotangent."""
     stats, dy = _gather_exponentials(piece, R), _masked(piece.paired, piece, 0.0, R)
     weighted_sum = row_sum(times(dy, exp(_shifted(piece, stats, R))))
-    return Stats(stats.peak, stats.excess, weighted_sum, row_sum(tl.abs(dy)))
+    return Stats(stats.row_max, stats.sumexp_minus_one, weighted_sum, row_sum(tl.abs(dy)))
 
 
 @triton.jit
-def _rebase_exponentials(part: Stats, peak: tl.tensor) -> tl.tensor:
-    return times(part.weighted_sum, exp(part.peak - shift(peak)))
+def _rebase_exponentials(part: Stats, row_max: tl.tensor) -> tl.tensor:
+    return times(part.weighted_sum, exp(part.row_max - shift(row_max)))
 
 
 @triton.jit
 def _recomputed_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr) -> tl.tensor:
-    centred = piece.paired - stats.weighted_sum / (1 + stats.excess)
+    centred = piece.paired - stats.weighted_sum / (1 + stats.sumexp_minus_one)
     dx = _masked(_softmax(piece, stats, per_row, R) * centred, piece, 0.0, R)
     return tl.where(stats.total_weight == 0, 0, dx)
 
 
 @triton.jit
 def _log_softmax(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.constexpr) -> tl.tensor:
-    y = _shifted(piece, stats, R) - libdevice.log1p(defined_excess(stats))
+    y = _shifted(piece, stats, R) - libdevice.log1p(defined_sumexp_minus_one(stats))
     return _masked(y, piece, -float("inf"), R)
 
 
@@ -93,16 +93,20 @@ def _gather_log_softmax_gradient(piece: Piece, R: tl.constexpr) -> Stats:
     """The weights are the cotangent."""
     stats = _gather_exponentials(piece, R)
     total_weight = row_sum(tl.where(piece.counts, piece.paired, 0))
-    return Stats(stats.peak, stats.excess, stats.weighted_sum, total_weight)
+    return Stats(stats.row_max, stats.sumexp_minus_one, stats.weighted_sum, total_weight)
 
 
 @triton.jit
 def _log_softmax_gradient(
     piece: Piece, stats: Stats, _per_row: PerRow, R: tl.constexpr
 ) -> tl.tensor:
-    shifted, excess, dy = _shifted(piece, stats, R), defined_excess(stats), piece.paired
-    total = 1 + excess
-    dx = residual(exp(shifted), dy, stats.total_weight, excess, -1 / total)
+    shifted, sumexp_minus_one, dy = (
+        _shifted(piece, stats, R),
+        defined_sumexp_minus_one(stats),
+        piece.paired,
+    )
+    total = 1 + sumexp_minus_one
+    dx = residual(exp(shifted), dy, stats.total_weight, sumexp_minus_one, -1 / total)
     return _masked(tl.where(stats.total_weight == 0, dy, dx), piece, 0.0, R)
 
 
@@ -124,7 +128,7 @@ def _gradient_from_logs(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.cons
 @triton.jit
 def _logsumexp_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr) -> tl.tensor:
     shifted, cotangent = _shifted(piece, stats, R), per_row.factor
-    return tl.where(cotangent == 0, 0, exp(shifted) * (cotangent / (1 + stats.excess)))
+    return tl.where(cotangent == 0, 0, exp(shifted) * (cotangent / (1 + stats.sumexp_minus_one)))
 
 
 SOFTMAX = Formula(_gather_exponentials, _softmax)

@@ -99,7 +99,7 @@ def update_rows(
     ids: tl.tensor,
     earlier_value: tl.tensor,
     values: tl.tensor,
-    picks: tl.tensor,
+    gather_indices: tl.tensor,
     weights: tl.tensor,
     rates: tl.tensor,
     seed: tl.tensor,
@@ -116,7 +116,7 @@ def update_rows(
     FINISH: tl.constexpr,
     STORE: tl.constexpr,
 ) -> None:
-    """`ids` are the used rows, `values` the bags' gradients, and `picks` each use's bag."""
+    """`ids` are the used rows, `values` the bags' gradients, `gather_indices` each use's bag."""
     lane = tiles.band(S) * S.lanes
     has_work = True
     if earlier_value is None:
@@ -128,7 +128,7 @@ def update_rows(
         walk(
             ids,
             State(earlier_value, None, None),
-            Inputs(values, picks, weights, None, None, None, None, None, None),
+            Inputs(values, gather_indices, weights, None, None, None, None, None, None),
             Buffer(rows, means, squares, row_squares, _load_rates(rates), rounding.load_seed(seed)),
             piece_ids,
             State(piece_value, None, None),

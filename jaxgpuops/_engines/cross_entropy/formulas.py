@@ -1,7 +1,7 @@
 """The row formulas of cross-entropy, and the loss and gradients that follow from its statistics.
 
 `x` holds the logits, `paired` the dense targets if there are any, and `column_weights` the class
-weights. The statistics' weights are the target, and their values are `shift(peak) - logits`.
+weights. The statistics' weights are the target, and their values are `shift(row_max) - logits`.
 A row's one number, if it has any, multiplies `z_loss`.
 """
 
@@ -15,7 +15,7 @@ from jax import lax
 from jaxgpuops._core import numerics
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.numerics import chain, shift, times
-from jaxgpuops._engines.respelling import respelt
+from jaxgpuops._engines.fast_value import with_fast_value
 from jaxgpuops._engines.rows import Backend, reference
 from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
 from jaxgpuops.extend import LazyModule
@@ -45,10 +45,10 @@ def _logits(job: Job) -> jax.Array:
     return job.masked(capped(job, job.x), -jnp.inf)
 
 
-def _shifted(job: Job, peak: jax.Array) -> jax.Array:
+def _shifted(job: Job, row_max: jax.Array) -> jax.Array:
     if job.options.softcap is None:  # the sweep has seen to the rounding of x itself
-        return _logits(job) - job.along(shift(peak))
-    return numerics.shifted(_logits(job), job.along(peak))
+        return _logits(job) - job.along(shift(row_max))
+    return numerics.shifted(_logits(job), job.along(row_max))
 
 
 def _class_weights(job: Job) -> jax.Array:
@@ -81,18 +81,18 @@ def is_label(job: Job) -> jax.Array:
 
 def _surprise(job: Job, stats: Stats) -> jax.Array:
     """Minus the log-probability of every class."""
-    shifted = numerics.shifted(_logits(job), job.along(stats.peak))
-    return job.along(jnp.log1p(stats.defined_excess)) - shifted
+    shifted = numerics.shifted(_logits(job), job.along(stats.row_max))
+    return job.along(jnp.log1p(stats.defined_sumexp_minus_one)) - shifted
 
 
 def _has_labels(job: Job) -> bool:
     return job.labels is not None and job.x.size != 0
 
 
-def _label_gap(job: Job, peak: jax.Array) -> jax.Array:
+def _label_gap(job: Job, row_max: jax.Array) -> jax.Array:
     """How far the label's logit is below the peak."""
     picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
-    return -numerics.shifted(capped(job, picked).squeeze(job.axis), peak)
+    return -numerics.shifted(capped(job, picked).squeeze(job.axis), row_max)
 
 
 def _is_label_here(job: Job) -> jax.Array:
@@ -100,68 +100,71 @@ def _is_label_here(job: Job) -> jax.Array:
     return (job.labels >= 0) & (job.labels < job.x.shape[job.axis])
 
 
-def _terms_apart(job: Job, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _terms_apart(job: Job, row_max: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The exponential of each row's label, and the others with 0 in its place."""
-    own = jnp.where(_is_label_here(job), jnp.exp(-_label_gap(job, peak)), 0)
-    return own, jnp.where(is_label(job), 0, jnp.exp(_shifted(job, peak)))
+    own = jnp.where(_is_label_here(job), jnp.exp(-_label_gap(job, row_max)), 0)
+    return own, jnp.where(is_label(job), 0, jnp.exp(_shifted(job, row_max)))
 
 
 def _exponential_stats(job: Job) -> Stats:
     """A hard label's loss is near 0 only if it is the peak, so one sum without it will do."""
     if _has_soft_target(job) or not _has_labels(job) or not job.has_room:
         return reference.exponential_stats(job, _logits(job), _shifted)
-    peak = reference.peak_of(job, _logits(job))
-    own, others = _terms_apart(job, peak)
-    unused = jnp.zeros_like(peak)
-    return Stats(peak, others.sum(job.axis) + (own - 1), unused, unused)
+    row_max = reference.max_of(job, _logits(job))
+    own, others = _terms_apart(job, row_max)
+    unused = jnp.zeros_like(row_max)
+    return Stats(row_max, others.sum(job.axis) + (own - 1), unused, unused)
 
 
 def _gather(job: Job) -> Stats:
     stats = _exponential_stats(job)
-    peak, shifted = stats.peak, _shifted(job, stats.peak)
-    weighted_sum = total_weight = jnp.zeros_like(peak)
+    row_max, shifted = stats.row_max, _shifted(job, stats.row_max)
+    weighted_sum = total_weight = jnp.zeros_like(row_max)
     is_even = job.paired is None and job.column_weights is None and job.where is None
     if _has_soft_target(job) and is_even and job.options.softcap is None:
         # A CPU would store a difference that this sum shared with the exponentials.
-        distances = job.x + job.along(-shift(peak))
+        distances = job.x + job.along(-shift(row_max))
         weighted_sum = -job.options.uniform * distances.sum(job.axis)
-        total_weight += job.options.uniform * jnp.asarray(job.x.shape[job.axis], peak.dtype)
+        total_weight += job.options.uniform * jnp.asarray(job.x.shape[job.axis], row_max.dtype)
     elif _has_soft_target(job):
         target = job.masked(_smoothed(job) * _class_weights(job))
         weighted_sum, total_weight = times(target, -shifted).sum(job.axis), target.sum(job.axis)
     if _has_labels(job) and job.label_weights is not None:
-        share, gap = jnp.where(_is_label_here(job), job.label_weights, 0), _label_gap(job, peak)
+        share, gap = jnp.where(_is_label_here(job), job.label_weights, 0), _label_gap(job, row_max)
         weighted_sum, total_weight = weighted_sum + times(share, gap), total_weight + share
     return stats._replace(weighted_sum=weighted_sum, total_weight=total_weight)
 
 
-def _rebase(part: Stats, peak: jax.Array) -> jax.Array:
-    return part.weighted_sum + part.total_weight * (shift(peak) - shift(part.peak))
+def _rebase(part: Stats, row_max: jax.Array) -> jax.Array:
+    return part.weighted_sum + part.total_weight * (shift(row_max) - shift(part.row_max))
 
 
 def _logit_slopes(job: Job, stats: Stats) -> jax.Array:
     """`total_weight * softmax - target`, spelt so that the two do not cancel at a lone peak."""
     options = job.options
-    excess, weight = job.along(stats.defined_excess), job.along(stats.total_weight)
-    scale = 1 / (1 + excess)
+    sumexp_minus_one, weight = (
+        job.along(stats.defined_sumexp_minus_one),
+        job.along(stats.total_weight),
+    )
+    scale = 1 / (1 + sumexp_minus_one)
 
     def of_terms(terms: jax.Array, target: Any) -> jax.Array:
         slopes = terms * (weight * scale)
         if target is not None:
-            slopes = (terms * weight - target) * scale - target * (excess * scale)
+            slopes = (terms * weight - target) * scale - target * (sumexp_minus_one * scale)
         if options.z_loss:
             slopes += terms * (job.along(2 * _z_loss(job) * stats.logsumexp) * scale)
         return slopes
 
     if _has_labels(job) and not _has_soft_target(job):
-        own, others = _terms_apart(job, stats.peak)
+        own, others = _terms_apart(job, stats.row_max)
         of_label = of_terms(job.along(own), job.along(job.label_weights))
         slopes = jnp.where(is_label(job), of_label, of_terms(others, None))
     else:
         target = _smoothed(job) * _class_weights(job)
         if job.labels is not None:
             target += jnp.where(is_label(job), job.along(job.label_weights), 0)
-        slopes = of_terms(jnp.exp(_shifted(job, stats.peak)), target)
+        slopes = of_terms(jnp.exp(_shifted(job, stats.row_max)), target)
     if options.softcap is not None:
         slopes *= 1 - jnp.square(capped(job, job.x) / options.softcap)
     return job.masked(slopes)
@@ -188,7 +191,7 @@ TARGET_GRADIENT = dataclasses.replace(
 
 
 def _loss(job: Job, stats: Stats) -> jax.Array:
-    loss = stats.weighted_sum + stats.total_weight * jnp.log1p(stats.defined_excess)
+    loss = stats.weighted_sum + stats.total_weight * jnp.log1p(stats.defined_sumexp_minus_one)
     return loss + _z_loss(job) * jnp.square(stats.logsumexp) if job.options.z_loss else loss
 
 
@@ -237,7 +240,7 @@ def shielded(backend: Backend, job: Job) -> Job:
         if array is None:
             return None
         held = jnp.where(flags, lax.stop_gradient(array), array)
-        return respelt(held, jnp.broadcast_to(array, held.shape))
+        return with_fast_value(held, jnp.broadcast_to(array, held.shape))
 
     # The examples share the class weights, so each gets a copy that can be cut off.
     class_weights = None if job.column_weights is None else _class_weights(job)

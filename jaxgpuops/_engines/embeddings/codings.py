@@ -27,12 +27,14 @@ class Coding:
     device_code: Lazy = dataclasses.field(repr=False)
     needs_whole_rows: bool = False
 
-    def picked(self, table: jax.Array, picks: jax.Array) -> jax.Array:
-        return self.decode(take(table, picks))
+    def gathered(self, table: jax.Array, gather_indices: jax.Array) -> jax.Array:
+        return self.decode(take(table, gather_indices))
 
     def _rows(self, job: Reduce) -> Rows:
-        assert job.picks is not None
-        return readers.weighted(job, self.picked(job.values, job.picks).astype(job.row.dtype))
+        assert job.gather_indices is not None
+        return readers.weighted(
+            job, self.gathered(job.values, job.gather_indices).astype(job.row.dtype)
+        )
 
     def for_a_job(self, table: jax.Array, weights: jax.Array | None) -> dict[str, Any]:
         """The fields of a `Reduce` that say how it reads `[rows, n]`."""

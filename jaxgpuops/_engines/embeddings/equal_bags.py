@@ -21,7 +21,7 @@ _LEAST_ELEMENTS = 2**16  # of all the picked rows. Fewer stay in the cache anywa
 
 
 def _by_places(length: int, job: Reduce) -> State:
-    assert job.picks is not None
+    assert job.gather_indices is not None
     steps = -(-length // _PLACES)
     places, bags = -(-length // steps), lax.iota(jnp.int32, job.count)
 
@@ -37,11 +37,13 @@ def _by_places(length: int, job: Reduce) -> State:
             sums += job.reader.reference(dataclasses.replace(job, ids=bags, **own)).values
         return sums, None
 
-    given = {"picks": by_step(job.picks, DROPPED)}
+    given = {"gather_indices": by_step(job.gather_indices, DROPPED)}
     if job.weights is not None:
         given["weights"] = by_step(job.weights, 0)
     sums, _ = lax.scan(add, jnp.zeros(job.shape, wide(job.row.dtype)), given)
-    sizes = (job.picks != DROPPED).reshape(job.count, length).sum(1, jnp.int32, keepdims=True)
+    sizes = (
+        (job.gather_indices != DROPPED).reshape(job.count, length).sum(1, jnp.int32, keepdims=True)
+    )
     return reference.finished(job, State(sums, None, sizes))
 
 

@@ -56,17 +56,24 @@ def table_terms(table: jax.Array, label: str = "f") -> tuple[str, str]:
     return f"{TABLE} {features}", features
 
 
-def local_picks(table: jax.Array, indices: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
+def local_indices(table: jax.Array, indices: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
     return shards.local_rows(indices.ravel(), table.shape[0], mesh_axes.get(TABLE, ()))
 
 
 def _lookup(
     backend: Backend, *, table: jax.Array, indices: jax.Array, mesh_axes: MeshAxes
 ) -> jax.Array:
-    source, picks = flat(table), local_picks(table, indices, mesh_axes)
-    job = Spread(spreads.COPY, picks, source.shape[1], table.dtype, source=source, spoils=True)
+    source, gather_indices = flat(table), local_indices(table, indices, mesh_axes)
+    job = Spread(
+        spreads.COPY,
+        gather_indices,
+        source.shape[1],
+        table.dtype,
+        source=source,
+        marks_invalid=True,
+    )
     rows = shards.summed(backend.spread(job), mesh_axes.get(TABLE, ()))
-    rows = backend.tied(rows, Faults(picks=picks), [(source, faults.last_row())])
+    rows = backend.tied(rows, Faults(gather_indices=gather_indices), [(source, faults.last_row())])
     return rows.reshape(*indices.shape, *table.shape[1:])
 
 
@@ -79,10 +86,12 @@ def _lookup_backward(
     indices: jax.Array,
     mesh_axes: MeshAxes,
 ) -> dict[str, jax.Array]:
-    rows, picks = flat(cotangent, indices.ndim), local_picks(table, indices, mesh_axes)
-    job = Reduce(reductions.SUM, readers.ROWS, rows, picks, table.shape[0], table.dtype)
+    rows, gather_indices = flat(cotangent, indices.ndim), local_indices(table, indices, mesh_axes)
+    job = Reduce(reductions.SUM, readers.ROWS, rows, gather_indices, table.shape[0], table.dtype)
     blame = faults.last_row(mesh_axes.get(TABLE, ()))
-    gradient = backend.marked(backend.reduce(job).value, rows, Faults(picks=picks), blame)
+    gradient = backend.marked(
+        backend.reduce(job).value, rows, Faults(gather_indices=gather_indices), blame
+    )
     return {"table": gradient.reshape(table.shape)}
 
 
@@ -112,13 +121,13 @@ def _bags(indices: jax.Array, segments: Segments | None, over: Over) -> tuple[Se
     return Segments(ids, None, math.prod(batch), is_sorted=True), batch
 
 
-def _widened_after_picking(job: Reduce) -> Rows:
-    assert job.picks is not None
-    return readers.weighted(job, widen(take(job.values, job.picks)))
+def _widened_after_gathering(job: Reduce) -> Rows:
+    assert job.gather_indices is not None
+    return readers.weighted(job, widen(take(job.values, job.gather_indices)))
 
 
 # A CPU adds in a loop. XLA would move a cast of the table out of that, and so copy all of it.
-_IN_A_LOOP = readers.ROWS._replace(reference=_widened_after_picking)
+_IN_A_LOOP = readers.ROWS._replace(reference=_widened_after_gathering)
 
 
 def _bag(
@@ -144,12 +153,12 @@ def _bag(
         COMBINERS[combiner],
         values=flat(table),
         dtype=dtype or (table.dtype if weights is None else jnp.result_type(table, weights)),
-        picks=local_picks(table, indices, mesh_axes),
+        gather_indices=local_indices(table, indices, mesh_axes),
         weights=flat_weights(weights, indices.ndim),
         skips=True,
         is_covered=is_covered,
         is_short=is_short,
-        wants_companion="ties" in wanted,
+        wants_aux="ties" in wanted,
         wants_count="sizes" in wanted,
         **job_fields(segments),
         **reading,
@@ -159,10 +168,12 @@ def _bag(
     features = job.row.shape if coding and coding.needs_whole_rows else table.shape[1:]
     factors = weights if weights is None else flat(weights, indices.ndim)
     blamed = [(job.values, faults.last_row()), (factors, faults.ENTRIES)]
-    result = backend.tied(state.value, Faults(segments.ids, job.picks, segments.bad), blamed)
+    result = backend.tied(
+        state.value, Faults(segments.ids, job.gather_indices, segments.bad), blamed
+    )
     outputs = {"result": result.reshape(*shape, *features)}
-    if job.wants_companion:
-        outputs["ties"] = state.companion.reshape(outputs["result"].shape)
+    if job.wants_aux:
+        outputs["ties"] = state.aux.reshape(outputs["result"].shape)
     if job.wants_count:
         outputs["sizes"] = state.count.reshape(shape)
     return outputs
@@ -184,24 +195,27 @@ def _bag_backward(
 ) -> dict[str, jax.Array]:
     segments, shape = _bags(indices, segments, mesh_axes.get(_ENTRIES, ()))
     saved = {name: flat(a, len(shape)) for name, a in outputs.items() if a is not None}
-    cotangent, picks = flat(cotangent, len(shape)), local_picks(table, indices, mesh_axes)
+    cotangent, gather_indices = (
+        flat(cotangent, len(shape)),
+        local_indices(table, indices, mesh_axes),
+    )
     factors = flat_weights(weights, indices.ndim)
-    gradients, evidence = {}, (cotangent, Faults(segments.ids, picks, segments.bad))
+    gradients, evidence = {}, (cotangent, Faults(segments.ids, gather_indices, segments.bad))
     if "table" in wanted:
         divisors = saved.get("sizes", saved.get("ties"))
-        peaks = (
+        maxima = (
             {"per_segment": flat(table), "per_value": saved["result"]} if "ties" in saved else {}
         )
         job = Reduce(
             reductions.SUM,
-            slopes.AT_THE_PEAKS.reader if peaks else readers.ROWS,
+            slopes.AT_THE_MAXIMA.reader if maxima else readers.ROWS,
             cotangent if divisors is None else widen(cotangent) / jnp.maximum(divisors, 1),
-            jnp.where(segments.ids >= 0, picks, DROPPED),
+            jnp.where(segments.ids >= 0, gather_indices, DROPPED),
             table.shape[0],
             table.dtype,
-            picks=segments.ids,
+            gather_indices=segments.ids,
             weights=factors,
-            operands=peaks,
+            operands=maxima,
             of_cotangents=True,
         )
         blame = faults.last_row(mesh_axes.get(TABLE, ()))
@@ -209,9 +223,14 @@ def _bag_backward(
         total = shards.summed(own, mesh_axes.get(_ENTRIES, ()))
         gradients["table"] = total.reshape(table.shape)
     if weights is not None and "weights" in wanted:
-        arrays: dict[str, Any] = dict(source=cotangent, x=flat(table), weights=factors, picks=picks)
+        arrays: dict[str, Any] = dict(
+            source=cotangent, x=flat(table), weights=factors, gather_indices=gather_indices
+        )
         if coding:  # XLA fuses the decoding into the products
-            backend, arrays = JNP, arrays | dict(x=coding.picked(flat(table), picks), picks=None)
+            backend, arrays = (
+                JNP,
+                arrays | dict(x=coding.gathered(flat(table), gather_indices), gather_indices=None),
+            )
         dots = Dots(
             segments.ids, slopes.WHOLE, dtype=weights.dtype, heads=heads_of(factors), **arrays
         )

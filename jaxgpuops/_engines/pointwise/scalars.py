@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._engines.respelling import respelt
+from jaxgpuops._engines.fast_value import with_fast_value
 
 type Scalar = Callable[[jax.Array], jax.Array]
 
@@ -64,29 +64,29 @@ def tanh(x: jax.Array) -> jax.Array:
     return lax.tanh(x)
 
 
-def softplus_excess(x: jax.Array) -> jax.Array:
+def softplus_minus_relu(x: jax.Array) -> jax.Array:
     """`log1p(exp(-|x|))`. A CPU takes `log1p` one element at a time, so float32 has a series."""
-    excess = jnp.log1p(jnp.exp(-jnp.abs(x)))
+    correction = jnp.log1p(jnp.exp(-jnp.abs(x)))
     if x.dtype != jnp.float32:
-        return excess
+        return correction
     decay = jnp.exp(jnp.minimum(x, -x))
     ratio = 2 / (2 + decay)  # log1p(d) is 2 * atanh(d / (2 + d))
     square, series = jnp.square(0.5 * decay * ratio), jnp.float32(1 / _LAST_POWER)
     for power in range(_LAST_POWER - 2, 0, -2):
         series = series * square + 1 / power
-    return respelt(excess, decay * ratio * series)
+    return with_fast_value(correction, decay * ratio * series)
 
 
 @_with_slope(sigmoid)
 def softplus(x: jax.Array) -> jax.Array:
-    return jnp.where(x < 0, 0, x) + softplus_excess(x)
+    return jnp.where(x < 0, 0, x) + softplus_minus_relu(x)
 
 
 @jax.custom_jvp
 def surprises(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`-log(sigmoid(x))` and `-log(1 - sigmoid(x))`, from one logarithm."""
-    excess = softplus_excess(x)
-    return jnp.where(x < 0, -x, 0) + excess, jnp.where(x < 0, 0, x) + excess
+    correction = softplus_minus_relu(x)
+    return jnp.where(x < 0, -x, 0) + correction, jnp.where(x < 0, 0, x) + correction
 
 
 @surprises.defjvp
@@ -96,8 +96,8 @@ def _surprises_jvp(
     [x], [dx] = primals, tangents
     decay = jnp.exp(-jnp.abs(x))
     larger = 1 / (1 + decay)
-    no = respelt(sigmoid(-x), jnp.where(x < 0, larger, decay * larger))
-    yes = respelt(sigmoid(x), jnp.where(x < 0, decay * larger, larger))
+    no = with_fast_value(sigmoid(-x), jnp.where(x < 0, larger, decay * larger))
+    yes = with_fast_value(sigmoid(x), jnp.where(x < 0, decay * larger, larger))
     return surprises(x), (-dx * no, dx * yes)
 
 
@@ -133,7 +133,7 @@ def _gelu_slope(x: jax.Array) -> jax.Array:
 def gelu(x: jax.Array) -> jax.Array:
     above = jnp.maximum(x, -_FAR)
     quick = above / (1 + jnp.exp(x * (-_GELU_LINEAR - _GELU_CUBIC * x * x)))
-    return respelt(above * sigmoid(_gelu_logit(_bounded(x))), quick)
+    return with_fast_value(above * sigmoid(_gelu_logit(_bounded(x))), quick)
 
 
 def _normal_below(x: jax.Array) -> jax.Array:

@@ -19,31 +19,33 @@ _STATIC = {"static": True}
 class Stats(NamedTuple):
     """One value for each row. Those that a formula does not gather are 0."""
 
-    peak: jax.Array  # the maximum
-    excess: jax.Array  # sum(exp(x - shift(peak))) - 1, with the digits that the 1 would drown
+    row_max: jax.Array  # the maximum
+    sumexp_minus_one: (
+        jax.Array
+    )  # sum(exp(x - shift(peak))) - 1, with the digits that the 1 would drown
     weighted_sum: jax.Array  # sum(weights * values), both of the formula's choosing
     total_weight: jax.Array  # sum(weights)
-    first_peak: jax.Array | None = None  # the peak's first column, if the formula locates it
+    argmax: jax.Array | None = None  # the peak's first column, if the formula locates it
     summary: jax.Array | None = None  # the row's result in x's dtype, if a kernel has written it
 
     @property
     def total(self) -> jax.Array:
-        return 1 + self.excess
+        return 1 + self.sumexp_minus_one
 
     @property
     def logsumexp(self) -> jax.Array:
-        return shift(self.peak) + jnp.log1p(self.excess)
+        return shift(self.row_max) + jnp.log1p(self.sumexp_minus_one)
 
     @property
-    def defined_excess(self) -> jax.Array:
+    def defined_sumexp_minus_one(self) -> jax.Array:
         """The excess to divide by: NaN for a row that holds +inf, which has no probabilities."""
-        return self.excess * jnp.where(self.peak == jnp.inf, jnp.nan, 1)
+        return self.sumexp_minus_one * jnp.where(self.row_max == jnp.inf, jnp.nan, 1)
 
 
-GATHERED = ("peak", "excess", "weighted_sum", "total_weight")  # what every `Stats` has
+GATHERED = ("row_max", "sumexp_minus_one", "weighted_sum", "total_weight")  # what every `Stats` has
 
 
-def _unchanged(stats: Stats, _peak: jax.Array) -> jax.Array:
+def _unchanged(stats: Stats, _row_max: jax.Array) -> jax.Array:
     return stats.weighted_sum
 
 
@@ -56,11 +58,11 @@ class Formula:
     emit: Callable[["Job", Stats], jax.Array]
     # `weighted_sum` of a part of a row, as if the given peak had been that part's.
     rebase: Callable[[Stats, jax.Array], jax.Array] = _unchanged
-    has_peak: bool = True  # whether it gathers `peak` and `excess`
+    has_max: bool = True  # whether it gathers `row_max` and `sumexp_minus_one`
     has_weights: bool = False  # whether it gathers `weighted_sum` and `total_weight`
-    needs_exact_excess: bool = True  # or else only `total` is accurate
+    needs_exact_sumexp: bool = True  # or else only `total` is accurate
     returns_stats: bool = False  # whether the caller reads them even when rows are emitted
-    locates_peak: bool = False  # whether it finds `first_peak`, in a sweep that emits nothing
+    finds_argmax: bool = False  # whether it finds `argmax`, in a sweep that emits nothing
     is_lean: bool = True  # whether its kernel needs few registers beside the row
 
 

@@ -64,8 +64,8 @@ class RowPlan:
     has_where: bool
     where_rows: tuple[int, ...]
     where_column: int
-    has_peak: bool
-    needs_exact_excess: bool
+    has_max: bool
+    needs_exact_sumexp: bool
     numbers: int
     options: Any
 
@@ -116,7 +116,7 @@ class RowPlan:
 
     @property
     def fill(self) -> float:
-        return -math.inf if self.has_peak else 0.0
+        return -math.inf if self.has_max else 0.0
 
 
 def body_alignment(length: int, vector: int) -> int:
@@ -222,8 +222,8 @@ def _plan(job: Job, extent: _Extent, mode: Mode, cut: _Cut, lag: int = 0) -> Row
         has_where=job.where is not None,
         where_rows=tiling.terms(shape[:axis] + shape[axis + 1 :], where_strides),
         where_column=where_column,
-        has_peak=job.formula.has_peak,
-        needs_exact_excess=job.formula.needs_exact_excess,
+        has_max=job.formula.has_max,
+        needs_exact_sumexp=job.formula.needs_exact_sumexp,
         numbers=0 if job.row_numbers is None else job.row_numbers.shape[-1],
         options=job.options,
     )
@@ -311,8 +311,8 @@ def _launch(job: Job, plan: RowPlan, stats: dict[str, Any]) -> tuple[dict[str, A
 
 def _gathered(formula: Formula) -> list[str]:
     """The names of the statistics that a formula has."""
-    of_peak = ["peak", "excess"] if formula.has_peak else []
-    return of_peak + (["weighted_sum", "total_weight"] if formula.has_weights else [])
+    of_max = ["row_max", "sumexp_minus_one"] if formula.has_max else []
+    return of_max + (["weighted_sum", "total_weight"] if formula.has_weights else [])
 
 
 def _gather(job: Job, plan: RowPlan) -> tuple[Stats, jax.Array | None]:
@@ -322,13 +322,13 @@ def _gather(job: Job, plan: RowPlan) -> tuple[Stats, jax.Array | None]:
     part = jax.ShapeDtypeStruct(shape, wide(job.x.dtype))
     stores = job.formula.returns_stats or plan.mode != "resident"
     wanted = dict.fromkeys(_gathered(job.formula) if stores else [], part)
-    if job.formula.locates_peak:
-        wanted["first_peak"] = tiling.like(part, jnp.int32)
+    if job.formula.finds_argmax:
+        wanted["argmax"] = tiling.like(part, jnp.int32)
     if job.formula.device_code.load().summarise and plan.chunks == 1 and not job.split_over:
         wanted["summary"] = tiling.like(part, job.x.dtype)
     results, out = _launch(job, plan, wanted)
     found = {name: results.get(name, jnp.zeros(shape, part.dtype)) for name in GATHERED}
-    parts = Stats(**found, first_peak=results.get("first_peak"), summary=results.get("summary"))
+    parts = Stats(**found, argmax=results.get("argmax"), summary=results.get("summary"))
     is_merged = plan.chunks == 1 or plan.mode == "turning"
     stats = jax.tree.map(lambda s: s[..., 0], parts) if is_merged else merge_chunks(job, parts)
     return merge_devices(job, stats), out

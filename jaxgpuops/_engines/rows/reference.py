@@ -49,7 +49,7 @@ def if_any(is_needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Arr
     return lax.platform_dependent(cpu=skipping, default=compute)
 
 
-def peak_of(job: Job, logits: jax.Array) -> jax.Array:
+def max_of(job: Job, logits: jax.Array) -> jax.Array:
     return lax.stop_gradient(logits).max(job.axis, initial=-jnp.inf)
 
 
@@ -59,18 +59,18 @@ def exponential_stats(
     shifted: Callable[[Job, jax.Array], jax.Array],
     matters: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Stats:
-    """The peak and excess of rows. `shifted(job, peak)` is `logits - shift(peak)`.
+    """The peak and excess of rows. `shifted(job, row_max)` is `logits - shift(row_max)`.
 
-    `matters(peak)` tells which rows need an exact excess, if few do.
+    `matters(row_max)` tells which rows need an exact excess, if few do.
     """
-    peak = peak_of(job, logits)
-    terms = jnp.exp(shifted(job, peak))
+    row_max = max_of(job, logits)
+    terms = jnp.exp(shifted(job, row_max))
     total = terms.sum(job.axis)
-    excess = total - 1
-    if job.formula.needs_exact_excess:
+    sumexp_minus_one = total - 1
+    if job.formula.needs_exact_sumexp:
         is_dominated = (total > 0.5) & (total < _DOMINATED)
         if matters is not None:
-            is_dominated &= matters(peak)
+            is_dominated &= matters(row_max)
         fixed, stored, one = lax.stop_gradient((job, terms, job.along(jnp.minimum(total, 1))))
         shares = job.has_room and nominal_size([terms.shape[job.axis]]) > _SHORT_ROW
 
@@ -80,48 +80,60 @@ def exponential_stats(
             It is spelt so that a CPU stores nothing more: no `where`, no constant, and terms that
             it shares with the first sum only if it has room.
             """
-            again = stored if shares else jnp.exp(shifted(fixed, jnp.where(is_dominated, peak, 0)))
+            again = (
+                stored if shares else jnp.exp(shifted(fixed, jnp.where(is_dominated, row_max, 0)))
+            )
             return jnp.minimum(again, one - again).sum(job.axis)
 
-        exact = if_any(is_dominated, others, peak)
-        excess = jnp.where(is_dominated, exact + zero_with_derivative(excess), excess)
-    return Stats(peak, excess, jnp.zeros_like(peak), jnp.zeros_like(peak))
+        exact = if_any(is_dominated, others, row_max)
+        sumexp_minus_one = jnp.where(
+            is_dominated, exact + zero_with_derivative(sumexp_minus_one), sumexp_minus_one
+        )
+    return Stats(row_max, sumexp_minus_one, jnp.zeros_like(row_max), jnp.zeros_like(row_max))
 
 
-def _merged(job: Job, parts: Stats, peak: jax.Array, add: Callable[[Any], Any]) -> tuple[Any, ...]:
+def _merged(
+    job: Job, parts: Stats, row_max: jax.Array, add: Callable[[Any], Any]
+) -> tuple[Any, ...]:
     """The sums of a row's parts under a common peak. The 1 of each top part is counted apart."""
-    is_top = parts.peak == peak
-    rest = jnp.where(is_top, parts.excess, parts.total * jnp.exp(parts.peak - shift(peak)))
+    is_top = parts.row_max == row_max
+    rest = jnp.where(
+        is_top, parts.sumexp_minus_one, parts.total * jnp.exp(parts.row_max - shift(row_max))
+    )
     ones, rest, weighted_sum, total_weight = add(
-        [is_top.astype(rest.dtype), rest, job.formula.rebase(parts, peak), parts.total_weight]
+        [is_top.astype(rest.dtype), rest, job.formula.rebase(parts, row_max), parts.total_weight]
     )
     return ones - 1 + rest, weighted_sum, total_weight
 
 
-def _if_top(parts: Stats, peak: jax.Array) -> jax.Array:
-    """Each part's `first_peak`; or if it lacks the row's peak, a column after all others."""
-    assert parts.first_peak is not None
-    return jnp.where(parts.peak == peak, parts.first_peak, jnp.iinfo(jnp.int32).max)
+def _if_top(parts: Stats, row_max: jax.Array) -> jax.Array:
+    """Each part's `argmax`; or if it lacks the row's peak, a column after all others."""
+    assert parts.argmax is not None
+    return jnp.where(parts.row_max == row_max, parts.argmax, jnp.iinfo(jnp.int32).max)
 
 
 def merge_chunks(job: Job, parts: Stats) -> Stats:
     """Merges the statistics of a row's chunks, which lie along the last axis."""
-    peak = parts.peak.max(-1)
-    stats = Stats(peak, *_merged(job, parts, peak[..., None], lambda a: [x.sum(-1) for x in a]))
-    if parts.first_peak is None:
+    row_max = parts.row_max.max(-1)
+    stats = Stats(
+        row_max, *_merged(job, parts, row_max[..., None], lambda a: [x.sum(-1) for x in a])
+    )
+    if parts.argmax is None:
         return stats
-    return stats._replace(first_peak=_if_top(parts, peak[..., None]).min(-1))
+    return stats._replace(argmax=_if_top(parts, row_max[..., None]).min(-1))
 
 
 def merge_devices(job: Job, stats: Stats) -> Stats:
     if not job.split_over:
         return stats
-    peak = lax.pmax(jnp.where(jnp.isnan(stats.peak), -jnp.inf, stats.peak), job.split_over)
-    merged = Stats(peak, *_merged(job, stats, peak, partial(lax.psum, axis_name=job.split_over)))
-    if stats.first_peak is None:
+    row_max = lax.pmax(jnp.where(jnp.isnan(stats.row_max), -jnp.inf, stats.row_max), job.split_over)
+    merged = Stats(
+        row_max, *_merged(job, stats, row_max, partial(lax.psum, axis_name=job.split_over))
+    )
+    if stats.argmax is None:
         return merged
-    in_the_row = stats._replace(first_peak=job.first_column + stats.first_peak)
-    return merged._replace(first_peak=lax.pmin(_if_top(in_the_row, peak), job.split_over))
+    in_the_row = stats._replace(argmax=job.first_column + stats.argmax)
+    return merged._replace(argmax=lax.pmin(_if_top(in_the_row, row_max), job.split_over))
 
 
 def sweep(

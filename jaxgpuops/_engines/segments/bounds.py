@@ -9,7 +9,7 @@ from jax import lax
 from jaxgpuops._core import arguments
 from jaxgpuops._engines.segments import PLANS
 from jaxgpuops._engines.segments.indexing import total
-from jaxgpuops._engines.segments.jobs import DROPPED, MOST_ROWS, SPOILED
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, MOST_ROWS
 from jaxgpuops.extend import define_op
 
 
@@ -54,7 +54,7 @@ class Spans(NamedTuple):
     @classmethod
     def of(cls, bounds: jax.Array, given: str, rows: int) -> "Spans":
         starts, ends, bad = BOUNDS[given](bounds, rows)
-        outside = jnp.where(bad.any(), jnp.int32(SPOILED), jnp.int32(DROPPED))
+        outside = jnp.where(bad.any(), jnp.int32(INVALID), jnp.int32(DROPPED))
         return cls(jnp.where(bad, rows, starts), ends, bad, outside)
 
 

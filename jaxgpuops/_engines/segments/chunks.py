@@ -28,19 +28,19 @@ def _pay(size: Any) -> bool:
 
 
 def pay_for_sums(job: Reduce) -> bool:
-    makes_rows = job.picks is not None or job.weights is not None or bool(job.operands)
-    size = job.ids.size * job.shape[1] * (2 if job.keeps_companion else 1)
+    makes_rows = job.gather_indices is not None or job.weights is not None or bool(job.operands)
+    size = job.ids.size * job.shape[1] * (2 if job.keeps_aux else 1)
     return job.reduction.is_a_sum and makes_rows and _pay(size)
 
 
 def pay_for_dots(job: Dots) -> bool:
     width = job.x.shape[1]
-    return job.picks is not None and job.heads != width and _pay(job.ids.size * width)
+    return job.gather_indices is not None and job.heads != width and _pay(job.ids.size * width)
 
 
 def _entries(job: Reduce | Dots) -> dict[str, jax.Array]:
     """The job's arrays that have a row for each entry."""
-    arrays = dict(ids=job.ids, picks=job.picks, weights=job.weights)
+    arrays = dict(ids=job.ids, gather_indices=job.gather_indices, weights=job.weights)
     return {name: a for name, a in arrays.items() if a is not None and a.ndim > 0}
 
 
@@ -61,8 +61,8 @@ def _folded(step: Callable[..., Any], start: Any, arrays: dict[str, jax.Array], 
 def sums(job: Reduce) -> State:
     """As accurate as `indexing.total` makes them."""
     width, dtype = job.shape[1], wide(job.row.dtype)
-    if job.picks is None:
-        job = dataclasses.replace(job, picks=lax.iota(jnp.int32, len(job.ids)))
+    if job.gather_indices is None:
+        job = dataclasses.replace(job, gather_indices=lax.iota(jnp.int32, len(job.ids)))
     slots = None
     if dtype == jnp.float32 and not job.is_short:
         slots = Slots.of(job.ids, estimated_sizes(job.ids, job.count))
@@ -77,14 +77,14 @@ def sums(job: Reduce) -> State:
         targets = chunk.pop("targets")
         rows = job.reader.reference(dataclasses.replace(job, **chunk))
         targets = jnp.where(rows.ids >= 0, targets, DROPPED)
-        return [add(own, targets, a) for own, a in zip(fields, (rows.values, rows.companions))]
+        return [add(own, targets, a) for own, a in zip(fields, (rows.values, rows.aux))]
 
     heights = [job.count, slots.capacity] if slots else [job.count]
     arrays = _entries(job) | {"targets": slots.targets if slots else job.ids}
     zeros = [jnp.zeros((height, width), dtype) for height in heights]
-    fields = _folded(add_chunk, [zeros] * (2 if job.keeps_companion else 1), arrays, width)
-    value, *companions = (slots.folded(*tables) if slots else tables[0] for tables in fields)
-    return State(value, companions[0] if companions else None)
+    fields = _folded(add_chunk, [zeros] * (2 if job.keeps_aux else 1), arrays, width)
+    value, *aux = (slots.folded(*tables) if slots else tables[0] for tables in fields)
+    return State(value, aux[0] if aux else None)
 
 
 def mapped(dots: Callable[[Dots], jax.Array], job: Dots) -> jax.Array:

@@ -15,7 +15,7 @@ from jax import lax
 from jaxgpuops._core.arguments import is_float, widen
 from jaxgpuops._core.numerics import product
 from jaxgpuops._engines.segments.indexing import take, total
-from jaxgpuops._engines.segments.jobs import SPOILED, Blame, Faults, Over
+from jaxgpuops._engines.segments.jobs import INVALID, Blame, Faults, Over
 
 
 def last_row(over: Over = (), entries: bool = False) -> Blame:
@@ -28,18 +28,18 @@ ENTRIES = Blame(entries=True, last_row=False)
 
 
 def _bad_entries(faults: Faults) -> jax.Array:
-    if faults.picks is None:
-        return faults.ids == SPOILED
+    if faults.gather_indices is None:
+        return faults.ids == INVALID
     if faults.ids is None:
-        return faults.picks == SPOILED
-    return (faults.ids == SPOILED) | ((faults.picks == SPOILED) & (faults.ids >= 0))
+        return faults.gather_indices == INVALID
+    return (faults.ids == INVALID) | ((faults.gather_indices == INVALID) & (faults.ids >= 0))
 
 
 def _bad_results(faults: Faults, count: int) -> jax.Array:
     """Whether each of the result's `count` rows is NaN because of a fault."""
-    if faults.picks is None:
+    if faults.gather_indices is None:
         return faults.bad
-    is_bad = faults.picks == SPOILED
+    is_bad = faults.gather_indices == INVALID
     if faults.ids is not None:
         is_bad = total(is_bad.astype(jnp.int32), faults.ids, count) > 0
     return is_bad if faults.bad is None else is_bad | faults.bad
@@ -59,9 +59,9 @@ def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Bla
     is_used, is_hit = (cotangent != 0).any(1), jnp.array(False)
     if faults.bad is not None:
         is_hit |= (faults.bad & is_used).any()
-    if faults.picks is not None:
+    if faults.gather_indices is not None:
         of_entries = is_used if faults.ids is None else take(is_used, faults.ids)
-        is_hit |= ((faults.picks == SPOILED) & of_entries).any()
+        is_hit |= ((faults.gather_indices == INVALID) & of_entries).any()
     # The NaN is added and not selected, so that forward mode, which transposes this, is unharmed.
     mark = jnp.where(is_hit, jnp.nan, 0).astype(gradient.dtype)
     if blame.entries or gradient.shape[0] == 0:

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import jax_private, meshes, sealed
+from jaxgpuops._core import jax_private, meshes, opaque
 from jaxgpuops._core.arguments import within
 from jaxgpuops._core.table import REFERENCE
 from jaxgpuops._engines.segments import row_masks
@@ -60,8 +60,8 @@ def updated(method: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> j
     """
     arrays = meshes.vary_together([table, ids, rows])
     types = (jax.typeof(arrays[0]).update(weak_type=False),)
-    code = sealed.Code(method, lambda *given: [_update(method, *given)], types, REFERENCE)
-    return sealed.bind(code, *arrays)[0]
+    code = opaque.Code(method, lambda *given: [_update(method, *given)], types, REFERENCE)
+    return opaque.bind(code, *arrays)[0]
 
 
 def _update(method: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

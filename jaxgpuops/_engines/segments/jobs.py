@@ -1,6 +1,6 @@
 """What the engine is asked to do, and the kinds of record that say how. Arrays are [rows, width].
 
-An id or a pick is a row number, DROPPED, or SPOILED for one that comes from bad input.
+An id or a pick is a row number, DROPPED, or INVALID for one that comes from bad input.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import jax
 
 from jaxgpuops._core.lazy import Lazy
 
-DROPPED, SPOILED = -1, -2
+DROPPED, INVALID = -1, -2
 MOST_ROWS = 2**31 - 2**24
 type Over = tuple[str, ...]  # the mesh axes that the rows are split over
 
@@ -50,14 +50,14 @@ class Sorting(NamedTuple):
 
     ids: Any
     permutation: Any  # each one's place in the job's own order
-    picks: Any = None  # the job's, if they have been put in order too
+    gather_indices: Any = None  # the job's, if they have been put in order too
 
 
 class State(NamedTuple):
     """Of each segment. A field that the job does not ask for may be None."""
 
     value: Any  # the sum, or the extreme
-    companion: Any  # what the reduction keeps beside it
+    aux: Any  # what the reduction keeps beside it
     count: Any = None  # [segments, 1]: the number of rows
 
 
@@ -66,8 +66,8 @@ class Rows(NamedTuple):
 
     values: jax.Array
     ids: jax.Array
-    companions: jax.Array | None = None
-    picks: jax.Array | None = None  # for a reduction that gathers from `values` itself
+    aux: jax.Array | None = None
+    gather_indices: jax.Array | None = None  # for a reduction that gathers from `values` itself
 
 
 class Formula(NamedTuple):
@@ -92,7 +92,7 @@ class Reduction(NamedTuple):
     gradient: Formula | None  # spreads a cotangent, given the state as peaks and divisors
     finish: Finish | None = None  # with one, a segment without rows is 0
     is_a_sum: bool = False  # whether the value is that of the rows
-    needs_companion: bool = False  # whether the result is made from it
+    needs_aux: bool = False  # whether the result is made from it
     has_positions: bool = False  # whether the companion is an int32 row number, or -1
     # Whether rows count by a weight for each of the job's groups. The companion, which is -inf for
     # no rows, and the count are then floats [segments, groups]; `reference` and `merge` give both.
@@ -108,7 +108,7 @@ class Reader(NamedTuple):
 
 
 class Slope(NamedTuple):
-    """The share of a segment's cotangent that reaches a message, `weights * x[picks]`."""
+    """The share of a segment's cotangent that reaches a message, `weights * x[gather_indices]`."""
 
     reference: Callable[..., jax.Array]  # (source, message, peaks, shifts) -> values
     device_code: Lazy
@@ -117,7 +117,7 @@ class Slope(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reduce:
-    """Reduces what `reader` reads, such as `values[picks] * weights`, by `ids` into segments."""
+    """Reduces the rows that `reader` gives, such as `values[gather_indices]`, by their `ids`."""
 
     reduction: Reduction
     reader: Reader
@@ -127,7 +127,7 @@ class Reduce:
     dtype: Any  # of the result's value
     is_sorted: bool = False
     bad: jax.Array | None = None  # segments that have no rows, and whose result is NaN
-    picks: jax.Array | None = None
+    gather_indices: jax.Array | None = None
     weights: jax.Array | None = None  # [positions], or [positions, heads]
     sorting: Sorting | None = None  # saves the kernels a sort
     # The reader's other arrays, by the kernel's names. A sort does not move them.
@@ -138,9 +138,9 @@ class Reduce:
     groups: int = 1  # of columns, such as heads, that the reader treats apart
     is_covered: bool = False  # whether every segment is among `ids`
     is_short: bool = False  # whether it is a sum of picked rows, few enough to add one by one
-    skips: bool = False  # whether a pick can be DROPPED or SPOILED
+    skips: bool = False  # whether a pick can be DROPPED or INVALID
     of_cotangents: bool = False  # whether a zero value cancels its weight, too
-    wants_companion: bool = False
+    wants_aux: bool = False
     wants_count: bool = False
 
     @property
@@ -152,8 +152,8 @@ class Reduce:
         return self.count, self.row.shape[0]
 
     @property
-    def keeps_companion(self) -> bool:
-        return self.wants_companion or self.reduction.needs_companion
+    def keeps_aux(self) -> bool:
+        return self.wants_aux or self.reduction.needs_aux
 
     @property
     def keeps_count(self) -> bool:
@@ -171,17 +171,17 @@ class Spread:
     # A row for each segment. `divisors` may have a single column.
     source: Any = None
     divisors: Any = None
-    peaks: Any = None
+    maxima: Any = None
     shifts: Any = None
     # A row for each id.
     x: Any = None
     weights: Any = None
-    spoils: bool = False  # whether a SPOILED row is NaN rather than 0
+    marks_invalid: bool = False  # whether a INVALID row is NaN rather than 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Dots:
-    """`source[ids] * x[picks]`, summed over each head's columns to [entries, heads].
+    """`source[ids] * x[gather_indices]`, summed over each head's columns to [entries, heads].
 
     With `weights` it is their gradient: `slope` applies to `source`, and zeros cancel. A
     scalar stands for all the weights.
@@ -193,12 +193,12 @@ class Dots:
     x: jax.Array
     dtype: Any
     heads: int = 1
-    picks: jax.Array | None = None
+    gather_indices: jax.Array | None = None
     weights: jax.Array | None = None
-    peaks: jax.Array | None = None
+    maxima: jax.Array | None = None
     shifts: jax.Array | None = None
     sorting: Sorting | None = None  # with picks; in that order the rows of `source` stay cached
-    spoils: bool = False  # whether a SPOILED pick gives NaN rather than 0
+    marks_invalid: bool = False  # whether a INVALID pick gives NaN rather than 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,7 +217,7 @@ class Faults(NamedTuple):
     """What tells which rows of a result are NaN because of bad ids. Each may be None."""
 
     ids: Any = None  # each entry's row of the result, if that is not the entry's own number
-    picks: Any = None  # SPOILED for an entry whose index is bad
+    gather_indices: Any = None  # INVALID for an entry whose index is bad
     bad: Any = None  # for each row of the result, whether its segment is bad
 
 

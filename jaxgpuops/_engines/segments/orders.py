@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Over
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, Over
 from jaxgpuops._engines.segments.sorting import ENTRIES
 from jaxgpuops.extend import define_op
 
@@ -35,7 +35,7 @@ def _in_order(*, given: jax.Array, count: int, mesh_axes: MeshAxes) -> dict[str,
     first = id_before(ids, over)
     faults = _faults(DROPPED if first is None else first, ids[:1]) + _faults(ids[:-1], ids[1:])
     is_broken = (lax.psum(faults, over) if over else faults) > 1
-    ids = lax.optimization_barrier(jnp.where(is_broken, SPOILED, ids))  # or each user repeats this
+    ids = lax.optimization_barrier(jnp.where(is_broken, INVALID, ids))  # or each user repeats this
     return {"ids": ids, "bad": jnp.broadcast_to(is_broken, (count,))}
 
 

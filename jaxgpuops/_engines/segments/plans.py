@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import triton.language as tl
 from jax import lax
 
-from jaxgpuops._core.arguments import spoiled_value, wide
+from jaxgpuops._core.arguments import invalid_value, wide
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segments.bounds import Spans
 from jaxgpuops._engines.segments.jobs import Blame, Dots, Faults, Spread, heads_of
@@ -35,7 +35,7 @@ class SpreadPlan:
     huge: bool
     heads: int = 1  # the weights that a row has
     divisor_per_segment: bool = False
-    spoiled: Any = None
+    invalid: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class DotPlan:
     held_heads: int
     columns: int
     dtype: Any
-    spoils: bool
+    marks_invalid: bool
     has_one_weight: bool
     huge: bool
 
@@ -95,14 +95,14 @@ def _row_tiles(rows: int, width: int, dtype: Any, tallest: int) -> dict[str, Any
 def spread(job: Spread) -> jax.Array:
     arrays = {
         name: getattr(job, name)
-        for name in ("source", "divisors", "peaks", "shifts", "x", "weights")
+        for name in ("source", "divisors", "maxima", "shifts", "x", "weights")
     }
     tallest = max(len(array) for array in arrays.values() if array is not None)
     plan = SpreadPlan(
         **_row_tiles(len(job.ids), job.width, job.dtype if job.x is None else job.x.dtype, tallest),
         heads=heads_of(job.weights),
         divisor_per_segment=job.divisors is not None and job.divisors.shape[1] < job.width,
-        spoiled=spoiled_value(job.dtype) if job.spoils else None,
+        invalid=invalid_value(job.dtype) if job.marks_invalid else None,
     )
     out = jax.ShapeDtypeStruct((plan.rows, job.width), job.dtype)
     arrays |= dict(ids=job.ids, out=out, FORMULA=job.formula.device_code.load())
@@ -110,7 +110,7 @@ def spread(job: Spread) -> jax.Array:
 
 
 def dots(job: Dots) -> jax.Array:
-    ids, entries, picks = job.sorting or (job.ids, None, job.picks)
+    ids, entries, gather_indices = job.sorting or (job.ids, None, job.gather_indices)
     rows, width = len(ids), job.x.shape[1]
     group, warps = width // job.heads, setting("dots.warps", 4)
     tile = setting("dots.tile", 64 * warps * max(tiling.vector(job.x.dtype, width), 4))
@@ -124,7 +124,7 @@ def dots(job: Dots) -> jax.Array:
         held_heads=held_heads,
         columns=columns,
         dtype=getattr(tl, wide(job.x.dtype).name),
-        spoils=job.spoils,
+        marks_invalid=job.marks_invalid,
         has_one_weight=job.weights is not None and job.weights.ndim == 0,
         huge=tiling.is_huge(rows * job.heads, job.x.size, job.source.size),
     )
@@ -133,9 +133,9 @@ def dots(job: Dots) -> jax.Array:
         cdiv(rows, plan.lanes) * plan.head_blocks,
         warps=warps,
         ids=ids,
-        picks=picks,
+        gather_indices=gather_indices,
         entries=entries,
-        **{name: getattr(job, name) for name in ("source", "x", "weights", "peaks", "shifts")},
+        **{name: getattr(job, name) for name in ("source", "x", "weights", "maxima", "shifts")},
         out=jax.ShapeDtypeStruct((rows, job.heads), job.dtype),
         S=plan,
         SLOPE=job.slope.device_code.load(),
@@ -151,8 +151,8 @@ def add_rows(
 
 
 def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Blame) -> jax.Array:
-    entries = len(faults.picks if faults.ids is None else faults.ids)
-    flags = max(len(array) for array in (faults.picks, faults.bad) if array is not None)
+    entries = len(faults.gather_indices if faults.ids is None else faults.ids)
+    flags = max(len(array) for array in (faults.gather_indices, faults.bad) if array is not None)
     tile = min(setting("faults.tile", 1024), max(ceil_pow2(flags), 128))
     steps = cdiv(flags, 8 * tiling.MULTIPROCESSORS * tile)
     (results, result_width), (rows, width) = cotangent.shape, gradient.shape

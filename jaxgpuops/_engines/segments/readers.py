@@ -6,16 +6,16 @@ import jax.numpy as jnp
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import below, chain, product
 from jaxgpuops._engines.segments.indexing import take
-from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Reader, Reduce, Rows, by_heads
-from jaxgpuops._engines.segments.row_masks import cleared, spoiled
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, Reader, Reduce, Rows, by_heads
+from jaxgpuops._engines.segments.row_masks import cleared, invalid
 from jaxgpuops.extend import LazyModule
 
 _KERNELS = LazyModule("jaxgpuops._kernels.segments.readers")
 
 
-def picked(array: jax.Array, picks: jax.Array | None) -> jax.Array:
+def gathered(array: jax.Array, gather_indices: jax.Array | None) -> jax.Array:
     """Widened first, so that the derivative adds up repeated picks in the wide dtype."""
-    return widen(array) if picks is None else take(widen(array), picks)
+    return widen(array) if gather_indices is None else take(widen(array), gather_indices)
 
 
 def weighted(job: Reduce, values: jax.Array) -> Rows:
@@ -23,31 +23,35 @@ def weighted(job: Reduce, values: jax.Array) -> Rows:
     ids = job.ids
     if job.weights is not None:
         weights = job.weights.astype(values.dtype)
-        if job.picks is not None:
-            weights = jnp.where(jnp.expand_dims(job.picks >= 0, range(1, weights.ndim)), weights, 0)
+        if job.gather_indices is not None:
+            weights = jnp.where(
+                jnp.expand_dims(job.gather_indices >= 0, range(1, weights.ndim)), weights, 0
+            )
         values = by_heads(product if job.of_cotangents else chain, weights, values)
-    if job.skips and job.picks is not None:
-        ids = jnp.where(job.picks == DROPPED, DROPPED, ids)
-        values = spoiled(job.picks == SPOILED, values, values.dtype)
+    if job.skips and job.gather_indices is not None:
+        ids = jnp.where(job.gather_indices == DROPPED, DROPPED, ids)
+        values = invalid(job.gather_indices == INVALID, values, values.dtype)
     return Rows(values, ids)
 
 
 def _rows(job: Reduce) -> Rows:
-    return weighted(job, picked(job.values, job.picks))
+    return weighted(job, gathered(job.values, job.gather_indices))
 
 
 def _deviations(job: Reduce) -> Rows:
     values, ids, *_ = _rows(job)
     deviations = cleared(ids < 0, below(values, take(job.operands["per_segment"], ids)))
-    return Rows(product(deviations, deviations), ids, companions=deviations)
+    return Rows(product(deviations, deviations), ids, aux=deviations)
 
 
 def _moments(job: Reduce) -> Rows:
-    masses, factors = (picked(a, job.picks) for a in (job.values, job.operands["per_value"]))
-    return Rows(product(masses, factors), job.ids, companions=masses)
+    masses, factors = (
+        gathered(a, job.gather_indices) for a in (job.values, job.operands["per_value"])
+    )
+    return Rows(product(masses, factors), job.ids, aux=masses)
 
 
-# `values[picks] * weights`
+# `values[gather_indices] * weights`
 ROWS = Reader(_rows, _KERNELS.rows)
 # The squares of those less `per_segment[ids]`, with the differences as companions, for a sum.
 DEVIATIONS = Reader(_deviations, _KERNELS.deviations)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.arguments import is_float, lowest, spoiled_value
+from jaxgpuops._core.arguments import invalid_value, is_float, lowest
 from jaxgpuops._core.numerics import below, shift
 from jaxgpuops._engines.segments import cancelling, spreads
 from jaxgpuops._engines.segments.indexing import scatter, take, total
@@ -23,12 +23,12 @@ _NOWHERE = 2**31 - 1  # a position after every row
 
 
 def _sum(rows: Rows, count: int) -> Pair:
-    second = None if rows.companions is None else total(rows.companions, rows.ids, count)
+    second = None if rows.aux is None else total(rows.aux, rows.ids, count)
     return total(rows.values, rows.ids, count), second
 
 
 def _merge_sums(job: Reduce, state: State, over: Over) -> Pair:
-    second = lax.psum(state.companion, over) if job.keeps_companion else None
+    second = lax.psum(state.aux, over) if job.keeps_aux else None
     return lax.psum(state.value, over), second
 
 
@@ -66,8 +66,8 @@ def _best_jvp(method: str, identity: Any, count: int, primals: Any, moves: Any) 
 
 def _best_of_devices(collective: Callable[..., Any], values: jax.Array, over: Over) -> jax.Array:
     has_nan = lax.pmax(jnp.isnan(values).astype(jnp.int32), over) > 0  # a collective may drop NaN
-    spoiled = jnp.full_like(values, spoiled_value(values.dtype))
-    return jnp.where(has_nan, spoiled, collective(values, over))
+    invalid = jnp.full_like(values, invalid_value(values.dtype))
+    return jnp.where(has_nan, invalid, collective(values, over))
 
 
 def _extreme(method: str, identity: Any, collective: Any, device_code: Any) -> Reduction:
@@ -78,11 +78,11 @@ def _extreme(method: str, identity: Any, collective: Any, device_code: Any) -> R
 
     def merge(job: Reduce, state: State, over: Over) -> Pair:
         best = _best_of_devices(collective, state.value, over)
-        if not job.keeps_companion:
+        if not job.keeps_aux:
             return best, None
-        return best, lax.psum(jnp.where(state.value == best, state.companion, 0), over)
+        return best, lax.psum(jnp.where(state.value == best, state.aux, 0), over)
 
-    return Reduction(identity, reference, merge, device_code, spreads.TO_THE_PEAKS)
+    return Reduction(identity, reference, merge, device_code, spreads.TO_THE_MAXIMA)
 
 
 def _zero_if_empty(state: State) -> State:
@@ -96,27 +96,27 @@ MAX_OR_ZERO = MAX._replace(finish=Finish(_zero_if_empty, _KERNELS.zero_if_empty)
 MIN_OR_ZERO = MIN._replace(finish=MAX_OR_ZERO.finish)
 
 
-def _peaks(rows: Rows, count: int) -> jax.Array:
+def _maxima(rows: Rows, count: int) -> jax.Array:
     values = lax.stop_gradient(rows.values)
     return scatter("max", lowest(values.dtype), values, rows.ids, count)
 
 
 def _argmax(rows: Rows, count: int) -> Pair:
-    values, peaks = rows.values, _peaks(rows, count)
+    values, maxima = rows.values, _maxima(rows, count)
     position = lax.broadcasted_iota(jnp.int32, values.shape, 0)
-    leads = (values == take(peaks, rows.ids)) | (values != values)
+    leads = (values == take(maxima, rows.ids)) | (values != values)
     first = scatter("min", _NOWHERE, jnp.where(leads, position, _NOWHERE), rows.ids, count)
-    return peaks, jnp.where(first == _NOWHERE, -1, first)
+    return maxima, jnp.where(first == _NOWHERE, -1, first)
 
 
 def _merge_argmaxes(job: Reduce, state: State, over: Over) -> Pair:
-    own_peaks, own_first = state.value, state.companion
-    peaks = _best_of_devices(lax.pmax, own_peaks, over)
-    leads = ((own_peaks == peaks) | (own_peaks != own_peaks)) & (own_first >= 0)
+    own_maxima, own_first = state.value, state.aux
+    maxima = _best_of_devices(lax.pmax, own_maxima, over)
+    leads = ((own_maxima == maxima) | (own_maxima != own_maxima)) & (own_first >= 0)
     position = lax.axis_index(over) * job.ids.shape[0] + own_first
     otherwise = jnp.where(own_first < -1, own_first, _NOWHERE)  # a bad segment stays so
     first = lax.pmin(jnp.where(leads, position, otherwise), over)
-    return peaks, jnp.where(first == _NOWHERE, -1, first)
+    return maxima, jnp.where(first == _NOWHERE, -1, first)
 
 
 # The value is the maximum, and the companion the first row that holds it.
@@ -126,20 +126,20 @@ ARGMAX = Reduction(
     _merge_argmaxes,
     _KERNELS.ARGMAX,
     gradient=None,
-    needs_companion=True,
+    needs_aux=True,
     has_positions=True,
 )
 
 
 def _exponentials(rows: Rows, count: int) -> Pair:
-    peaks = _peaks(rows, count)
-    terms = cancelling.exp(below(rows.values, take(shift(peaks), rows.ids)))
-    return peaks, total(terms, rows.ids, count)
+    maxima = _maxima(rows, count)
+    terms = cancelling.exp(below(rows.values, take(shift(maxima), rows.ids)))
+    return maxima, total(terms, rows.ids, count)
 
 
 def _merge_exponentials(_job: Reduce, state: State, over: Over) -> Pair:
-    peaks = _best_of_devices(lax.pmax, state.value, over)
-    return peaks, lax.psum(state.companion * jnp.exp(state.value - shift(peaks)), over)
+    maxima = _best_of_devices(lax.pmax, state.value, over)
+    return maxima, lax.psum(state.aux * jnp.exp(state.value - shift(maxima)), over)
 
 
 # The value is the maximum, and the companion `sum(exp(rows - shift(maximum)))`.
@@ -149,7 +149,7 @@ LOGSUMEXP = Reduction(
     _merge_exponentials,
     _KERNELS.LOGSUMEXP,
     spreads.BY_SHARES,
-    needs_companion=True,
+    needs_aux=True,
 )
 
 
@@ -160,7 +160,7 @@ def _product(rows: Rows, count: int) -> Pair:
 
 
 def _merge_products(_job: Reduce, state: State, over: Over) -> Pair:
-    return lax.all_gather(state.value, over).prod(0), lax.psum(state.companion, over)
+    return lax.all_gather(state.value, over).prod(0), lax.psum(state.aux, over)
 
 
 # The value is the product of the rows that are not 0, and the companion the number of the others.
@@ -170,5 +170,5 @@ PRODUCT = Reduction(
     _merge_products,
     _KERNELS.PRODUCT,
     gradient=None,
-    needs_companion=True,
+    needs_aux=True,
 )

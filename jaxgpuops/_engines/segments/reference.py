@@ -9,7 +9,7 @@ from jaxgpuops._core.numerics import chain, slope_by
 from jaxgpuops._engines.segments import cancelling, chunks
 from jaxgpuops._engines.segments.indexing import take, total, updated
 from jaxgpuops._engines.segments.jobs import (
-    SPOILED,
+    INVALID,
     Dots,
     Reduce,
     Spread,
@@ -18,25 +18,25 @@ from jaxgpuops._engines.segments.jobs import (
     flat,
 )
 from jaxgpuops._engines.segments.rounding import rounded
-from jaxgpuops._engines.segments.row_masks import spoiled
+from jaxgpuops._engines.segments.row_masks import invalid
 
 
 def finished(job: Reduce, state: State) -> State:
     """The steps that follow the reduction itself."""
     if job.reduction.finish is not None:
         state = job.reduction.finish.reference(state)
-    value, companion, count = state
+    value, aux, count = state
     if job.bad is not None:
-        value = spoiled(job.bad, value, value.dtype)
+        value = invalid(job.bad, value, value.dtype)
         if job.reduction.has_positions:
-            companion = spoiled(job.bad, companion, companion.dtype)
-    return State(value.astype(job.dtype), companion, count)
+            aux = invalid(job.bad, aux, aux.dtype)
+    return State(value.astype(job.dtype), aux, count)
 
 
 def _whole(job: Reduce) -> State:
     rows = job.reader.reference(job)
     state = State(*job.reduction.reference(rows, job.count))
-    return state if job.keeps_companion else state._replace(companion=None)
+    return state if job.keeps_aux else state._replace(aux=None)
 
 
 def reduce(job: Reduce) -> State:
@@ -52,8 +52,8 @@ def reduce(job: Reduce) -> State:
 
 def spread(job: Spread) -> jax.Array:
     value = job.formula.reference(job)
-    if job.spoils:
-        value = spoiled(job.ids == SPOILED, value, job.dtype)
+    if job.marks_invalid:
+        value = invalid(job.ids == INVALID, value, job.dtype)
     return value.astype(job.dtype)
 
 
@@ -64,24 +64,26 @@ def dots(job: Dots) -> jax.Array:
 
 
 def _dots(job: Dots) -> jax.Array:
-    is_live = job.ids >= 0 if job.picks is None else (job.ids >= 0) & (job.picks >= 0)
-    x = widen(job.x) if job.picks is None else take(widen(job.x), job.picks)
+    is_live = (
+        job.ids >= 0 if job.gather_indices is None else (job.ids >= 0) & (job.gather_indices >= 0)
+    )
+    x = widen(job.x) if job.gather_indices is None else take(widen(job.x), job.gather_indices)
     x = jnp.where(is_live[:, None], x, 0)
-    source, peaks, shifts = (
+    source, maxima, shifts = (
         None if array is None else take(widen(array), job.ids)
-        for array in (job.source, job.peaks, job.shifts)
+        for array in (job.source, job.maxima, job.shifts)
     )
     if job.weights is None:
         terms = cancelling.multiply(x, jnp.asarray(source))
     else:
         weights = job.weights.astype(x.dtype)
         weights = weights if weights.ndim else jnp.broadcast_to(weights, job.ids.shape)
-        share = job.slope.reference(source, by_heads(chain, weights, x), peaks, shifts)
+        share = job.slope.reference(source, by_heads(chain, weights, x), maxima, shifts)
         terms = chain(share.astype(x.dtype), by_heads(slope_by, weights, x))
     group = x.shape[1] // job.heads if job.heads != 0 else 0
     sums = jnp.where(is_live[:, None], terms.reshape(x.shape[0], job.heads, group).sum(2), 0)
-    if job.spoils and job.picks is not None:
-        sums = spoiled(job.picks == SPOILED, sums, job.dtype)
+    if job.marks_invalid and job.gather_indices is not None:
+        sums = invalid(job.gather_indices == INVALID, sums, job.dtype)
     return sums.astype(job.dtype)
 
 

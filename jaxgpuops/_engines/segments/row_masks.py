@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core import settings
-from jaxgpuops._core.arguments import spoiled_value
+from jaxgpuops._core.arguments import invalid_value
 
 _WIDE = 32  # columns
 
@@ -42,6 +42,6 @@ def cleared(is_dropped: jax.Array, rows: jax.Array) -> jax.Array:
     return _set(is_dropped, rows, 0)
 
 
-def spoiled(is_bad: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
+def invalid(is_bad: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
     """With the value that stands for bad input once the rows have been cast to `dtype`."""
-    return _set(is_bad, rows, spoiled_value(dtype))
+    return _set(is_bad, rows, invalid_value(dtype))

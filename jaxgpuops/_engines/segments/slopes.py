@@ -1,4 +1,4 @@
-"""What share of a segment's cotangent reaches each of its messages, `weights * x[picks]`."""
+"""The share of a segment's cotangent that reaches each message, `weights * x[gather_indices]`."""
 
 import functools
 from collections.abc import Callable
@@ -17,31 +17,31 @@ _KERNELS = LazyModule("jaxgpuops._kernels.segments.dots")
 
 def _read(slope: Callable[..., jax.Array], job: Reduce) -> Rows:
     """The walk goes the other way: its segments are the rows of `x`, and it picks cotangents."""
-    message = readers.picked(job.operands["per_segment"], job.ids)
+    message = readers.gathered(job.operands["per_segment"], job.ids)
     if job.weights is not None:
         message = by_heads(chain, job.weights.astype(message.dtype), message)
-    source, peaks, shifts = (
-        None if array is None else readers.picked(array, job.picks)
+    source, maxima, shifts = (
+        None if array is None else readers.gathered(array, job.gather_indices)
         for array in (job.values, job.operands["per_value"], job.operands.get("shifts"))
     )
-    return readers.weighted(job, slope(source, message, peaks, shifts))
+    return readers.weighted(job, slope(source, message, maxima, shifts))
 
 
-def _at_the_peaks(source: jax.Array, message: jax.Array, peaks: jax.Array, _: None) -> jax.Array:
-    return jnp.where(message == peaks, source, 0)
+def _at_the_maxima(source: jax.Array, message: jax.Array, maxima: jax.Array, _: None) -> jax.Array:
+    return jnp.where(message == maxima, source, 0)
 
 
 def _by_deviation(
-    source: jax.Array, message: jax.Array, peaks: jax.Array, shifts: jax.Array
+    source: jax.Array, message: jax.Array, maxima: jax.Array, shifts: jax.Array
 ) -> jax.Array:
-    return product(source, below(message, peaks) - shifts)
+    return product(source, below(message, maxima) - shifts)
 
 
 WHOLE = Slope(lambda source, *_: source, _KERNELS.whole, readers.ROWS)
-AT_THE_PEAKS = Slope(
-    _at_the_peaks,
-    _KERNELS.at_the_peaks,
-    Reader(functools.partial(_read, _at_the_peaks), _READERS.matching_rows),
+AT_THE_MAXIMA = Slope(
+    _at_the_maxima,
+    _KERNELS.at_the_maxima,
+    Reader(functools.partial(_read, _at_the_maxima), _READERS.matching_rows),
 )
 BY_DEVIATION = Slope(
     _by_deviation,

@@ -1,4 +1,4 @@
-"""The formulas of a spread. `source`, `divisors` and `peaks` are those of a row's segment."""
+"""The formulas of a spread. `source`, `divisors` and `maxima` are those of a row's segment."""
 
 import dataclasses
 
@@ -40,14 +40,14 @@ def _copy(job: Spread) -> jax.Array:
     return _kept(job, by_heads(product, job.weights.astype(value.dtype), value))
 
 
-def _to_the_peaks(job: Spread) -> jax.Array:
-    return jnp.where(_x(job) == take(job.peaks, job.ids), _divided(job), 0)
+def _to_the_maxima(job: Spread) -> jax.Array:
+    return jnp.where(_x(job) == take(job.maxima, job.ids), _divided(job), 0)
 
 
 def _shares(job: Spread) -> jax.Array:
     # Only a derivative needs the dropped rows cleared. Without that, XLA reuses the exponentials.
     x = widen(job.x) if settings.is_final.value else _x(job)
-    return tangents.shares(x, job.ids, job.peaks, job.divisors)
+    return tangents.shares(x, job.ids, job.maxima, job.divisors)
 
 
 def _softmax(job: Spread) -> jax.Array:
@@ -64,19 +64,19 @@ def _centred(job: Spread) -> jax.Array:
 
 
 def _by_deviation(job: Spread) -> jax.Array:
-    deviations = below(_x(job), take(job.peaks, job.ids)) - take(job.shifts, job.ids)
+    deviations = below(_x(job), take(job.maxima, job.ids)) - take(job.shifts, job.ids)
     return product(_divided(job), deviations)
 
 
 # `source / divisors * weights`
 COPY = Formula(_copy, _KERNELS.copy)
-# `source / divisors` where `x` equals `peaks`
-TO_THE_PEAKS = Formula(_to_the_peaks, _KERNELS.to_the_peaks)
-# `exp(x - shift(peaks)) / divisors`, or NaN if that is infinite
+# `source / divisors` where `x` equals `maxima`
+TO_THE_MAXIMA = Formula(_to_the_maxima, _KERNELS.to_the_maxima)
+# `exp(x - shift(maxima)) / divisors`, or NaN if that is infinite
 SHARES = Formula(_softmax, _KERNELS.shares)
 # `source` times those shares
 BY_SHARES = Formula(_by_shares, _KERNELS.by_shares)
 # `x * (weights - source)`, with a weight for each value
 CENTRED = Formula(_centred, _KERNELS.centred)
-# `source * (x - peaks - shifts)`
+# `source * (x - maxima - shifts)`
 BY_DEVIATION = Formula(_by_deviation, _KERNELS.by_deviation)

@@ -15,35 +15,35 @@ from jaxgpuops._engines.segments.indexing import take, total
 from jaxgpuops._engines.segments.row_masks import cleared
 
 
-def shares(x: jax.Array, ids: jax.Array, peaks: jax.Array, totals: jax.Array) -> jax.Array:
+def shares(x: jax.Array, ids: jax.Array, maxima: jax.Array, totals: jax.Array) -> jax.Array:
     """Each row's part of its segment's sum of exponentials, and 0 for a row that has none."""
-    found = cancelling.share(below(x, take(shift(peaks), ids)), take(totals, ids))
+    found = cancelling.share(below(x, take(shift(maxima), ids)), take(totals, ids))
     return cleared(ids < 0, found)
 
 
 @jax.custom_jvp
 def logsumexp(
-    result: jax.Array, x: jax.Array, ids: jax.Array, peaks: jax.Array, totals: jax.Array
+    result: jax.Array, x: jax.Array, ids: jax.Array, maxima: jax.Array, totals: jax.Array
 ) -> jax.Array:
     return result
 
 
 @logsumexp.defjvp
 def _logsumexp_jvp(primals: Any, tangents: Any) -> Any:
-    (result, x, ids, peaks, totals), (_, dx, *_) = primals, tangents
-    terms = chain(dx, shares(x, ids, peaks, totals))
+    (result, x, ids, maxima, totals), (_, dx, *_) = primals, tangents
+    terms = chain(dx, shares(x, ids, maxima, totals))
     return logsumexp(*primals), total(terms, ids, result.shape[0])
 
 
 @jax.custom_jvp
-def softmax(result: jax.Array, x: jax.Array, ids: jax.Array, peaks: jax.Array) -> jax.Array:
+def softmax(result: jax.Array, x: jax.Array, ids: jax.Array, maxima: jax.Array) -> jax.Array:
     return result
 
 
 @softmax.defjvp
 def _softmax_jvp(primals: Any, tangents: Any) -> Any:
-    (_, _, ids, peaks), (_, dx, *_) = primals, tangents
+    (_, _, ids, maxima), (_, dx, *_) = primals, tangents
     result = softmax(*primals)
     y = jnp.where(ids[:, None] >= 0, result, 0)
-    means = total(product(y, dx), ids, peaks.shape[0])
+    means = total(product(y, dx), ids, maxima.shape[0])
     return result, product(y, dx - take(means, ids))

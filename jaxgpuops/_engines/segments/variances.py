@@ -28,7 +28,7 @@ def moments(reduce: Callable[..., State]) -> Moments:
         reductions.SUM,
         reader=readers.DEVIATIONS,
         operands={"per_segment": centres},
-        wants_companion=True,
+        wants_aux=True,
         wants_count=True,
     )
     divisors = jnp.maximum(sizes, 1).astype(squares.dtype)

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import triton.language as tl
 
-from jaxgpuops._core.arguments import spoiled_value, wide
+from jaxgpuops._core.arguments import invalid_value, wide
 from jaxgpuops._engines.segments import plans, readers
 from jaxgpuops._engines.segments.jobs import Dots, Reduce, State, heads_of
 from jaxgpuops._engines.segments.sorting import permuted, sort
-from jaxgpuops._kernels.segments import blanks, reductions, sift, states
+from jaxgpuops._kernels.segments import fill_empty, reductions, small_reduce, states
 from jaxgpuops._kernels.segments import readers as reader_kernels
 from jaxgpuops._kernels.segments import walk as walks
 from jaxgpuops._triton import tiling
@@ -22,7 +22,7 @@ from jaxgpuops.extend import InPlace, launch, setting
 
 _LINE_BYTES, _NARROW_BYTES = 128, 32
 _CACHED_BYTES = 24 * 2**20  # what stays in an H100's L2 while every multiprocessor reads it
-_LONGEST_SIFT = 64
+_LONGEST_SMALL_WALK = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +55,10 @@ class WalkPlan:
     dtype: Any  # of a state's value
     identity: Any
     blank: Any  # the result of no rows
-    spoiled: Any
-    companion_dtype: Any
-    empty_companion: float
-    spoiled_companion: Any
+    invalid: Any
+    aux_dtype: Any
+    empty_aux: float
+    invalid_aux: Any
     count_dtype: Any
     store_options: Any = None
 
@@ -136,15 +136,15 @@ def _state_types(job: Reduce, rows: int) -> State:
     """The arrays that hold `rows` states, with None for the fields that are not kept."""
     dtypes = _state_dtypes(job)
     widths = State(job.shape[1], job.groups if job.reduction.weighs else job.shape[1], job.groups)
-    is_kept = State(True, job.keeps_companion, job.keeps_count)
+    is_kept = State(True, job.keeps_aux, job.keeps_count)
     fields = zip(is_kept, widths, dtypes)
     return State(*[jax.ShapeDtypeStruct((rows, w), t) if kept else None for kept, w, t in fields])
 
 
 def _state_dtypes(job: Reduce) -> State:
     dtype, integer = wide(job.row.dtype), jnp.dtype(jnp.int32)
-    companion = integer if job.reduction.has_positions else dtype
-    return State(dtype, companion, dtype if job.reduction.weighs else integer)
+    aux = integer if job.reduction.has_positions else dtype
+    return State(dtype, aux, dtype if job.reduction.weighs else integer)
 
 
 def _named(prefix: str, state: State) -> dict[str, Any]:
@@ -177,17 +177,17 @@ def _plan(
         run=math.gcd(tile.vector, width // heads, tile.columns),
         operand_width=operand_width,
         # Weights for each head come through a load of their own, which the row need not wait for.
-        skips_zero_weights=heads == 1 and job.picks is not None and identity == 0,
+        skips_zero_weights=heads == 1 and job.gather_indices is not None and identity == 0,
         skips=job.skips,
         of_cotangents=job.of_cotangents,
         weighs=reduction.weighs,
         dtype=getattr(tl, dtypes.value.name),
         identity=identity,
         blank=0 if reduction.finish else identity,
-        spoiled=spoiled_value(job.dtype),
-        companion_dtype=getattr(tl, dtypes.companion.name),
-        empty_companion=-math.inf if reduction.weighs else -1 if reduction.has_positions else 0,
-        spoiled_companion=spoiled_value(dtypes.companion),
+        invalid=invalid_value(job.dtype),
+        aux_dtype=getattr(tl, dtypes.aux.name),
+        empty_aux=-math.inf if reduction.weighs else -1 if reduction.has_positions else 0,
+        invalid_aux=invalid_value(dtypes.aux),
         count_dtype=getattr(tl, dtypes.count.name),
         **dict(in_sweeps=False, branches=False) | rest,
     )
@@ -218,7 +218,11 @@ def _slab_bytes(job: Reduce) -> int:
     It is 0 if no row is read often, if the whole array is cached anyway, or if no slab would be.
     """
     rows, size = len(job.values), job.values.nbytes
-    is_reused = job.picks is not None and len(job.picks) >= 4 * rows and job.decoded is None
+    is_reused = (
+        job.gather_indices is not None
+        and len(job.gather_indices) >= 4 * rows
+        and job.decoded is None
+    )
     pays = is_reused and size > 2 * _CACHED_BYTES and rows * _LINE_BYTES <= _CACHED_BYTES
     return setting("walk.slab", floor_pow2(_CACHED_BYTES // rows) if pays else 0)
 
@@ -228,7 +232,7 @@ def _first_warps(job: Reduce, row_bytes: int) -> int:
     if job.reader.takes_dots:  # its heads share one store
         return 2 if row_bytes >= 2 * 32 * tiling.VECTOR_BYTES else 1
     has_short_loads = row_bytes <= _NARROW_BYTES or row_bytes % tiling.VECTOR_BYTES != 0
-    return 1 if has_short_loads or job.keeps_companion else 2
+    return 1 if has_short_loads or job.keeps_aux else 2
 
 
 def _first_level(job: Reduce, store: Store) -> WalkPlan:
@@ -265,10 +269,12 @@ def _later_level(job: Reduce, store: Store, rows: int) -> WalkPlan:
 def _sorted(job: Reduce) -> Reduce:
     if job.is_sorted:
         return job
-    ids, permutation, picks = job.sorting or sort(job.ids)
-    if picks is None:
-        picks = permutation if job.picks is None else permuted(job.picks, permutation)
-    job = dataclasses.replace(job, ids=ids, picks=picks, is_sorted=True)
+    ids, permutation, gather_indices = job.sorting or sort(job.ids)
+    if gather_indices is None:
+        gather_indices = (
+            permutation if job.gather_indices is None else permuted(job.gather_indices, permutation)
+        )
+    job = dataclasses.replace(job, ids=ids, gather_indices=gather_indices, is_sorted=True)
     if (weights := job.weights) is None:
         return job
     # Weights for each head may be as large as the rows, so they stay where they are.
@@ -290,7 +296,11 @@ def _functions(job: Reduce) -> dict[str, Any]:
 
 def _inputs(job: Reduce) -> dict[str, Any]:
     return dict(
-        ids=job.ids, values=job.values, picks=job.picks, weights=job.weights, **job.operands
+        ids=job.ids,
+        values=job.values,
+        gather_indices=job.gather_indices,
+        weights=job.weights,
+        **job.operands,
     )
 
 
@@ -327,13 +337,13 @@ def walk(job: Reduce, store: Store) -> dict[str, jax.Array]:
 
 
 def _output_types(job: Reduce) -> dict[str, Any]:
-    value, companion, count = _state_types(job, job.count)
+    value, aux, count = _state_types(job, job.count)
     return _named(
-        "out", State(tiling.like(value, job.dtype), companion, count if job.wants_count else None)
+        "out", State(tiling.like(value, job.dtype), aux, count if job.wants_count else None)
     )
 
 
-def _blanks(job: Reduce) -> dict[str, Any]:
+def _filled_empty(job: Reduce) -> dict[str, Any]:
     """The outputs of a sorted job, with what the segments without rows hold."""
     outputs = _output_types(job)
     if job.is_covered:
@@ -348,36 +358,40 @@ def _blanks(job: Reduce) -> dict[str, Any]:
     plan = _plan(job, tile, rows=rows, bands=cdiv(job.count, tile.lanes))
     arrays = dict(ids=job.ids if searches else None, bad=job.bad)
     arrays |= dict(values=job.values, weights=job.weights)
-    return _launch(blanks.segment_blanks, plan, **arrays, **outputs)
+    return _launch(fill_empty.segment_fill_empty, plan, **arrays, **outputs)
 
 
-def _sifting_tile(job: Reduce) -> _Tile:
+def _small_reduce_tile(job: Reduce) -> _Tile:
     """The first with enough lanes for the rows. Fewer columns and more warps both give more."""
     dtype = jnp.dtype(job.loads_like or job.row.dtype)
     shapes = (4, _LINE_BYTES), (4, _NARROW_BYTES), (16, _NARROW_BYTES)
     tiles = [_Tile.of(job, dtype, warps, size // dtype.itemsize) for warps, size in shapes]
-    return next((tile for tile in tiles if len(job.ids) <= _LONGEST_SIFT * tile.lanes), tiles[0])
+    return next(
+        (tile for tile in tiles if len(job.ids) <= _LONGEST_SMALL_WALK * tile.lanes), tiles[0]
+    )
 
 
-def _sifted(job: Reduce) -> dict[str, jax.Array] | None:
+def _small_reduce(job: Reduce) -> dict[str, jax.Array] | None:
     """The outputs from one launch, if the job is small enough for each segment to see every id."""
-    rows, tile = len(job.ids), _sifting_tile(job)
+    rows, tile = len(job.ids), _small_reduce_tile(job)
     ways = min(tile.lanes, ceil_pow2(cdiv(rows, 4)))
     walk, bands = ceil_pow2(cdiv(rows, ways)), cdiv(job.count * ways, tile.lanes)
     plan = _plan(job, tile, rows=rows, bands=bands, walk=walk, unroll=setting("walk.unroll", 8))
-    if walk > _LONGEST_SIFT or plan.programs * plan.warps * walk > setting("sift.work", 2**18):
+    if walk > _LONGEST_SMALL_WALK or plan.programs * plan.warps * walk > setting(
+        "sift.work", 2**18
+    ):
         return None
     arrays = dict(_inputs(job), bad=job.bad, **_output_types(job))
-    return _launch(sift.segment_sift, plan, WAYS=ways, **_functions(job), **arrays)
+    return _launch(small_reduce.segment_small_reduce, plan, WAYS=ways, **_functions(job), **arrays)
 
 
 def _walked(job: Reduce) -> dict[str, jax.Array]:
     job = _sorted(job)
-    return walk(job, Store(states.store_state, _blanks(job)))
+    return walk(job, Store(states.store_state, _filled_empty(job)))
 
 
 def reduce(job: Reduce) -> State:
-    outputs = _sifted(job) or _walked(job)
+    outputs = _small_reduce(job) or _walked(job)
     return State(*[outputs.get(f"out_{name}") for name in State._fields])
 
 

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
-from jaxgpuops._engines.cross_entropy import weighing
+from jaxgpuops._engines.cross_entropy import example_weights
 from jaxgpuops._engines.loss_reduction import Reduction, takes_one_pass
 from jaxgpuops._ops.cross_entropy import passes
 
@@ -67,8 +67,8 @@ def cross_entropy(
             f"{name}: labels is {labels.dtype}{list(labels.shape)}. Pass integer labels of shape "
             f"{shape}, or dense targets of the logits' shape {logits.shape}."
         )
-    options = weighing.options(name, logits.shape[axis], label_smoothing, z_loss, softcap)
-    weighed = weighing.weigh(
+    options = example_weights.options(name, logits.shape[axis], label_smoothing, z_loss, softcap)
+    weighed = example_weights.weigh(
         name,
         shape,
         arguments.wide(logits.dtype),
@@ -86,7 +86,7 @@ def cross_entropy(
         logits=logits,
         targets=targets,
         **weighed._asdict(),
-        given=weighing.Given(ids, weights, shape, ignore_index, reduction),
+        given=example_weights.Given(ids, weights, shape, ignore_index, reduction),
         axis=axis - logits.ndim,
         options=options,
         reduces=reduction != "none",

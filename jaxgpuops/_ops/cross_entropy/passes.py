@@ -1,4 +1,4 @@
-"""The op of cross-entropy. Its labels, weights and class weights are a `Weighing`'s."""
+"""The op of cross-entropy. Its labels, weights and class weights are a `ExampleWeights`'s."""
 
 from collections.abc import Set
 from typing import Any
@@ -9,7 +9,7 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.numerics import product, times
 from jaxgpuops._engines import rows
-from jaxgpuops._engines.cross_entropy import formulas, weighing
+from jaxgpuops._engines.cross_entropy import example_weights, formulas
 from jaxgpuops._engines.cross_entropy.formulas import CROSS_ENTROPY, TARGET_GRADIENT, LossOptions
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import GATHERED, Job, Stats
@@ -72,14 +72,14 @@ def _forward(
         found["logits_gradient"] = found.get("gradient")
         if wanted <= {"loss", "logits_gradient"}:
             return found
-        if "peak" in found:
+        if "row_max" in found:
             stats = Stats(**{name: found[name] for name in GATHERED})
         else:  # XLA drops this launch unless weights or targets get a gradient
             stats, _gradient = backend.sweep(job, emits=False)
         return found | stats._asdict() | dict(unweighted=formulas.unweighted_loss(job, stats))
-    stats, gradient = backend.sweep(job.but(has_room="peak" in wanted), emits=emits)
+    stats, gradient = backend.sweep(job.but(has_room="row_max" in wanted), emits=emits)
     unweighted = formulas.unweighted_loss(job, stats)
-    losses = weighing.weighted(factors, unweighted)
+    losses = example_weights.weighted(factors, unweighted)
     loss = losses.sum() if reduces else losses
     return dict(loss=loss, logits_gradient=gradient, unweighted=unweighted, **stats._asdict())
 
@@ -122,7 +122,7 @@ def _signature(*, axis: int, reduces: bool, **_: Any) -> str:
 
 def _saves(*, one_pass: bool, **_: Any) -> Saved:
     return Saved(
-        args=["logits", "targets", "given", *weighing.Weighing._fields],
+        args=["logits", "targets", "given", *example_weights.ExampleWeights._fields],
         outputs=["unweighted", *GATHERED],
         gradients={"logits": "logits_gradient", "factors": "unweighted"} if one_pass else None,
     )

@@ -9,10 +9,10 @@ import numpy as np
 import triton.language as tl
 
 from jaxgpuops._core.arguments import wide
-from jaxgpuops._engines.cross_entropy.weighing import Given
+from jaxgpuops._engines.cross_entropy.example_weights import Given
 from jaxgpuops._engines.rows import plans as rows
 from jaxgpuops._engines.rows.jobs import GATHERED, Job
-from jaxgpuops._kernels.cross_entropy import weighing as kernels
+from jaxgpuops._kernels.cross_entropy import example_weights as kernels
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2
 from jaxgpuops.extend import launch, setting
@@ -109,10 +109,10 @@ def in_one_launch(
     """
     if (plans := _plans(job, given)) is None:
         return None
-    plan, weighing = plans
-    programs, dtype = cdiv(plan.tasks, weighing.steps), wide(job.x.dtype)
+    plan, example_weights = plans
+    programs, dtype = cdiv(plan.tasks, example_weights.steps), wide(job.x.dtype)
     of_rows = jax.ShapeDtypeStruct(_examples(job), dtype)
-    losses = jax.ShapeDtypeStruct((programs,), dtype) if weighing.reduces else of_rows
+    losses = jax.ShapeDtypeStruct((programs,), dtype) if example_weights.reduces else of_rows
     outputs: dict[str, Any] = dict.fromkeys(GATHERED, of_rows if _is_small(job) else None)
     outputs["loss"] = losses
     formula = job.formula.device_code.load()
@@ -125,18 +125,18 @@ def in_one_launch(
         labels=given.labels,
         weights=given.weights,
         class_weights=job.column_weights,
-        divisor=None if weighing.rows_block else divisor,
+        divisor=None if example_weights.rows_block else divisor,
         cotangent=cotangent,
         **(outputs if cotangent is None else dict.fromkeys(outputs)),
         gradient=tiling.like(job.x) if emits else None,
         R=plan,
-        S=weighing,
+        S=example_weights,
         DTYPE=getattr(tl, dtype.name),
         GATHER=formula.gather,
         EMIT=formula.emit,
         REBASE=formula.rebase,
         ADD_LABEL=formula.add_label,
     )
-    if weighing.reduces and "loss" in found:
+    if example_weights.reduces and "loss" in found:
         found["loss"] = found["loss"].sum()
     return found

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import nominal_size, public
 from jaxgpuops._engines.embeddings import codings, passes
-from jaxgpuops._engines.embeddings.indices import checked_picks
+from jaxgpuops._engines.embeddings.indices import checked_indices
 from jaxgpuops._engines.embeddings.quantized import QuantizedRows, decoded
-from jaxgpuops._engines.segments.jobs import SPOILED
+from jaxgpuops._engines.segments.jobs import INVALID
 from jaxgpuops._engines.segments.locating import (
     Location,
     Segments,
@@ -20,11 +20,13 @@ from jaxgpuops._engines.segments.locating import (
 )
 
 
-def _checked_sharding(given: Any, table: jax.Array, picks: jax.Array) -> jax.NamedSharding:
+def _checked_sharding(given: Any, table: jax.Array, gather_indices: jax.Array) -> jax.NamedSharding:
     is_whole = isinstance(given, jax.NamedSharding)
     spec = given.spec if is_whole else given
-    mesh = given.mesh if is_whole else meshes.mesh_of([jax.typeof(table), jax.typeof(picks)])
-    rank = picks.ndim + table.ndim - 1
+    mesh = (
+        given.mesh if is_whole else meshes.mesh_of([jax.typeof(table), jax.typeof(gather_indices)])
+    )
+    rank = gather_indices.ndim + table.ndim - 1
     fits = isinstance(spec, jax.P) and len(spec) <= rank
     if not fits or not set(jax.tree.leaves(tuple(spec))) <= set(mesh.explicit_axes):
         raise ValueError(
@@ -59,18 +61,26 @@ def embedding_lookup(
       [ 2.  2. nan]
     """
     if isinstance(table, QuantizedRows):
-        picks = checked_picks("embedding_lookup", table.data, indices, ignore_index)
-        data = passes.LOOKUP(table=table.data, indices=picks, implementation=implementation)
-        return jnp.where(picks[..., None] == SPOILED, jnp.nan, decoded(data, table.bits))
+        gather_indices = checked_indices("embedding_lookup", table.data, indices, ignore_index)
+        data = passes.LOOKUP(
+            table=table.data, indices=gather_indices, implementation=implementation
+        )
+        return jnp.where(gather_indices[..., None] == INVALID, jnp.nan, decoded(data, table.bits))
     table = arguments.as_real("embedding_lookup", table, integers=True)
-    picks = checked_picks("embedding_lookup", table, indices, ignore_index)
+    gather_indices = checked_indices("embedding_lookup", table, indices, ignore_index)
     if out_sharding is None:
-        return passes.LOOKUP(table=table, indices=picks, implementation=implementation)
-    placed = _checked_sharding(out_sharding, table, picks)
-    if nominal_size(table.shape[:1]) <= nominal_size(picks.shape):  # then it is less to move
-        table = jax.reshard(table, placed.update(spec=jax.P(None, *placed.spec[picks.ndim :])))
-        picks = jax.reshard(picks, placed.update(spec=jax.P(*placed.spec[: picks.ndim])))
-    rows = passes.LOOKUP(table=table, indices=picks, implementation=implementation)
+        return passes.LOOKUP(table=table, indices=gather_indices, implementation=implementation)
+    placed = _checked_sharding(out_sharding, table, gather_indices)
+    if nominal_size(table.shape[:1]) <= nominal_size(
+        gather_indices.shape
+    ):  # then it is less to move
+        table = jax.reshard(
+            table, placed.update(spec=jax.P(None, *placed.spec[gather_indices.ndim :]))
+        )
+        gather_indices = jax.reshard(
+            gather_indices, placed.update(spec=jax.P(*placed.spec[: gather_indices.ndim]))
+        )
+    rows = passes.LOOKUP(table=table, indices=gather_indices, implementation=implementation)
     return jax.reshard(rows, placed)
 
 
@@ -87,7 +97,7 @@ def _checked_bag(
 ) -> jax.Array:
     arguments.one_of(op, "combiner", combiner, tuple(passes.COMBINERS))
     table, coding, dtype = codings.stored(op, table, weights)
-    picks = checked_picks(op, table, indices, ignore_index)
+    gather_indices = checked_indices(op, table, indices, ignore_index)
     if weights is not None:
         if combiner != "sum":
             raise ValueError(
@@ -95,17 +105,19 @@ def _checked_bag(
                 "for a weighted mean, normalise the weights first."
             )
         features = () if coding and coding.needs_whole_rows else table.shape[1:]
-        weights = checked_weights(op, weights, picks.shape, features, "index")
-    if picks.ndim == 0 or (picks.ndim > 1 and location.is_given):
+        weights = checked_weights(op, weights, gather_indices.shape, features, "index")
+    if gather_indices.ndim == 0 or (gather_indices.ndim > 1 and location.is_given):
         raise ValueError(
-            f"{op}: indices has shape {picks.shape}. Pass [*batch, bag] alone, or a flat array "
-            "with one of lengths, offsets and segment_ids."
+            f"{op}: indices has shape {gather_indices.shape}. Pass [*batch, bag] alone, or a flat "
+            "array with one of lengths, offsets and segment_ids."
         )
-    length, has_length = picks.shape[-1], combiner != "max" and not location.is_given
+    length, has_length = gather_indices.shape[-1], combiner != "max" and not location.is_given
     return passes.BAGS[combiner](
         table=table,
-        indices=picks,
-        segments=locate(op, location, picks.size, implementation) if location.is_given else None,
+        indices=gather_indices,
+        segments=locate(op, location, gather_indices.size, implementation)
+        if location.is_given
+        else None,
         weights=weights,
         combiner=combiner,
         coding=coding,

@@ -26,7 +26,7 @@ from jaxgpuops._engines.segment_ops import SOFTMAX, softmax_gradient
 from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import (
-    SPOILED,
+    INVALID,
     Backend,
     Dots,
     Finish,
@@ -66,11 +66,13 @@ class Score(NamedTuple):
 
 def _multiplied(job: Reduce, queries: jax.Array, keys: jax.Array) -> jax.Array:
     dtype = wide(queries.dtype)
-    return JNP.dots(Dots(job.ids, slopes.WHOLE, queries, keys, dtype, job.groups, job.picks))
+    return JNP.dots(
+        Dots(job.ids, slopes.WHOLE, queries, keys, dtype, job.groups, job.gather_indices)
+    )
 
 
 def _added(job: Reduce, received: jax.Array, sent: jax.Array) -> jax.Array:
-    return readers.picked(received, job.ids) + readers.picked(sent, job.picks)
+    return readers.gathered(received, job.ids) + readers.gathered(sent, job.gather_indices)
 
 
 def _products(backend: Backend, queries: jax.Array, **rest: Any) -> jax.Array:
@@ -152,27 +154,29 @@ def _scores(score: Score, joined: jax.Array, factor: jax.Array, bias: Any) -> ja
 
 def _read(score: Score, job: Reduce) -> Rows:
     """The senders' values, with the scores as companions."""
-    assert job.picks is not None
+    assert job.gather_indices is not None
     joined = score.join(job, job.operands["per_segment"], job.operands["per_value"])
     scores = _scores(score, joined, job.operands["factor"], job.weights)
-    scores = jnp.where(job.picks[:, None] == SPOILED, jnp.nan, scores)
-    return Rows(job.values, job.ids, companions=scores, picks=job.picks)
+    scores = jnp.where(job.gather_indices[:, None] == INVALID, jnp.nan, scores)
+    return Rows(job.values, job.ids, aux=scores, gather_indices=job.gather_indices)
 
 
 def _weighted_sums(rows: Rows, count: int) -> State:
-    assert rows.companions is not None
-    scores = Rows(rows.companions, rows.ids)
-    peaks, masses = reductions.LOGSUMEXP.reference(scores, count)
-    weights = jnp.exp(below(scores.values, take(shift(peaks), rows.ids)))
+    assert rows.aux is not None
+    scores = Rows(rows.aux, rows.ids)
+    maxima, masses = reductions.LOGSUMEXP.reference(scores, count)
+    weights = jnp.exp(below(scores.values, take(shift(maxima), rows.ids)))
     job = Reduce(reductions.SUM, readers.ROWS, rows.values, rows.ids, count, weights.dtype)
-    sums = JNP.reduce(dataclasses.replace(job, picks=rows.picks, weights=weights)).value
-    return State(sums, peaks, masses)
+    sums = JNP.reduce(
+        dataclasses.replace(job, gather_indices=rows.gather_indices, weights=weights)
+    ).value
+    return State(sums, maxima, masses)
 
 
 def _merge(job: Reduce, own: State, over: Over) -> State:
-    peaks, masses = reductions.LOGSUMEXP.merge(job, State(own.companion, own.count), over)
-    sums = by_heads(chain, jnp.exp(own.companion - shift(peaks)), own.value)
-    return State(lax.psum(sums, over), peaks, masses)
+    maxima, masses = reductions.LOGSUMEXP.merge(job, State(own.aux, own.count), over)
+    sums = by_heads(chain, jnp.exp(own.aux - shift(maxima)), own.value)
+    return State(lax.psum(sums, over), maxima, masses)
 
 
 def _divisors(masses: jax.Array) -> jax.Array:
@@ -191,7 +195,7 @@ _ATTENTION = Reduction(
     device_code=_KERNELS.ATTENTION,
     gradient=None,
     finish=Finish(_normalised, _KERNELS.normalised),
-    needs_companion=True,
+    needs_aux=True,
     weighs=True,
 )
 
@@ -222,8 +226,8 @@ def _forward(
         wants_count="masses" in wanted,
         **along(graph, over),
     )
-    result, peaks, masses = shards.reduce(backend, job, over)
-    statistics = {"peaks": peaks, "masses": masses}
+    result, maxima, masses = shards.reduce(backend, job, over)
+    statistics = {"maxima": maxima, "masses": masses}
     return {"result": result.reshape(graph.num_nodes, *values.shape[1:])} | {
         name: statistics[name].reshape(graph.num_nodes, *heads)
         for name in statistics.keys() & wanted
@@ -252,7 +256,9 @@ def _backward(
         functools.partial(_scores, score, bias=bias), score.joined(backend, **sides), factor
     )
     x, receivers = flat(scores), on_one_device(graph.by_receiver, over)
-    saved: Arrays = dict(peaks=flat(outputs["peaks"]), divisors=_divisors(flat(outputs["masses"])))
+    saved: Arrays = dict(
+        maxima=flat(outputs["maxima"]), divisors=_divisors(flat(outputs["masses"]))
+    )
     weights = JNP.spread(Spread(spreads.SHARES, receivers.ids, x.shape[1], x.dtype, x=x, **saved))
 
     of_messages = passes.sum_backward(
@@ -313,7 +319,7 @@ def _define(name: str, score: Score) -> Op:
         heads = axes.spell("f", values.ndim - 2)
         inputs = passes.GRAPH | dict.fromkeys(_SIDES, f"_ {heads} {score.own_axes}")
         inputs |= {"values": f"_ {heads} _", "factor": "", "bias": f"{ENTRIES} {heads}"}
-        statistics = dict.fromkeys(["peaks", "masses"], f"_ {heads}")
+        statistics = dict.fromkeys(["maxima", "masses"], f"_ {heads}")
         return axes.signature(inputs, {"result": f"_ {heads} _"} | statistics)
 
     return define_op_over(
@@ -323,7 +329,7 @@ def _define(name: str, score: Score) -> Op:
         JNP,
         KERNELS,
         axes=signature,
-        saves=Saved(["graph", *_SIDES, "values", "factor", "bias"], ["peaks", "masses"]),
+        saves=Saved(["graph", *_SIDES, "values", "factor", "bias"], ["maxima", "masses"]),
         backward_in_ops=functools.partial(_backward_in_ops, score),
     )
 

@@ -66,9 +66,11 @@ def _node_gradient(
 
 def gather(backend: Backend, *, x: jax.Array, segments: Segments, mesh_axes: MeshAxes) -> jax.Array:
     source = flat(x)
-    job = Spread(spreads.COPY, segments.ids, source.shape[1], x.dtype, source=source, spoils=True)
+    job = Spread(
+        spreads.COPY, segments.ids, source.shape[1], x.dtype, source=source, marks_invalid=True
+    )
     rows = backend.tied(
-        backend.spread(job), Faults(picks=segments.ids), [(source, faults.last_row())]
+        backend.spread(job), Faults(gather_indices=segments.ids), [(source, faults.last_row())]
     )
     return rows.reshape(*segments.ids.shape, *x.shape[1:])
 
@@ -85,7 +87,7 @@ def gather_backward(
     over = mesh_axes.get(ENTRIES, ())
     fields = job_fields(on_one_device(segments, over))
     job = Reduce(reductions.SUM, readers.ROWS, flat(cotangent), dtype=x.dtype, **fields)
-    gradient = _node_gradient(backend, job, over, cotangent, Faults(picks=segments.ids))
+    gradient = _node_gradient(backend, job, over, cotangent, Faults(gather_indices=segments.ids))
     return {"x": gradient.reshape(x.shape)}
 
 
@@ -108,7 +110,9 @@ GATHER = define_op_over(
 
 def _dots(graph: Graph, mesh_axes: MeshAxes, **job: Any) -> Dots:
     edges = along(graph, mesh_axes.get(ENTRIES, ()))
-    return Dots(edges["ids"], picks=edges["picks"], sorting=edges["sorting"], **job)
+    return Dots(
+        edges["ids"], gather_indices=edges["gather_indices"], sorting=edges["sorting"], **job
+    )
 
 
 def edge_dot(
@@ -122,9 +126,9 @@ def edge_dot(
 ) -> jax.Array:
     heads = queries.shape[1:-1]
     job = dict(source=flat(queries), x=flat(keys), heads=math.prod(heads), dtype=dtype)
-    dots = backend.dots(_dots(graph, mesh_axes, slope=slopes.WHOLE, spoils=True, **job))
+    dots = backend.dots(_dots(graph, mesh_axes, slope=slopes.WHOLE, marks_invalid=True, **job))
     blamed = [(flat(side), faults.last_row()) for side in (queries, keys)]
-    dots = backend.tied(dots, Faults(picks=graph.by_sender.ids), blamed)
+    dots = backend.tied(dots, Faults(gather_indices=graph.by_sender.ids), blamed)
     return dots.reshape(graph.num_edges, *heads)
 
 
@@ -145,7 +149,7 @@ def edge_dot_backward(
     def gradient(own: jax.Array, other: jax.Array, direction: Callable[..., Any]) -> jax.Array:
         fields = direction(graph, over) | dict(weights=weights, dtype=own.dtype)
         job = Reduce(reductions.SUM, readers.ROWS, flat(other), **fields)
-        found = Faults(picks=graph.by_sender.ids)
+        found = Faults(gather_indices=graph.by_sender.ids)
         return _node_gradient(backend, job, over, cotangent, found).reshape(own.shape)
 
     sides = {"queries": (queries, keys, along), "keys": (keys, queries, against)}
@@ -175,15 +179,15 @@ class Aggregation(NamedTuple):
 
     # (reduce(reduction, **fields), the outputs that are wanted) -> the outputs
     forward: Callable[[Callable[..., State], Collection[str]], Arrays]
-    # (cotangent, saved outputs, degrees) -> what `slope` takes: `source`, `peaks` and `shifts`
+    # (cotangent, saved outputs, degrees) -> what `slope` takes: `source`, `maxima` and `shifts`
     backward: Callable[[jax.Array, Arrays, jax.Array], Arrays]
     slope: Slope = slopes.WHOLE
     saves: tuple[str, ...] = ()
 
 
 def _plain(reduction: Reduction, reduce: Callable[..., State], wanted: Collection[str]) -> Arrays:
-    state = reduce(reduction, wants_companion="ties" in wanted)
-    return {"result": state.value, "ties": state.companion}
+    state = reduce(reduction, wants_aux="ties" in wanted)
+    return {"result": state.value, "ties": state.aux}
 
 
 def _divided(cotangent: jax.Array, divisors: jax.Array) -> jax.Array:
@@ -198,10 +202,10 @@ def _mean_backward(cotangent: jax.Array, _saved: Arrays, degrees: jax.Array) -> 
 
 def _extreme(reduction: Reduction) -> Aggregation:
     def backward(cotangent: jax.Array, saved: Arrays, _degrees: jax.Array) -> Arrays:
-        return {"source": _divided(cotangent, saved["ties"]), "peaks": saved["result"]}
+        return {"source": _divided(cotangent, saved["ties"]), "maxima": saved["result"]}
 
     forward = functools.partial(_plain, reduction)
-    return Aggregation(forward, backward, slopes.AT_THE_PEAKS, ("result", "ties"))
+    return Aggregation(forward, backward, slopes.AT_THE_MAXIMA, ("result", "ties"))
 
 
 def _variance(reduce: Callable[..., State], _wanted: Collection[str]) -> Arrays:
@@ -211,7 +215,7 @@ def _variance(reduce: Callable[..., State], _wanted: Collection[str]) -> Arrays:
 
 def _variance_backward(cotangent: jax.Array, saved: Arrays, degrees: jax.Array) -> Arrays:
     source = 2 * _divided(cotangent, degrees)
-    return {"source": source, "peaks": saved["centres"], "shifts": saved["shifts"]}
+    return {"source": source, "maxima": saved["centres"], "shifts": saved["shifts"]}
 
 
 def _faults(graph: Graph) -> Faults:
@@ -266,7 +270,7 @@ def _aggregate_backward(
     over, factors = mesh_axes.get(ENTRIES, ()), flat_weights(weights)
     saved = {name: flat(outputs[name]) for name in how.saves}
     shares = how.backward(flat(cotangent), saved, graph.degrees[:, None])
-    operands = {"per_segment": flat(x), "per_value": shares["peaks"]} if saved else {}
+    operands = {"per_segment": flat(x), "per_value": shares["maxima"]} if saved else {}
     of_x = Reduce(
         reductions.SUM,
         how.slope.reader,

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.segments.indexing import total
-from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED, Over, Sorting
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, Over, Sorting
 from jaxgpuops._engines.segments.locating import (
     Segments,
     as_count,
@@ -94,10 +94,14 @@ def in_receiver_order(graph: Graph) -> Graph:
     )
 
 
-def _direction(segments: Segments, picks: jax.Array, sorted_picks: jax.Array) -> dict[str, Any]:
-    fields = job_fields(segments) | {"picks": picks}
+def _direction(
+    segments: Segments, gather_indices: jax.Array, sorted_gather_indices: jax.Array
+) -> dict[str, Any]:
+    fields = job_fields(segments) | {"gather_indices": gather_indices}
     if segments.permutation is not None:
-        fields["sorting"] = Sorting(segments.sorted_ids, segments.permutation, sorted_picks)
+        fields["sorting"] = Sorting(
+            segments.sorted_ids, segments.permutation, sorted_gather_indices
+        )
     return fields
 
 
@@ -163,7 +167,7 @@ def _from_edges(
     senders = meshes.placed_like(senders, jax.typeof(receivers))
     is_edge = arguments.within(receivers, num_nodes)
     receivers = jnp.where(is_edge, receivers.astype(jnp.int32), DROPPED)
-    senders = jnp.where(arguments.within(senders, num_senders), senders.astype(jnp.int32), SPOILED)
+    senders = jnp.where(arguments.within(senders, num_senders), senders.astype(jnp.int32), INVALID)
     senders = jnp.where(is_edge, senders, DROPPED)
     found = _SORT_EDGES(senders=senders, receivers=receivers)
     return Graph(

@@ -3,7 +3,7 @@
 In both, a row's first number is the scale: 1 / temperature.
 
 `TOKENS` has the cotangents of `log_prob`, `logsumexp` and `entropy` as three more numbers when it
-emits. Its `weighted_sum` is that of the exponentials times `shift(peak) - logits`, and its
+emits. Its `weighted_sum` is that of the exponentials times `shift(row_max) - logits`, and its
 `total_weight` is the label's logit, for which `label_weights` must be the scale too.
 
 `DIVERGENCE` has the student in `x` and the teacher in `paired`, and for each two more numbers: the
@@ -50,40 +50,47 @@ def _scaled(job: Job, x: jax.Array) -> jax.Array:
 # A token's statistics.
 
 
-def _shifted(job: Job, peak: jax.Array) -> jax.Array:
-    return numerics.shifted(_scaled(job, job.x), job.along(peak))
+def _shifted(job: Job, row_max: jax.Array) -> jax.Array:
+    return numerics.shifted(_scaled(job, job.x), job.along(row_max))
 
 
 def _gather_tokens(job: Job) -> Stats:
     logits = _scaled(job, job.x)
     # A chunk has room for its exponentials, which three sums read.
     stats = reference.exponential_stats(job.but(has_room=True), logits, _shifted)
-    shifted = _shifted(job, stats.peak)
+    shifted = _shifted(job, stats.row_max)
     stats = stats._replace(weighted_sum=-times(jnp.exp(shifted), shifted).sum(job.axis))
     if job.labels is not None and job.x.size:
         picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
         logit = (capped(job, picked) * job.number(0)).squeeze(job.axis)
         is_here = (job.labels >= 0) & (job.labels < job.x.shape[job.axis])
         stats = stats._replace(total_weight=jnp.where(is_here, logit, 0))
-    if job.formula.locates_peak:
+    if job.formula.finds_argmax:
         column = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim + job.axis)
-        is_peak = logits == job.along(stats.peak)
-        first = jnp.where(is_peak, column, logits.shape[job.axis]).min(job.axis)
-        stats = stats._replace(first_peak=first)
+        is_max = logits == job.along(stats.row_max)
+        first = jnp.where(is_max, column, logits.shape[job.axis]).min(job.axis)
+        stats = stats._replace(argmax=first)
     return stats
 
 
-def _rebase_tokens(part: Stats, peak: jax.Array) -> jax.Array:
-    gaps = part.weighted_sum + part.total * (shift(peak) - shift(part.peak))
-    return times(jnp.exp(part.peak - shift(peak)), gaps)
+def _rebase_tokens(part: Stats, row_max: jax.Array) -> jax.Array:
+    gaps = part.weighted_sum + part.total * (shift(row_max) - shift(part.row_max))
+    return times(jnp.exp(part.row_max - shift(row_max)), gaps)
 
 
 def _slopes(job: Job, stats: Stats) -> dict[str, jax.Array]:
     """Of each statistic, by the scaled logits."""
-    shifted, excess = _shifted(job, stats.peak), job.along(stats.defined_excess)
-    terms, inverse, target = jnp.exp(shifted), 1 / (1 + excess), is_label(job).astype(excess.dtype)
+    shifted, sumexp_minus_one = (
+        _shifted(job, stats.row_max),
+        job.along(stats.defined_sumexp_minus_one),
+    )
+    terms, inverse, target = (
+        jnp.exp(shifted),
+        1 / (1 + sumexp_minus_one),
+        is_label(job).astype(sumexp_minus_one.dtype),
+    )
     return {
-        "log_prob": (target - terms) * inverse + target * (excess * inverse),
+        "log_prob": (target - terms) * inverse + target * (sumexp_minus_one * inverse),
         "logsumexp": terms * inverse,
         "entropy": times(terms, -shifted - job.along(stats.weighted_sum) * inverse) * inverse,
     }
@@ -126,9 +133,9 @@ def _token_tangent(name: str, _value: jax.Array, job: Job, stats: Stats, tangent
 
 
 def token_stats(job: Job, stats: Stats) -> dict[str, jax.Array]:
-    log_total = jnp.log1p(stats.defined_excess)
+    log_total = jnp.log1p(stats.defined_sumexp_minus_one)
     values = {
-        "log_prob": numerics.shifted(stats.total_weight, stats.peak) - log_total,
+        "log_prob": numerics.shifted(stats.total_weight, stats.row_max) - log_total,
         "logsumexp": stats.logsumexp,
         "entropy": log_total + stats.weighted_sum / stats.total,
     }
@@ -136,9 +143,9 @@ def token_stats(job: Job, stats: Stats) -> dict[str, jax.Array]:
         name: reference.with_tangent(partial(_token_tangent, name), value, job.widened(), stats)
         for name, value in values.items()
     }
-    if stats.first_peak is None:
+    if stats.argmax is None:
         return found
-    return found | {"prediction": jnp.where(jnp.isnan(stats.logsumexp), -1, stats.first_peak)}
+    return found | {"prediction": jnp.where(jnp.isnan(stats.logsumexp), -1, stats.argmax)}
 
 
 TOKENS = Formula(
@@ -150,7 +157,7 @@ TOKENS = Formula(
     returns_stats=True,
     is_lean=False,
 )
-PREDICTED_TOKENS = dataclasses.replace(TOKENS, locates_peak=True)
+PREDICTED_TOKENS = dataclasses.replace(TOKENS, finds_argmax=True)
 
 
 # The divergence.
@@ -170,7 +177,7 @@ class _Side(NamedTuple):
 
 def normalisers(stats: Stats) -> list[jax.Array]:
     """The two numbers of one side, from its `TOKENS`."""
-    return [shift(stats.peak), jnp.log1p(stats.defined_excess)]
+    return [shift(stats.row_max), jnp.log1p(stats.defined_sumexp_minus_one)]
 
 
 def _sides(job: Job) -> tuple[_Side, _Side, jax.Array]:
@@ -230,9 +237,9 @@ DIVERGENCE = Formula(
     _device.DIVERGENCE,
     _gather_divergence,
     lambda job, stats: times(job.along(job.row_factors), _divergence_slopes(job, stats)),
-    has_peak=False,
+    has_max=False,
     has_weights=True,
-    needs_exact_excess=False,
+    needs_exact_sumexp=False,
     returns_stats=True,
     is_lean=False,
 )

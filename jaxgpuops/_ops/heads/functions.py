@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public, wide
-from jaxgpuops._engines.cross_entropy import weighing
+from jaxgpuops._engines.cross_entropy import example_weights
 from jaxgpuops._engines.loss_reduction import Reduction
 from jaxgpuops._ops.heads import operands, passes
 from jaxgpuops._ops.heads.formulas import HeadOptions
@@ -45,14 +45,16 @@ def _cross_entropy(
 ) -> Any:
     arrays = operands.layer(op, x, kernel, bias)
     ids, hidden = operands.labels(op, labels, arrays), arrays["x"]
-    options = weighing.options(op, arrays["kernel"].shape[1], label_smoothing, z_loss, softcap)
+    options = example_weights.options(
+        op, arrays["kernel"].shape[1], label_smoothing, z_loss, softcap
+    )
     if traced_smoothing is not None:
         traced_smoothing = operands.scalar(
             op, "label_smoothing", traced_smoothing, hidden, lambda v: (v >= 0) & (v <= 1)
         )
     if traced_z_loss is not None:
         traced_z_loss = operands.scalar(op, "z_loss", traced_z_loss, hidden, lambda v: v >= 0)
-    weighed = weighing.weigh(
+    weighed = example_weights.weigh(
         op,
         ids.shape,
         wide(hidden.dtype),
@@ -165,8 +167,8 @@ def _of_tokens(
 ) -> tuple[Any, TokenStats]:
     arrays = operands.layer(op, x, kernel, bias)
     ids, hidden = operands.labels(op, labels, arrays), arrays["x"]
-    checked = weighing.options(op, arrays["kernel"].shape[1], 0, 0, softcap)
-    weighed = weighing.weigh(
+    checked = example_weights.options(op, arrays["kernel"].shape[1], 0, 0, softcap)
+    weighed = example_weights.weigh(
         op,
         ids.shape,
         wide(hidden.dtype),
@@ -319,12 +321,12 @@ def _kl_divergence(
         ("teacher_kernel", (hidden, classes), "the student's classes"),
     ):
         arguments.same_shape(op, name, arrays[name], shape, why)
-    weighed = weighing.weigh(
+    weighed = example_weights.weigh(
         op,
         x.shape[:-1],
         wide(x.dtype),
         labels=None,
-        loss=weighing.options(op, classes, 0, 0, None),
+        loss=example_weights.options(op, classes, 0, 0, None),
         reduction=reduction,
         ignore_index=None,
         weights=weights,

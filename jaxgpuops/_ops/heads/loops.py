@@ -78,13 +78,13 @@ def over_rows_that_count(step: Step, plan: Plan, per_row: Arrays, zeros: Found) 
         """A lone first chunk sets the sums, which spares a pass over the kernel's gradient."""
 
         def one(number: jax.Array, found: Found) -> Found:
-            picks = lax.dynamic_slice_in_dim(order, start + number * size, size)
+            indices = lax.dynamic_slice_in_dim(order, start + number * size, size)
 
             def taken(array: jax.Array) -> jax.Array:
-                return array.at[picks].get(mode="fill", fill_value=0, **promises)
+                return array.at[indices].get(mode="fill", fill_value=0, **promises)
 
             def put(array: jax.Array, part: jax.Array) -> jax.Array:
-                return array.at[picks].set(part, mode="drop", **promises)
+                return array.at[indices].set(part, mode="drop", **promises)
 
             of_rows, terms = step(jax.tree.map(taken, per_row))
             sums = terms if is_first else jax.tree.map(jnp.add, found[1], terms)

@@ -19,7 +19,7 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes, Vmapped
 from jaxgpuops._core.numerics import chain, times, zero_with_derivative
 from jaxgpuops._engines import rows
-from jaxgpuops._engines.cross_entropy import weighing
+from jaxgpuops._engines.cross_entropy import example_weights
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven
 from jaxgpuops._ops.heads import losses
@@ -92,7 +92,7 @@ def _kernel_gradient(work: Work, inputs: Arrays, dlogits: jax.Array) -> jax.Arra
     return work.kernel_gradient(arrays, (dlogits * lift).astype(jnp.float16)) / lift
 
 
-def _spoiled(inputs: Arrays) -> jax.Array:
+def _invalid(inputs: Arrays) -> jax.Array:
     """NaN for a row whose label is bad, and else 1."""
     return jnp.where(jnp.isnan(inputs["factors"]) & (inputs["labels"] < 0), jnp.nan, 1)
 
@@ -116,12 +116,12 @@ def _forward(
     like = inputs | {"logits": inputs["x"]}
     outputs = {_gradient_of(name): found[name].astype(held_dtype(like[name])) for name in moving}
     if "loss" in wanted:
-        each = weighing.weighted(factors, found["unweighted"])
+        each = example_weights.weighted(factors, found["unweighted"])
         outputs["loss"] = each.sum() if inputs["reduces"] else each
     if "log_prob" in wanted:
-        spoiled, log_prob = _spoiled(inputs).astype(factors.dtype), found["log_prob"]
-        nonzero = jnp.where(jnp.isnan(spoiled), 1 + zero_with_derivative(log_prob), log_prob)
-        found["log_prob"] = chain(nonzero, spoiled)
+        invalid, log_prob = _invalid(inputs).astype(factors.dtype), found["log_prob"]
+        nonzero = jnp.where(jnp.isnan(invalid), 1 + zero_with_derivative(log_prob), log_prob)
+        found["log_prob"] = chain(nonzero, invalid)
     for name in wanted & set(_STATS):
         outputs[name] = jnp.where(factors == 0, -1 if name == "prediction" else 0, found[name])
     return outputs
@@ -147,7 +147,7 @@ def _backward(
     cotangents = {} if of_loss is None or is_saved else {"factors": times(factors, of_loss)}
     for name in DIFFERENTIABLE_STATS:
         if (slope := given.get(name)) is not None:
-            slope = times(slope, _spoiled(inputs)) if name == "log_prob" else slope
+            slope = times(slope, _invalid(inputs)) if name == "log_prob" else slope
             cotangents[cotangent_of(name)] = jnp.where(factors == 0, 0, slope)
     moving = wanted - {"factors"} if of_loss is None else wanted
     found = _run(head, backend, inputs, cotangents, moving, **share) if cotangents else {}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core import sealed, traced
+from jaxgpuops._core import opaque, traced
 from jaxgpuops._core.arguments import is_float, promoted, wide
 from jaxgpuops._core.table import REFERENCE
 
@@ -85,7 +85,7 @@ class TokenLoss:
         if not type_.manual_axis_type.varying:
             return losses(*operands)[0]
         # The jaxpr's own types do not say what varies inside this shard_map. Sealed code has none.
-        return sealed.bind(sealed.Code("token_loss", losses, (type_,), REFERENCE), *operands)[0]
+        return opaque.bind(opaque.Code("token_loss", losses, (type_,), REFERENCE), *operands)[0]
 
 
 def _parts(name: str, extra: jax.Array) -> dict[str, jax.Array]:

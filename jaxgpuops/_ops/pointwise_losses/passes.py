@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxgpuops._engines.fast_value import with_fast_value
 from jaxgpuops._engines.pointwise import Formula, Pointwise, scalars
-from jaxgpuops._engines.respelling import respelt
 from jaxgpuops.extend import LazyModule
 
 _kernels = LazyModule("jaxgpuops._kernels.pointwise_losses.formulas")
@@ -12,7 +12,7 @@ _kernels = LazyModule("jaxgpuops._kernels.pointwise_losses.formulas")
 
 def _binary(p: jax.Array, t: jax.Array, floor: jax.Array) -> jax.Array:
     if_yes, if_no = scalars.log(p, floor), scalars.log_complement(p, floor)
-    return respelt(-(t * if_yes + (1 - t) * if_no), (t - 1) * if_no - t * if_yes)
+    return with_fast_value(-(t * if_yes + (1 - t) * if_no), (t - 1) * if_no - t * if_yes)
 
 
 def _multiclass(p: jax.Array, t: jax.Array, floor: jax.Array) -> jax.Array:
@@ -26,9 +26,9 @@ def _sigmoid_binary(x: jax.Array, t: jax.Array, pos_weight: jax.Array) -> jax.Ar
     if_no = jnp.where((no == 0) & (x == jnp.inf), 0, if_no)
     # One `where` around it all, so that a CPU stores the terms and none of their parts.
     weight, size = jnp.where(x < 0, yes, no), jnp.abs(x)
-    quick = weight * size + (yes + no) * scalars.softplus_excess(x)
+    quick = weight * size + (yes + no) * scalars.softplus_minus_relu(x)
     is_cancelled = (weight == 0) & (size == jnp.inf)
-    return respelt(yes * if_yes + no * if_no, jnp.where(is_cancelled, 0, quick))
+    return with_fast_value(yes * if_yes + no * if_no, jnp.where(is_cancelled, 0, quick))
 
 
 squared_error = Pointwise(

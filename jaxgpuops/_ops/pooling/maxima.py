@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core.arguments import lowest
-from jaxgpuops._engines.respelling import respelt
+from jaxgpuops._engines.fast_value import with_fast_value
 from jaxgpuops._ops.pooling import stages, views
 from jaxgpuops._ops.pooling.geometry import Axis, Geometry
 from jaxgpuops._ops.pooling.views import Axes
@@ -58,7 +58,9 @@ def _best(
     best = last[0]
     for values, _, does_count in reversed(earlier):
         best = jnp.where(((values >= best) | (values != values)) & does_count, values, best)
-    best = respelt(best, functools.reduce(jnp.maximum, [values for values, _ in candidates]))
+    best = with_fast_value(
+        best, functools.reduce(jnp.maximum, [values for values, _ in candidates])
+    )
     winner = jnp.broadcast_to(last[1], best.shape)
     for values, place, does_count in reversed(earlier):
         winner = jnp.where(((values == best) | (values != values)) & does_count, place, winner)
@@ -88,8 +90,8 @@ def _argmax(x: jax.Array, dim: int) -> jax.Array:
     if size <= _MOST_UNROLLED:
         return jnp.argmax(x, dim, keepdims=True)
     blocks = {dim: Axis(size=size, out=cdiv(size, _BLOCK), window=_BLOCK, stride=_BLOCK)}
-    peaks = functools.reduce(jnp.maximum, views.cells(x, blocks, lowest(x.dtype), may_copy=False))
-    start = _argmax(peaks, dim) * _BLOCK
+    maxima = functools.reduce(jnp.maximum, views.cells(x, blocks, lowest(x.dtype), may_copy=False))
+    start = _argmax(maxima, dim) * _BLOCK
     block = jnp.take_along_axis(
         x, start + views.along(jnp.arange(_BLOCK), dim, x.ndim), dim, mode="clip"
     )

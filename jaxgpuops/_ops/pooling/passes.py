@@ -75,8 +75,8 @@ def _avg_pool_backward(
 
 
 def _max_unpool(backend: Any, **named: Any) -> Arrays:
-    unpooled, fates = backend.max_unpool(**named)
-    return {"unpooled": unpooled, "fates": fates}
+    unpooled, destinations = backend.max_unpool(**named)
+    return {"unpooled": unpooled, "destinations": destinations}
 
 
 def _max_unpool_backward(
@@ -88,7 +88,9 @@ def _max_unpool_backward(
     dims: range,
     **_others: Any,
 ) -> Arrays:
-    return {"y": backend.max_unpool_backward(cotangent, indices, outputs["fates"], dims=dims)}
+    return {
+        "y": backend.max_unpool_backward(cotangent, indices, outputs["destinations"], dims=dims)
+    }
 
 
 max_pool = define_op_over(
@@ -116,7 +118,7 @@ max_unpool = define_op_over(
     _max_unpool_backward,
     unpool_reference,
     _unpool_plans,
-    axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "fates"]),
-    saves=Saved(args=["indices"], outputs=["fates"]),
+    axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "destinations"]),
+    saves=Saved(args=["indices"], outputs=["destinations"]),
     linear_in=["y"],
 )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core.arguments import spoiled_value
+from jaxgpuops._core.arguments import invalid_value
 from jaxgpuops._kernels.pooling import unpool as kernels
 from jaxgpuops._ops.pooling.geometry import likely_strides, planes, with_spatial
 from jaxgpuops._triton import tiling
@@ -42,7 +42,7 @@ class Unpool:
     lanes_used: int
     has_whole_images: bool  # in each tile
     huge: bool
-    spoiled: Any  # the value in a plane that has a bad index
+    invalid: Any  # the value in a plane that has a bad index
 
     @classmethod
     def of(cls, *, values: Any, unpooled: Any, dims: range) -> "Unpool":
@@ -74,7 +74,7 @@ class Unpool:
             lanes_used=(tile - tile % image if has_whole_images else tile) // vector,
             has_whole_images=has_whole_images,
             huge=tiling.is_huge(flat.batch * image * math.prod(box)),
-            spoiled=spoiled_value(values.dtype),
+            invalid=invalid_value(values.dtype),
         )
 
     @property
@@ -120,27 +120,27 @@ def max_unpool(
         y=y,
         indices=indices,
         out=out,
-        fates=like(y, jnp.uint8),
+        destinations=like(y, jnp.uint8),
         owners=like(out, jnp.int32),
-        spoiled=jax.ShapeDtypeStruct((plan.batch, plan.channels), jnp.int8),
+        invalid=jax.ShapeDtypeStruct((plan.batch, plan.channels), jnp.int8),
         has_strays=flags(plan.tiles),
-        any_spoiled=flags(1),
+        any_invalid=flags(1),
     )
     if plan.has_whole_images:
-        return spread["out"], spread["fates"]
+        return spread["out"], spread["destinations"]
     programs = cdiv(plan.tiles, plan.tiles_each)
     strays = dict(indices=indices, has_strays=spread["has_strays"])
-    unclaimed = {name: InPlace(spread[name]) for name in ("owners", "spoiled", "any_spoiled")}
+    unclaimed = {name: InPlace(spread[name]) for name in ("owners", "invalid", "any_invalid")}
     claims = plan.launch(kernels.unpool_claim, programs, **strays, **unclaimed)
-    results = {name: InPlace(spread[name]) for name in ("out", "fates")}
+    results = {name: InPlace(spread[name]) for name in ("out", "destinations")}
     settled = plan.launch(kernels.unpool_settle, programs, y=y, **strays, **claims, **results)
-    return settled["out"], settled["fates"]
+    return settled["out"], settled["destinations"]
 
 
 def max_unpool_backward(
-    cotangent: jax.Array, indices: jax.Array, fates: jax.Array, *, dims: range
+    cotangent: jax.Array, indices: jax.Array, destinations: jax.Array, *, dims: range
 ) -> jax.Array:
     dy = like(indices, cotangent.dtype)
     plan = Unpool.of(values=dy, unpooled=cotangent, dims=dims)
-    arrays = dict(cotangent=cotangent, indices=indices, fates=fates, dy=dy)
+    arrays = dict(cotangent=cotangent, indices=indices, destinations=destinations, dy=dy)
     return plan.launch(kernels.unpool_backward, plan.tiles, **arrays)["dy"]

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core.arguments import is_float, spoiled_value
+from jaxgpuops._core.arguments import invalid_value, is_float
 from jaxgpuops._core.numerics import chain
 from jaxgpuops._ops.pooling import views
 from jaxgpuops._ops.pooling.geometry import likely_strides, planes, with_spatial
 from jaxgpuops._triton import tiling
 
 _MOST_CELLS = 32  # of a box
-_SPOILED = 255  # the fate of a value whose plane holds a bad index
+_INVALID = 255  # the fate of a value whose plane holds a bad index
 
 
 def _taken(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -23,16 +23,16 @@ def _taken(array: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(array, index, 1, mode="clip", wrap_negative_indices=False)
 
 
-def _spoil(x: jax.Array, spoiled: jax.Array) -> jax.Array:
+def _invalidate(x: jax.Array, invalid: jax.Array) -> jax.Array:
     if not is_float(x.dtype):
-        return jnp.where(spoiled, np.array(spoiled_value(x.dtype), x.dtype), x)
-    return _times_nan(x + jnp.where(spoiled & (x == 0), 1, 0).astype(x.dtype), spoiled)
+        return jnp.where(invalid, np.array(invalid_value(x.dtype), x.dtype), x)
+    return _times_nan(x + jnp.where(invalid & (x == 0), 1, 0).astype(x.dtype), invalid)
 
 
-def _times_nan(x: jax.Array, spoiled: jax.Array) -> jax.Array:
-    """NaN where `spoiled` holds and `x` is not 0, in derivatives too. Elsewhere, `x`."""
+def _times_nan(x: jax.Array, invalid: jax.Array) -> jax.Array:
+    """NaN where `invalid` holds and `x` is not 0, in derivatives too. Elsewhere, `x`."""
     # NaN is made only where it is needed, because `jax.debug_nans` would find a constant one.
-    is_sound = (~spoiled).astype(x.dtype)
+    is_sound = (~invalid).astype(x.dtype)
     return chain(x, is_sound / is_sound)
 
 
@@ -47,7 +47,7 @@ def _anywhere(
     shape = with_spatial(y.shape, dims, sizes)
     small, large = planes(y.shape, dims), planes(shape, dims)
     index = indices.reshape(small)
-    spoiled = jnp.any((index < -1) | (index >= large.positions), axis=1, keepdims=True)
+    invalid = jnp.any((index < -1) | (index >= large.positions), axis=1, keepdims=True)
     index = _inside(index, large.positions)
     # Positions count from 1, in the narrowest type, since there is an owner for each output.
     position = lax.broadcasted_iota(np.min_scalar_type(small.positions), small, 1) + 1
@@ -55,8 +55,8 @@ def _anywhere(
     nobody = jnp.zeros(large, position.dtype)
     owners = lax.scatter_max(nobody, index[..., None], position, in_each_plane, mode="drop")
     out = jnp.where(owners > 0, _taken(y.reshape(small), owners.astype(jnp.int32) - 1), 0)
-    fates = jnp.where(spoiled, _SPOILED, _taken(owners, index) == position) * (index >= 0)
-    return _spoil(out, spoiled).reshape(shape), fates.astype(jnp.uint8).reshape(y.shape)
+    destinations = jnp.where(invalid, _INVALID, _taken(owners, index) == position) * (index >= 0)
+    return _invalidate(out, invalid).reshape(shape), destinations.astype(jnp.uint8).reshape(y.shape)
 
 
 def _in_own_boxes(
@@ -97,8 +97,10 @@ def max_unpool(
 
 
 def max_unpool_backward(
-    cotangent: jax.Array, indices: jax.Array, fates: jax.Array, *, dims: range
+    cotangent: jax.Array, indices: jax.Array, destinations: jax.Array, *, dims: range
 ) -> jax.Array:
     flat = cotangent.reshape(planes(cotangent.shape, dims))
     found = _taken(flat, _inside(indices, flat.shape[1]).reshape(planes(indices.shape, dims)))
-    return _times_nan(jnp.where(fates != 0, found.reshape(indices.shape), 0), fates == _SPOILED)
+    return _times_nan(
+        jnp.where(destinations != 0, found.reshape(indices.shape), 0), destinations == _INVALID
+    )

@@ -26,8 +26,8 @@ class SavedSoftmax:
     is_rounded: bool  # too coarse to be taken to sum to 1
 
 
-def _shifted(job: Job, peak: jax.Array) -> jax.Array:
-    return job.masked(job.x, -jnp.inf) - job.along(shift(peak))
+def _shifted(job: Job, row_max: jax.Array) -> jax.Array:
+    return job.masked(job.x, -jnp.inf) - job.along(shift(row_max))
 
 
 def _gather_exponentials(job: Job) -> Stats:
@@ -39,9 +39,9 @@ def _is_plain(job: Job) -> bool:
     return job.where is None and not job.split_over
 
 
-def _below(job: Job, peak: jax.Array) -> jax.Array:
+def _below(job: Job, row_max: jax.Array) -> jax.Array:
     """With no `where`, a CPU takes the peak and the exponentials in one pass."""
-    return job.x - job.along(peak)
+    return job.x - job.along(row_max)
 
 
 def _gather_softmax(job: Job) -> Stats:
@@ -52,16 +52,16 @@ def _gather_softmax(job: Job) -> Stats:
 
 def _gather_logsumexp(job: Job) -> Stats:
     """The excess shows in the result only if the peak is near 0, on this device or on another."""
-    matters = None if job.split_over else lambda peak: jnp.abs(peak) < _NEAR_ZERO
+    matters = None if job.split_over else lambda row_max: jnp.abs(row_max) < _NEAR_ZERO
     return reference.exponential_stats(job, job.masked(job.x, -jnp.inf), _shifted, matters)
 
 
-def _excess(job: Job, stats: Stats) -> jax.Array:
+def _sumexp_minus_one(job: Job, stats: Stats) -> jax.Array:
     """The excess to divide by. A row that is all masked gets 0, so that it makes no NaN."""
-    excess = job.along(stats.defined_excess)
+    sumexp_minus_one = job.along(stats.defined_sumexp_minus_one)
     if job.where is None:
-        return excess
-    return jnp.where(job.where.any(job.axis, keepdims=True), excess, 0)
+        return sumexp_minus_one
+    return jnp.where(job.where.any(job.axis, keepdims=True), sumexp_minus_one, 0)
 
 
 def _cotangent(job: Job) -> jax.Array:
@@ -71,9 +71,9 @@ def _cotangent(job: Job) -> jax.Array:
 
 def _softmax(job: Job, stats: Stats) -> jax.Array:
     if _is_plain(job):
-        y = jnp.exp(_below(job, stats.peak)) / job.along(stats.total)
+        y = jnp.exp(_below(job, stats.row_max)) / job.along(stats.total)
     else:
-        y = jnp.exp(_shifted(job, stats.peak)) / (1 + _excess(job, stats))
+        y = jnp.exp(_shifted(job, stats.row_max)) / (1 + _sumexp_minus_one(job, stats))
     return reference.with_tangent(_softmax_tangent, job.masked(y), job, stats)
 
 
@@ -112,39 +112,39 @@ def _softmax_gradient(job: Job, stats: Stats) -> jax.Array:
 def _gather_recomputed_gradient(job: Job) -> Stats:
     """The weights are the exponentials. `total_weight` tells only if there is any cotangent."""
     stats, dy = _gather_exponentials(job), _cotangent(job)
-    weighted_sum = times(dy, jnp.exp(_shifted(job, stats.peak))).sum(job.axis)
+    weighted_sum = times(dy, jnp.exp(_shifted(job, stats.row_max))).sum(job.axis)
     return stats._replace(weighted_sum=weighted_sum, total_weight=jnp.abs(dy).sum(job.axis))
 
 
-def _rebase_exponentials(part: Stats, peak: jax.Array) -> jax.Array:
-    return times(part.weighted_sum, jnp.exp(part.peak - shift(peak)))
+def _rebase_exponentials(part: Stats, row_max: jax.Array) -> jax.Array:
+    return times(part.weighted_sum, jnp.exp(part.row_max - shift(row_max)))
 
 
 def _recomputed_gradient(job: Job, stats: Stats) -> jax.Array:
-    terms, excess = _terms_and_excess(job, stats)
+    terms, sumexp_minus_one = _terms_and_sumexp(job, stats)
     terms = jnp.where(job.along(stats.total_weight == 0) & jnp.isnan(terms), 0, terms)
-    mean = job.along(stats.weighted_sum) / (1 + excess)
-    return job.masked(terms / (1 + excess) * (_cotangent(job) - mean))
+    mean = job.along(stats.weighted_sum) / (1 + sumexp_minus_one)
+    return job.masked(terms / (1 + sumexp_minus_one) * (_cotangent(job) - mean))
 
 
 def _log_softmax(job: Job, stats: Stats) -> jax.Array:
-    y = _shifted(job, stats.peak) - jnp.log1p(_excess(job, stats))
+    y = _shifted(job, stats.row_max) - jnp.log1p(_sumexp_minus_one(job, stats))
     return reference.with_tangent(_log_softmax_tangent, job.masked(y, -jnp.inf), job, stats)
 
 
-def _terms_and_excess(job: Job, stats: Stats) -> tuple[jax.Array, jax.Array]:
+def _terms_and_sumexp(job: Job, stats: Stats) -> tuple[jax.Array, jax.Array]:
     """The exponentials and their excess. Where a row is bad, only the former show it, as NaN."""
-    excess = _excess(job, stats)
-    is_good = excess > -1
-    terms = jnp.exp(_shifted(job, stats.peak)) * jnp.where(is_good, 1, jnp.nan)
-    return job.masked(terms), jnp.where(is_good, excess, 0)
+    sumexp_minus_one = _sumexp_minus_one(job, stats)
+    is_good = sumexp_minus_one > -1
+    terms = jnp.exp(_shifted(job, stats.row_max)) * jnp.where(is_good, 1, jnp.nan)
+    return job.masked(terms), jnp.where(is_good, sumexp_minus_one, 0)
 
 
 def _log_softmax_tangent(_y: jax.Array, job: Job, stats: Stats, tangents: Job) -> jax.Array:
-    dx, (terms, excess) = job.masked(tangents.x), _terms_and_excess(job, stats)
-    scaled = dx * (1 / (1 + excess))
+    dx, (terms, sumexp_minus_one) = job.masked(tangents.x), _terms_and_sumexp(job, stats)
+    scaled = dx * (1 / (1 + sumexp_minus_one))
     centred = scaled - job.along(chain(scaled, terms).sum(job.axis))
-    return job.masked(centred + dx * (excess / (1 + excess)))
+    return job.masked(centred + dx * (sumexp_minus_one / (1 + sumexp_minus_one)))
 
 
 def _gather_log_softmax_gradient(job: Job) -> Stats:
@@ -153,9 +153,11 @@ def _gather_log_softmax_gradient(job: Job) -> Stats:
 
 
 def _log_softmax_gradient(job: Job, stats: Stats) -> jax.Array:
-    dy, (terms, excess) = _cotangent(job), _terms_and_excess(job, stats)
+    dy, (terms, sumexp_minus_one) = _cotangent(job), _terms_and_sumexp(job, stats)
     centred = dy - times(job.along(stats.total_weight), terms)
-    return job.masked(centred * (1 / (1 + excess)) + dy * (excess / (1 + excess)))
+    return job.masked(
+        centred * (1 / (1 + sumexp_minus_one)) + dy * (sumexp_minus_one / (1 + sumexp_minus_one))
+    )
 
 
 def _gather_cotangent(job: Job) -> Stats:
@@ -179,7 +181,7 @@ def _small_expm1(y: jax.Array) -> jax.Array:
 
 
 def _probabilities(job: Job, stats: Stats) -> jax.Array:
-    return jnp.exp(_shifted(job, stats.peak)) * job.along(1 / stats.total)
+    return jnp.exp(_shifted(job, stats.row_max)) * job.along(1 / stats.total)
 
 
 def _logsumexp_gradient(job: Job, stats: Stats) -> jax.Array:
@@ -195,14 +197,14 @@ def logsumexp(job: Job, stats: Stats) -> jax.Array:
     return reference.with_tangent(_logsumexp_tangent, stats.logsumexp, job.widened(), stats)
 
 
-SOFTMAX = Formula(_device.SOFTMAX, _gather_softmax, _softmax, needs_exact_excess=False)
+SOFTMAX = Formula(_device.SOFTMAX, _gather_softmax, _softmax, needs_exact_sumexp=False)
 SOFTMAX_GRADIENT = Formula(
     _device.SOFTMAX_GRADIENT,
     _gather_softmax_gradient,
     _softmax_gradient,
-    has_peak=False,
+    has_max=False,
     has_weights=True,
-    needs_exact_excess=False,
+    needs_exact_sumexp=False,
 )
 # Softmax's gradient again, from its input.
 RECOMPUTED_GRADIENT = Formula(
@@ -211,7 +213,7 @@ RECOMPUTED_GRADIENT = Formula(
     _recomputed_gradient,
     _rebase_exponentials,
     has_weights=True,
-    needs_exact_excess=False,
+    needs_exact_sumexp=False,
 )
 LOG_SOFTMAX = Formula(_device.LOG_SOFTMAX, _gather_exponentials, _log_softmax)
 LOG_SOFTMAX_GRADIENT = Formula(
@@ -225,9 +227,9 @@ GRADIENT_FROM_LOGS = Formula(
     _device.GRADIENT_FROM_LOGS,
     _gather_cotangent,
     _gradient_from_logs,
-    has_peak=False,
+    has_max=False,
     has_weights=True,
-    needs_exact_excess=False,
+    needs_exact_sumexp=False,
 )
 # Its statistics are the result, and what it emits is the gradient.
 LOGSUMEXP = Formula(_device.LOGSUMEXP, _gather_logsumexp, _logsumexp_gradient)

@@ -94,7 +94,7 @@ def _logsumexp_forward(
     job = on_this_device(Job(x, formulas.LOGSUMEXP, axis), mesh_axes, uneven)
     stats, _ = backend.sweep(job, emits=False)
     y = formulas.logsumexp(job, stats).astype(x.dtype) if stats.summary is None else stats.summary
-    return {"y": y, "peak": stats.peak, "excess": stats.excess}
+    return {"y": y, "row_max": stats.row_max, "sumexp_minus_one": stats.sumexp_minus_one}
 
 
 def _logsumexp_backward(
@@ -108,8 +108,8 @@ def _logsumexp_backward(
     uneven: Uneven,
 ) -> Arrays:
     job = Job(x, formulas.LOGSUMEXP, axis, row_factors=cotangent)
-    unused = jnp.zeros_like(outputs["peak"])
-    stats = Stats(outputs["peak"], outputs["excess"], unused, unused)
+    unused = jnp.zeros_like(outputs["row_max"])
+    stats = Stats(outputs["row_max"], outputs["sumexp_minus_one"], unused, unused)
     _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven), stats)
     return {"x": dx}
 
@@ -121,7 +121,7 @@ def _rows_to_rows(*, axis: int, **_: Any) -> str:
 
 def _rows_to_stats(*, axis: int, **_: Any) -> str:
     full, row = rows.terms(axis)
-    return axes.signature({"x": full}, {"y": row, "peak": row, "excess": row})
+    return axes.signature({"x": full}, {"y": row, "row_max": row, "sumexp_minus_one": row})
 
 
 softmax = define_op_over(
@@ -149,5 +149,5 @@ logsumexp = define_op_over(
     rows.JNP,
     rows.KERNELS,
     axes=_rows_to_stats,
-    saves=Saved(args=["x"], outputs=["peak", "excess"]),
+    saves=Saved(args=["x"], outputs=["row_max", "sumexp_minus_one"]),
 )

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import is_integer, public, wide, widen
-from jaxgpuops._engines.embeddings.indices import checked_picks
+from jaxgpuops._engines.embeddings.indices import checked_indices
 from jaxgpuops._engines.embeddings.passes import LOOKUP
 from jaxgpuops._engines.segments import rounding
-from jaxgpuops._engines.segments.jobs import DROPPED, MOST_ROWS, SPOILED
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, MOST_ROWS
 from jaxgpuops._engines.update_rules import ROWWISE_ADAGRAD
 from jaxgpuops._ops.sparse import distinct
 from jaxgpuops._ops.sparse.passes import ADD_ROWS, TAKE_ROWS
@@ -107,18 +107,18 @@ def select(
       [0.25 0.75]
     """
     table = arguments.as_real("select", table)
-    picks = meshes.replicated(checked_picks("select", table, indices, ignore_index))
+    gather_indices = meshes.replicated(checked_indices("select", table, indices, ignore_index))
     if size is not None and not is_integer(size, 0, MOST_ROWS):
         raise ValueError(f"select: size={size!r} is not valid. Pass None, or an integer from 0 up.")
-    is_symbolic = any(map(jax.export.is_symbolic_dim, (picks.size, table.shape[0])))
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (gather_indices.size, table.shape[0])))
     if size is None:
-        size = picks.size if is_symbolic else min(picks.size, len(table))
-    ids, ranks = distinct.numbered(picks.ravel(), table.shape[0], size)
+        size = gather_indices.size if is_symbolic else min(gather_indices.size, len(table))
+    ids, ranks = distinct.numbered(gather_indices.ravel(), table.shape[0], size)
     ids = jnp.pad(ids, (0, 0 if is_symbolic else -size % _blocks(table)), constant_values=DROPPED)
     return Rows(
         jnp.where(ids == DROPPED, table.shape[0], ids),
         _take_rows(table, ids, implementation),
-        jnp.where(ranks < size, ranks, SPOILED).reshape(picks.shape),
+        jnp.where(ranks < size, ranks, INVALID).reshape(gather_indices.shape),
     )
 
 
@@ -129,7 +129,7 @@ def _checked(
     if not isinstance(rows, Rows):
         raise TypeError(f"{op}: rows is a {type(rows).__name__}. Pass what `select` returned.")
     table, gradient = arguments.as_real(op, table), arguments.as_real(op, gradient)
-    ids = meshes.replicated(jnp.maximum(checked_picks(op, table, rows.ids), DROPPED))
+    ids = meshes.replicated(jnp.maximum(checked_indices(op, table, rows.ids), DROPPED))
     if ids.ndim != 1:
         raise ValueError(f"{op}: rows.ids has shape {ids.shape}. Pass one id for each row.")
     shape = (ids.size, *table.shape[1:])

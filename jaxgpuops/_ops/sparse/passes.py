@@ -30,19 +30,19 @@ class _Share:
         self.over: Over = self.ring or mesh_axes.get(TABLE, ())
         self.ids = ids.ravel()
 
-    def picks(self, ids: jax.Array) -> jax.Array:
+    def gather_indices(self, ids: jax.Array) -> jax.Array:
         return shards.local_rows(ids, self.rows.shape[0], self.over)
 
     def in_turns(self, work: Callable[..., Any], kept: Any, passed: Any) -> Any:
-        """Runs `kept, passed = work(picks, kept, passed)` for each device's ids in turn."""
+        """Runs `kept, passed = work(local ids, kept, passed)` for each device's ids in turn."""
         if not self.ring:
-            return work(self.picks(self.ids), kept, passed)
+            return work(self.gather_indices(self.ids), kept, passed)
         devices = lax.axis_size(self.ring)
         onward = [(device, (device + 1) % devices) for device in range(devices)]
 
         def take_turn(_: jax.Array, carry: Any) -> Any:
             kept, (ids, passed) = carry
-            kept, passed = work(self.picks(ids), kept, passed)
+            kept, passed = work(self.gather_indices(ids), kept, passed)
             return kept, lax.ppermute((ids, passed), self.ring, onward)
 
         kept, (_, passed) = lax.fori_loop(0, devices, take_turn, (kept, (self.ids, passed)))
@@ -52,8 +52,8 @@ class _Share:
         """The rows for this device's ids, from whichever device holds them."""
         width, dtype = self.rows.shape[1], self.rows.dtype
 
-        def add_own(picks: jax.Array, _: None, found: jax.Array) -> tuple[None, jax.Array]:
-            job = Spread(spreads.COPY, picks, width, dtype, source=self.rows)
+        def add_own(gather_indices: jax.Array, _: None, found: jax.Array) -> tuple[None, jax.Array]:
+            job = Spread(spreads.COPY, gather_indices, width, dtype, source=self.rows)
             return None, found + backend.spread(job)
 
         return self.in_turns(add_own, None, jnp.zeros((self.ids.size, width), dtype))[1]
@@ -95,8 +95,8 @@ def _add_rows(
         first_row = lax.axis_index(share.over) * share.rows.shape[0] if share.over else 0
         seed = rounding.from_row(seed, first_row)
 
-    def add(picks: jax.Array, rows: jax.Array, given: Any) -> tuple[jax.Array, Any]:
-        return backend.add_rows(rows, picks, *given, seed), given
+    def add(gather_indices: jax.Array, rows: jax.Array, given: Any) -> tuple[jax.Array, Any]:
+        return backend.add_rows(rows, gather_indices, *given, seed), given
 
     rows, _ = share.in_turns(add, share.rows, (flat(values, ids.ndim), scales.ravel()))
     return rows.reshape(table.shape)
@@ -115,23 +115,28 @@ def _add_rows_backward(
     **_: Any,
 ) -> dict[str, jax.Array]:
     share = _Share(cotangent, ids, mesh_axes)
-    source, picks = share.rows, share.picks(share.ids)
+    source, gather_indices = share.rows, share.gather_indices(share.ids)
     if share.ring:
         source = share.taken(backend)
-        picks = jnp.where(share.ids >= 0, lax.iota(jnp.int32, len(source)), DROPPED)
+        gather_indices = jnp.where(share.ids >= 0, lax.iota(jnp.int32, len(source)), DROPPED)
     partial_over = mesh_axes.get(TABLE, ())
     gradients = {"table": cotangent}
     if "values" in wanted:
         own = backend.spread(
             Spread(
-                spreads.COPY, picks, source.shape[1], values.dtype, source, weights=scales.ravel()
+                spreads.COPY,
+                gather_indices,
+                source.shape[1],
+                values.dtype,
+                source,
+                weights=scales.ravel(),
             )
         )
         gradients["values"] = shards.summed(own, partial_over).reshape(values.shape)
     if "scales" in wanted:
         x = flat(values, ids.ndim)
         own = backend.dots(
-            Dots(picks, slopes.WHOLE, source, x, scales.dtype, weights=scales.ravel())
+            Dots(gather_indices, slopes.WHOLE, source, x, scales.dtype, weights=scales.ravel())
         )
         gradients["scales"] = shards.summed(own, partial_over).reshape(scales.shape)
     return gradients

@@ -23,7 +23,7 @@ def update(job: Update) -> dict[str, jax.Array]:
         count=len(rows),
         dtype=job.rates.dtype,
         is_sorted=True,
-        picks=job.bags,
+        gather_indices=job.bags,
         weights=job.weights,
         decoded=jax.ShapeDtypeStruct(rows.shape[1:], job.rates.dtype),
         # A thread holds the same columns of every array, so the widest dtype decides how many.

@@ -113,7 +113,7 @@ def _on_every_row(job: Update) -> dict[str, jax.Array]:
         kept(job.first_row + job.targets, job.all_rows),
         job.all_rows,
         job.rates.dtype,
-        picks=job.bags,
+        gather_indices=job.bags,
         weights=job.weights,
         wants_count=True,
     )

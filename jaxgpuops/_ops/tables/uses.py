@@ -11,7 +11,7 @@ from jax import lax
 from jaxgpuops._engines.embeddings.passes import LOOKUP
 from jaxgpuops._engines.segment_ops import SUM
 from jaxgpuops._engines.segments.bounds import BOUNDS, SEGMENT_IDS
-from jaxgpuops._engines.segments.jobs import DROPPED, SPOILED
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID
 from jaxgpuops._engines.segments.locating import Segments
 from jaxgpuops._ops.tables.batches import Group, Member, Packed
 
@@ -19,7 +19,7 @@ from jaxgpuops._ops.tables.batches import Group, Member, Packed
 class Uses(NamedTuple):
     """The uses of one bag stand together, which is all that a walk needs of sorted ids."""
 
-    rows: jax.Array  # DROPPED for an ignored id, and SPOILED for one outside its table
+    rows: jax.Array  # DROPPED for an ignored id, and INVALID for one outside its table
     bags: jax.Array
     weights: jax.Array | None  # with the divisor of a mean in them
     bad: jax.Array | None = None  # for each bag, whether its bounds are wrong
@@ -44,7 +44,7 @@ def _rows(group: Group, members: Sequence[Member], ids: jax.Array, owners: Any) 
     rows = group.buffer.stored_row(first_rows + jnp.where(is_inside, ids, 0))
     is_ignored = ids == of_owner([int(f.ignore_index or 0) for f in features])
     is_ignored &= of_owner([f.ignore_index is not None for f in features])
-    return jnp.where(is_ignored, DROPPED, jnp.where(is_inside, rows, SPOILED))
+    return jnp.where(is_ignored, DROPPED, jnp.where(is_inside, rows, INVALID))
 
 
 def _dense(group: Group, packed: Packed) -> Uses:
@@ -96,10 +96,10 @@ def _ragged(group: Group, packed: Packed, implementation: str | None) -> Uses:
     slotted = jnp.where(is_covered, examples * group.slots + group.slots - pooled + owners, DROPPED)
     loose = jnp.arange(group.batch * group.slots, group.bags, dtype=jnp.int32)
     bad_slots = jnp.pad(bad[:pooled].T, ((0, 0), (group.slots - pooled, 0)))
-    spoiled = [jnp.full(size, own.any()) for size, own in zip(sizes[pooled:], bad[pooled:])]
-    is_lost = jnp.concatenate([jnp.zeros(tail, bool), *spoiled]) & ~is_covered
+    invalid = [jnp.full(size, own.any()) for size, own in zip(sizes[pooled:], bad[pooled:])]
+    is_lost = jnp.concatenate([jnp.zeros(tail, bool), *invalid]) & ~is_covered
     return Uses(
-        jnp.where(is_lost, SPOILED, rows),
+        jnp.where(is_lost, INVALID, rows),
         jnp.concatenate([slotted[:tail], loose]),
         packed.ragged_weights,
         jnp.pad(bad_slots.ravel(), (0, len(loose))),

@@ -356,7 +356,7 @@ def test_weights_with_heads_keep_the_loads_wide():
     x, weights = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(10**5, 4, 32), (10**6, 4)])
     both = with_gradients(lambda graph, x, weights: ops.aggregate(graph, x, weights=weights))
     launches = compiling.launches(both, graph, x, weights)
-    records = [r for r in launches if {"weights", "picks"} <= r.arrays.keys()]
+    records = [r for r in launches if {"weights", "gather_indices"} <= r.arrays.keys()]
     for kernel in (compiling.compile_kernel(record, 90) for record in records[-2:]):
         assert kernel.widest("ld") == 16 and not kernel.spilled_bytes and kernel.registers <= 128
 

@@ -134,7 +134,11 @@ def test_few_bounds_are_checked_as_many_are(given, implementation):
 def test_a_small_sum_takes_one_launch_a_pass(where, checks):
     both = with_gradients(lambda x, ids: jgo.segment_sum(x, **where(ids)))
     records = compiling.launches(both, jnp.zeros((1000, 16)), jnp.zeros(1000, jnp.int32))
-    assert [r.kernel.__name__ for r in records] == [*checks, "segment_sift", "segment_spread"]
+    assert [r.kernel.__name__ for r in records] == [
+        *checks,
+        "segment_small_reduce",
+        "segment_spread",
+    ]
 
 
 @pytest.mark.parametrize("rows, warps", [(300, 4), (1100, 16)])
@@ -144,7 +148,7 @@ def test_a_few_long_segments_of_odd_width_are_sifted(rows, warps, implementation
     ids, x = skewed_ids(rng, rows, 3), rng.standard_normal((rows, 21), np.float32)
     ours = partial(jgo.segment_max, segment_ids=ids, num_segments=3)
     [record] = compiling.launches(ours, x)
-    assert (record.kernel.__name__, record.warps) == ("segment_sift", warps)
+    assert (record.kernel.__name__, record.warps) == ("segment_small_reduce", warps)
     oracle = partial(oracles.segments, "max", ids=ids, count=3)
     assert_right(ours, oracle, x, implementation=implementation)
 

@@ -19,7 +19,7 @@ from jaxgpuops._engines.loss_reduction import REDUCTIONS
 _STATIC = {"static": True}
 
 
-class Weighing(NamedTuple):
+class ExampleWeights(NamedTuple):
     labels: jax.Array | None  # int32; -1 where there is no class to pick
     shares: jax.Array | None  # the target's weight on the label
     factors: jax.Array  # each example's weight in the result: 0 if ignored, NaN for a bad label
@@ -35,7 +35,7 @@ class Weighing(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """What a `Weighing` is made from, for a kernel that weighs by itself. It has no gradient."""
+    """The inputs of `weigh`, for a kernel that does that itself. They have no gradient."""
 
     labels: jax.Array | None
     weights: jax.Array | None  # of the examples' rank
@@ -61,8 +61,8 @@ def _of_labels(class_weights: jax.Array, labels: jax.Array, implementation: str 
     """`class_weights[labels]`, without an atomic scatter for its gradient."""
     if implementation not in (table.REFERENCE, table.TRITON, table.INTERPRET):
         implementation = None  # a backend that was registered for the loss alone
-    whole, picks = meshes.replicated(class_weights), jnp.maximum(labels, 0)
-    return LOOKUP(table=whole, indices=picks, implementation=implementation)
+    whole, indices = meshes.replicated(class_weights), jnp.maximum(labels, 0)
+    return LOOKUP(table=whole, indices=indices, implementation=implementation)
 
 
 def _normalised(factors: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -89,7 +89,7 @@ def weigh(
     class_weights: ArrayLike | None,
     implementation: str | None,
     traced_smoothing: jax.Array | None = None,
-) -> Weighing:
+) -> ExampleWeights:
     """With `traced_smoothing`, `loss` must spread the whole target; class weights scale that."""
     arguments.one_of(op, "reduction", reduction, REDUCTIONS)
     factors = jnp.ones(shape, dtype)
@@ -119,7 +119,9 @@ def weigh(
         given = jnp.ones(loss.classes, dtype) if class_weights is None else class_weights
         class_weights = given * traced_smoothing
     factors, divisor = _normalised(factors, counted) if reduction == "mean" else (factors, None)
-    return Weighing(labels, shares, jnp.where(is_bad, jnp.nan, factors), class_weights, divisor)
+    return ExampleWeights(
+        labels, shares, jnp.where(is_bad, jnp.nan, factors), class_weights, divisor
+    )
 
 
 @jax.custom_jvp

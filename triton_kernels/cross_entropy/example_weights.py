@@ -1,7 +1,7 @@
 """A whole pass of a cross-entropy on short rows: checks, weighing, the row sweep and the reduction.
 
-`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`. The weighing is that
-of `cross_entropy.weighing.weigh`. In a small mean, each program adds up all the weights for itself.
+`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`. The weights are those
+of `example_weights.weigh`. In a small mean, each program adds up all the weights for itself.
 """
 
 from typing import NamedTuple
@@ -36,8 +36,8 @@ def _weigh(
         is_class = counts & (number >= 0) & (number < R.length)
         label, is_bad = tl.where(is_class, number, -1).to(tl.int32), counts & ~is_class
         if inputs.column_weights is not None:
-            picks = inputs.column_weights + tl.maximum(label, 0)
-            class_weight = tl.load(picks, mask=row < R.rows, other=0)
+            indices = inputs.column_weights + tl.maximum(label, 0)
+            class_weight = tl.load(indices, mask=row < R.rows, other=0)
     weight = tl.full(row.shape, 1, DTYPE)
     if inputs.row_factors is not None:
         offsets = strided(row, S.weights) + tl.zeros_like(row)
@@ -128,8 +128,8 @@ def weighed_rows(
     divisor: tl.tensor,
     cotangent: tl.tensor,
     loss: tl.tensor,
-    peak: tl.tensor,
-    excess: tl.tensor,
+    row_max: tl.tensor,
+    sumexp_minus_one: tl.tensor,
     weighted_sum: tl.tensor,
     total_weight: tl.tensor,
     gradient: tl.tensor,
@@ -143,7 +143,7 @@ def weighed_rows(
 ) -> None:
     """`labels` and `weights` are as the caller gave them. A reduced loss has a part per program."""
     inputs = Inputs(x, targets, None, class_weights, labels, None, weights, None)
-    parts = Stats(peak, excess, weighted_sum, total_weight)
+    parts = Stats(row_max, sumexp_minus_one, weighted_sum, total_weight)
     _walk(
         Formula(GATHER, EMIT, REBASE, ADD_LABEL),
         inputs,

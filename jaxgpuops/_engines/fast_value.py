@@ -15,20 +15,20 @@ from jax.interpreters import ad, batching, mlir
 from jaxgpuops._core import jax_private, meshes
 
 
-def respelt(value: jax.Array, quick: jax.Array) -> jax.Array:
+def with_fast_value(value: jax.Array, quick: jax.Array) -> jax.Array:
     """`quick`, which must equal `value` but for rounding, with the derivatives of `value`."""
-    return _respelt.bind(*meshes.vary_together([value, lax.stop_gradient(quick)]))
+    return _fast_value.bind(*meshes.vary_together([value, lax.stop_gradient(quick)]))
 
 
 def _vmap(arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[jax.Array, int]:
     moved = [a[None] if dim is None else jnp.moveaxis(a, dim, 0) for a, dim in zip(arrays, dims)]
-    return respelt(*jnp.broadcast_arrays(*moved)), 0
+    return with_fast_value(*jnp.broadcast_arrays(*moved)), 0
 
 
 # Inside `scan`, JAX may drop a `custom_jvp` and differentiate the quick spelling.
-_respelt = jax_private.Primitive("jaxgpuops_respelt")
-_respelt.def_impl(lambda _value, quick: quick)
-_respelt.def_abstract_eval(lambda value, _quick: value)
-ad.defjvp(_respelt, lambda tangent, _value, _quick: tangent, None)
-batching.primitive_batchers[_respelt] = _vmap
-mlir.register_lowering(_respelt, lambda _context, _value, quick: [quick])
+_fast_value = jax_private.Primitive("jaxgpuops_respelt")
+_fast_value.def_impl(lambda _value, quick: quick)
+_fast_value.def_abstract_eval(lambda value, _quick: value)
+ad.defjvp(_fast_value, lambda tangent, _value, _quick: tangent, None)
+batching.primitive_batchers[_fast_value] = _vmap
+mlir.register_lowering(_fast_value, lambda _context, _value, quick: [quick])

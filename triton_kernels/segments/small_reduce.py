@@ -6,24 +6,24 @@ That needs no order, no pieces and no fill. `S` is a `walk_plans.WalkPlan`.
 import triton
 import triton.language as tl
 
-from . import blanks, states, tiles
+from . import fill_empty, states, tiles
 from .readers import Inputs, Place
 from .reductions import State
 
 
 @triton.jit
-def segment_sift(
+def segment_small_reduce(
     ids: tl.tensor,
     bad: tl.tensor,
     values: tl.tensor,
-    picks: tl.tensor,
+    gather_indices: tl.tensor,
     weights: tl.tensor,
     per_segment: tl.tensor,
     per_value: tl.tensor,
     shifts: tl.tensor,
     factor: tl.tensor,
     out_value: tl.tensor,
-    out_companion: tl.tensor,
+    out_aux: tl.tensor,
     out_count: tl.tensor,
     S: tl.constexpr,
     WAYS: tl.constexpr,
@@ -33,7 +33,9 @@ def segment_sift(
     FINISH: tl.constexpr,
 ) -> None:
     """`WAYS` lanes share a segment, and each looks at `S.walk` consecutive ids."""
-    inputs = Inputs(values, picks, weights, per_segment, per_value, shifts, None, factor, None)
+    inputs = Inputs(
+        values, gather_indices, weights, per_segment, per_value, shifts, None, factor, None
+    )
     lane = tiles.band(S) * S.lanes + tl.arange(0, S.lanes)[:, None]
     segment, first, column = lane // WAYS, lane % WAYS * S.walk, tiles.columns(S)
     empty = states.of_no_rows(S)
@@ -47,5 +49,7 @@ def segment_sift(
             state = states.where(is_own, COMBINE(state, item), state)
     state = FINISH(states.accumulated(state, segment, COMBINE, WAYS))
     is_last = (lane % WAYS == WAYS - 1) & (segment < S.segments)
-    arrays = State(out_value, out_companion, out_count)
-    states.store_state(arrays, blanks.spoiled(state, bad, segment, S), segment, column, is_last, S)
+    arrays = State(out_value, out_aux, out_count)
+    states.store_state(
+        arrays, fill_empty.invalid(state, bad, segment, S), segment, column, is_last, S
+    )

@@ -8,13 +8,13 @@ from .reductions import State
 
 
 @triton.jit
-def spoiled(state: State, bad: tl.tensor, segment: tl.tensor, S: tl.constexpr) -> State:
+def invalid(state: State, bad: tl.tensor, segment: tl.tensor, S: tl.constexpr) -> State:
     """The state of each segment, unless `bad` marks it."""
     if bad is not None:
         is_bad = tl.load(bad + segment, mask=segment < S.segments, other=0)
-        value = tl.full((1, 1), S.spoiled, S.dtype)
-        companion = tl.full((1, 1), S.spoiled_companion, S.companion_dtype)
-        state = states.where(is_bad, State(value, companion, state.count), state)
+        value = tl.full((1, 1), S.invalid, S.dtype)
+        aux = tl.full((1, 1), S.invalid_aux, S.aux_dtype)
+        state = states.where(is_bad, State(value, aux, state.count), state)
     return state
 
 
@@ -29,13 +29,13 @@ def _is_among(ids: tl.tensor, segment: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def segment_blanks(
+def segment_fill_empty(
     ids: tl.tensor,
     bad: tl.tensor,
     values: tl.tensor,
     weights: tl.tensor,
     out_value: tl.tensor,
-    out_companion: tl.tensor,
+    out_aux: tl.tensor,
     out_count: tl.tensor,
     S: tl.constexpr,
 ) -> None:
@@ -49,6 +49,6 @@ def segment_blanks(
     if ids is not None:
         is_blank &= ~_is_among(ids, segment, S)
     empty = states.of_no_rows(S)
-    blank = State(tl.full(empty.value.shape, S.blank, S.dtype), empty.companion, empty.count)
-    arrays, state = State(out_value, out_companion, out_count), spoiled(blank, bad, segment, S)
+    blank = State(tl.full(empty.value.shape, S.blank, S.dtype), empty.aux, empty.count)
+    arrays, state = State(out_value, out_aux, out_count), invalid(blank, bad, segment, S)
     states.store_state(arrays, state, segment, tiles.columns(S), is_blank, S)
