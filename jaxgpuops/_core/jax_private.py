@@ -40,6 +40,11 @@ def is_for_export(context: Any) -> bool:
     return context.module_context.lowering_parameters.for_export
 
 
+def module_so_far(context: Any) -> Any:
+    """The MLIR module that a lowering is adding to."""
+    return context.module_context.module
+
+
 def has_symbolic_sizes(context: Any) -> bool:
     types = (*context.avals_in, *context.avals_out)
     return any(jax.export.is_symbolic_dim(size) for type_ in types for size in type_.shape)

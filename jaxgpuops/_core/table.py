@@ -23,6 +23,8 @@ class Target(NamedTuple):
 
     backend: str = REFERENCE
     architecture: int = 90  # of the GPU; without one, the plans are an H100's
+    # The spatial shapes of the program's convolutions so far, of those that XLA runs channels-last.
+    channels_last_shapes: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

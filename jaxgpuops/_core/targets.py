@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxgpuops._core import jax_private
 from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON, Backends, Target
-from jaxgpuops._triton import toolchain
+from jaxgpuops._triton import layouts, toolchain
 
 
 @functools.cache
@@ -45,4 +45,9 @@ def choose(backends: Backends, implementation: str | None, context: Any, for_cud
         warn_once(problem)
         return Target(REFERENCE)
     architecture = _architecture(context)
-    return Target(backend) if architecture is None else Target(backend, architecture)
+    if architecture is None:
+        return Target(backend)
+    if backend != TRITON:
+        return Target(backend, architecture)
+    convolved = layouts.channels_last_shapes(jax_private.module_so_far(context), architecture)
+    return Target(backend, architecture, convolved)

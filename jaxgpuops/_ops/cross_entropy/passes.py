@@ -14,6 +14,7 @@ from jaxgpuops._engines.rows.jobs import GATHERED, Job, Stats
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven, on_this_device
 from jaxgpuops._ops.cross_entropy import formulas, weighing
 from jaxgpuops._ops.cross_entropy.formulas import CROSS_ENTROPY, TARGET_GRADIENT, LossOptions
+from jaxgpuops._triton.layouts import classes_follow_convolutions
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
 
 type Arrays = dict[str, Any]
@@ -56,6 +57,7 @@ def _in_one_launch(job: Job, inputs: Arrays, **options: Any) -> Arrays | None:
     return _plans.in_one_launch(job, inputs["given"], inputs["divisor"], **options)
 
 
+@classes_follow_convolutions
 def _forward(
     backend: Backend,
     *,
@@ -84,6 +86,7 @@ def _forward(
     return dict(loss=loss, logits_gradient=gradient, unweighted=unweighted, **stats._asdict())
 
 
+@classes_follow_convolutions
 def _backward(
     backend: Backend,
     cotangent: jax.Array,

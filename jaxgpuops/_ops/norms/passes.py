@@ -3,6 +3,7 @@
 Beside the results, the forward pass gives each set's `mean` and the `inverse` of its deviation.
 """
 
+import dataclasses
 from collections.abc import Collection
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._ops.norms import reference
 from jaxgpuops._ops.norms.norm import Norm, Sets
 from jaxgpuops._ops.norms.reference import Arrays
+from jaxgpuops._triton.layouts import Channels, follows_convolutions
 from jaxgpuops.extend import LazyModule, Op, Saved, declare_settings, define_op_over
 
 _plans = LazyModule("jaxgpuops._ops.norms.plans")
@@ -52,10 +54,21 @@ def _saves(*, norm: Norm, residual: Any, **_others: Any) -> Saved:
     return Saved(args=parameters, outputs=["total", *_statistics(norm)])
 
 
+def _channels(*, norm: Norm, x: jax.Array, mesh_axes: MeshAxes, **_others: Any) -> Channels:
+    count = len(norm.features)
+    positions = tuple(range(-count - len(norm.positions), -count))
+    last = dataclasses.replace(norm, features=tuple(range(-count, 0)), positions=positions)
+    labels = dict(zip(map(norm.label, norm.within), map(last.label, last.within)))
+    split = {labels[label]: names for label, names in mesh_axes.items()}
+    return Channels(x, norm.features, {"norm": last, "mesh_axes": split})
+
+
+@follows_convolutions(_channels)
 def _forward(backend: Any, *, norm: Norm, mesh_axes: MeshAxes, **arrays: Any) -> Arrays:
     return backend.forward(norm, Sets.of(norm, arrays["x"], mesh_axes), **arrays)
 
 
+@follows_convolutions(_channels)
 def _backward(
     backend: Any,
     cotangents: Arrays,

@@ -1,5 +1,6 @@
 """The pooling ops, with their passes written once over `reference.py` and the launch plans."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import jax
 
 from jaxgpuops._core import axes
 from jaxgpuops._ops.pooling import reference, unpool_reference
-from jaxgpuops._ops.pooling.geometry import Geometry
+from jaxgpuops._ops.pooling.geometry import Geometry, spatial_dims
+from jaxgpuops._triton.layouts import Channels, follows_convolutions
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
 
 type Arrays = Mapping[str, Any]
@@ -28,11 +30,26 @@ def _signature(dims: range, arguments: Sequence[str], outputs: Sequence[str]) ->
     return axes.signature(dict.fromkeys(arguments, term), dict.fromkeys(outputs, term))
 
 
+def _channel_axis(dims: range) -> tuple[int]:
+    return (-1 if dims.stop else dims.start - 1,)
+
+
+def _pooled_channels(*, x: jax.Array, geometry: Geometry, **_others: Any) -> Channels:
+    last = dataclasses.replace(geometry, channels_last=True)
+    return Channels(x, _channel_axis(geometry.dims), {"geometry": last})
+
+
+def _unpooled_channels(*, y: jax.Array, dims: range, **_others: Any) -> Channels:
+    return Channels(y, _channel_axis(dims), {"dims": spatial_dims(len(dims), channels_last=True)})
+
+
+@follows_convolutions(_pooled_channels)
 def _max_pool(backend: Any, *, wanted: Collection[str], **named: Any) -> Arrays:
     y, place = backend.max_pool(with_place="place" in wanted, **named)
     return {"y": y, "place": place}
 
 
+@follows_convolutions(_pooled_channels)
 def _max_pool_backward(
     backend: Any,
     dy: jax.Array,
@@ -52,10 +69,12 @@ def _max_pool_backward(
     return gradients
 
 
+@follows_convolutions(_pooled_channels)
 def _avg_pool(backend: Any, **named: Any) -> Arrays:
     return {"y": backend.avg_pool(**named)}
 
 
+@follows_convolutions(_pooled_channels)
 def _avg_pool_backward(
     backend: Any,
     dy: jax.Array,
@@ -74,11 +93,13 @@ def _avg_pool_backward(
     return gradients
 
 
+@follows_convolutions(_unpooled_channels)
 def _max_unpool(backend: Any, **named: Any) -> Arrays:
     unpooled, fates = backend.max_unpool(**named)
     return {"unpooled": unpooled, "fates": fates}
 
 
+@follows_convolutions(_unpooled_channels)
 def _max_unpool_backward(
     backend: Any,
     cotangent: jax.Array,

@@ -13,6 +13,7 @@ from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
 from jaxgpuops._engines.rows.shards import Uneven, on_this_device
 from jaxgpuops._ops.softmax import formulas
+from jaxgpuops._triton.layouts import classes_follow_convolutions
 from jaxgpuops.extend import Saved, define_op_over
 
 type Arrays = dict[str, Any]
@@ -20,6 +21,7 @@ type Arrays = dict[str, Any]
 _MOST_FLOAT16_COLUMNS = 2**14
 
 
+@classes_follow_convolutions
 def _normalise(
     formula: Formula,
     backend: Backend,
@@ -34,6 +36,7 @@ def _normalise(
     return {"y": y}
 
 
+@classes_follow_convolutions
 def _softmax_backward(
     backend: Backend,
     cotangent: jax.Array,
@@ -63,6 +66,7 @@ def _softmax_saves(x: jax.ShapeDtypeStruct, *, axis: int, **_: Any) -> Saved:
     )
 
 
+@classes_follow_convolutions
 def _log_softmax_backward(
     backend: Backend,
     cotangent: jax.Array,
@@ -88,6 +92,7 @@ def _log_softmax_saves(x: jax.ShapeDtypeStruct, **_: Any) -> Saved:
     return Saved(args=["x", "where"]) if is_rounded else Saved(args=["where"], outputs=["y"])
 
 
+@classes_follow_convolutions
 def _logsumexp_forward(
     backend: Backend, x: jax.Array, *, axis: int, mesh_axes: MeshAxes, uneven: Uneven
 ) -> Arrays:
@@ -97,6 +102,7 @@ def _logsumexp_forward(
     return {"y": y, "peak": stats.peak, "excess": stats.excess}
 
 
+@classes_follow_convolutions
 def _logsumexp_backward(
     backend: Backend,
     cotangent: jax.Array,
