@@ -39,6 +39,7 @@ FILES_THAT_NEED_NO_DEVICE = {
     "test_docs",
     "test_every_op_compiles",
     "test_no_cliffs",
+    "test_report",
     "test_processes",
     "test_toolchain_versions",
 }

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from jaxgpuops._core.convolutions import Images
+
 type Direction = Literal["forward", "backward"]
 # A function, or "module:name" for one whose module should not be imported until it is needed.
 type Source = Callable[..., Any] | str
@@ -23,6 +25,7 @@ class Target(NamedTuple):
 
     backend: str = REFERENCE
     architecture: int = 90  # of the GPU; without one, the plans are an H100's
+    channels_last: tuple[Images, ...] = ()  # of the convolutions that have been lowered so far
 
 
 @dataclasses.dataclass(frozen=True)

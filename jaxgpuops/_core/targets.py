@@ -4,7 +4,7 @@ import functools
 import warnings
 from typing import Any
 
-from jaxgpuops._core import jax_private, toolchain
+from jaxgpuops._core import convolutions, jax_private, toolchain
 from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON, Backends, Target
 
 
@@ -44,4 +44,9 @@ def choose(backends: Backends, implementation: str | None, context: Any, for_cud
         warn_once(problem)
         return Target(REFERENCE)
     architecture = _architecture(context)
-    return Target(backend) if architecture is None else Target(backend, architecture)
+    if architecture is None:
+        return Target(backend)
+    if backend != TRITON:
+        return Target(backend, architecture)
+    convolved = convolutions.stored_channels_last(jax_private.module_so_far(context), architecture)
+    return Target(backend, architecture, convolved)

@@ -1,7 +1,7 @@
 """A whole pass of a cross-entropy on short rows: checks, weighing, the row sweep and the reduction.
 
-`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`. The weights are those
-of `example_weights.weigh`. In a small mean, each program adds up all the weights for itself.
+`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`. The weights are
+as in `example_weights.weigh`. In a small mean, each program adds up all of them for itself.
 """
 
 from typing import NamedTuple

@@ -23,6 +23,7 @@ from jaxgpuops._engines.pointwise.formula import (
     Use,
     full_shape,
 )
+from jaxgpuops._triton.layouts import Channels, follows_convolutions
 from jaxgpuops.extend import LazyModule, Saved, define_op_over
 
 _passes = LazyModule("jaxgpuops._engines.pointwise.passes")
@@ -61,12 +62,24 @@ def _saves(*, use: Use, wanted: Collection[str], **_operands: jax.Array) -> Save
     return Saved(args=needed, gradients=ready)
 
 
+def _channels(*, use: Use, wanted: Collection[str], **operands: jax.Array) -> Channels | None:
+    """Axis 1 may hold channels. Any order of the axes will do, if all are treated alike."""
+    shape = full_shape(operands)
+    whole = [array for array in operands.values() if array.ndim > 0]
+    if len(shape) < 3 or len(use.summed) not in (0, len(shape)):
+        return None
+    is_uniform = all(array.shape == shape for array in whole)
+    return Channels(whole[0], (1 - len(shape),), {}, evidence="shape") if is_uniform else None
+
+
+@follows_convolutions(_channels)
 def _forward(backend: Any, *, use: Use, wanted: Collection[str], **operands: jax.Array) -> Arrays:
     names = [name for name in use.one_pass if _gradient_of(name) in wanted]
     result, gradients = backend.forward(use, operands, names)
     return {"result": result, **{_gradient_of(name): gradients[name] for name in names}}
 
 
+@follows_convolutions(_channels)
 def _backward(
     backend: Any,
     cotangent: jax.Array,
