@@ -41,7 +41,7 @@ class Channels(NamedTuple):
 
 
 def follows_convolutions(describe: Callable[..., Channels | None]) -> Callable[[Pass], Pass]:
-    """Decorates a pass. `describe` gets its named arguments, and returns None if they cannot move."""
+    """Decorates a pass. `describe` gets its named arguments, and may decline with None."""
 
     def decorator(function: Pass) -> Pass:
         @functools.wraps(function)
