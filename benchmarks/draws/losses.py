@@ -109,16 +109,23 @@ def _linear_cross_entropy(dice: Dice, op: str) -> Workload:
         logits = x @ kernel if bias is None else x @ kernel + bias
         return _stock_cross_entropy(logits, labels, **options)
 
+    labels, stock = _labels((rows,), classes, "half_ignored" in how), {"whole": of_inputs(whole)}
+    if "half_ignored" in how and options["reduction"] != "none":
+
+        def on_live_rows(x: jax.Array, kernel: jax.Array, given: jax.Array, bias: Any) -> jax.Array:
+            return fine_tuning.on_live_rows(partial(whole, bias=bias), labels)(x, kernel, given)
+
+        stock["whole, live rows"] = of_inputs(on_live_rows)
     stored = (classes, hidden) if "tied" in how else (hidden, classes)
     return Workload(
         f"{labelled(op, options | how)} {dice.dtype} {rows} x {hidden} x {classes}",
         "",
         of_inputs(partial(jgo.linear_cross_entropy, **options)),
-        {"whole": of_inputs(whole)},
+        stock,
         (
             Floats((rows, hidden), dtype),
             Floats(stored, dtype, hidden**-0.5, has_gradient="frozen" not in how),
-            _labels((rows,), classes, "half_ignored" in how),
+            labels,
             *[Floats((classes,), dtype)] * ("bias" in how),
         ),
         rereads=None,

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from benchmarks import symptoms
 from benchmarks.harness.planning import Task
-from benchmarks.report import ratios
+from benchmarks.report import cells, ratios
 from benchmarks.store import Row
+from benchmarks.workloads import library_call
 
 EXAMPLE = "tests/docs/test_examples.py::test_the_cnn_reaches_97_percent"
 MOST_LISTED = 20
@@ -45,18 +46,26 @@ def line(row: Row) -> str:
 
 
 def _speeds(rows: Sequence[Row]) -> list[str]:
+    """Returns each group's range of both ratios. Artefacts are left out, as in the results."""
     groups = collections.defaultdict(list)
-    for speed, row in ratios.measured(ratios.over_stock, rows)[0]:
-        groups[row["group"]].append(speed)
-    header = (
-        f"{'Speed over the fastest baseline':32}{'rows':>6}{'least':>9}{'median':>9}{'most':>9}"
-    )
-    lines = [
-        f"  {group:30}{len(speeds):6}"
-        + "".join(f"{pick(speeds):8.2f}x" for pick in (min, statistics.median, max))
-        for group, speeds in sorted(groups.items())
+    for row in rows:
+        groups[row["group"]].append(row | {"library": library_call(row["times"])})
+
+    def cell(measure: ratios.Measure, found: list[Row]) -> str:
+        if not (values := ratios.fair(measure, found)):
+            return "no fair figure"
+        median = cells.number(measure, statistics.median(values))
+        return f"{cells.extremes(measure, values)}, median {median}"
+
+    table = [("Speed", "rows", *cells.BOTH_RATIOS)] + [
+        (
+            f"  {group}",
+            len(found),
+            *[cell(measure, found) for measure in cells.BOTH_RATIOS.values()],
+        )
+        for group, found in sorted(groups.items())
     ]
-    return [header, *lines] if lines else []
+    return ["{:22}{:>5}  {:32}{}".format(*line) for line in table] if groups else []
 
 
 def _listed(title: str, lines: Sequence[str]) -> list[str]:
