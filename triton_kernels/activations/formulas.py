@@ -1,4 +1,8 @@
-"""Activation formulas for the pointwise kernel: a value, and its operands' gradients."""
+"""The activations in Triton, as formulas for the pointwise kernel.
+
+`name(x, ...)` returns an activation's value. `name_gradient(g, x, ...)` takes the cotangent `g`,
+and returns a tuple with the gradient of each operand.
+"""
 
 import triton
 import triton.language as tl
@@ -11,8 +15,8 @@ _GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
 _GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _DENSITY_AT_ZERO = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 * pi)
-# Beyond this every gate is exactly 0 or 1, in any precision. Stopping x there keeps inf * 0 out of
-# the products with a gate or its slope.
+# silu and gelu are x times a gate. Beyond this |x| every gate is exactly 0 or 1, in any precision.
+# Stopping x there keeps inf * 0 out of the products with a gate or its slope.
 _FAR = tl.constexpr(1000.0)
 
 
@@ -58,13 +62,13 @@ def _polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    """For x in [0, 1]."""
+    """Returns log(1 + x), for x in [0, 1] only."""
     return libdevice.log1p(x) if x.dtype == tl.float64 else x * _polynomial(x, _LOG1P)
 
 
 @triton.jit
 def _normal(x: tl.tensor) -> tl.tuple:
-    """The normal distribution function, and its density."""
+    """Returns the standard normal distribution function at x, and its density."""
     bell = exp(-0.5 * x * x)
     if x.dtype == tl.float64:
         below = 0.5 * libdevice.erfc(-_SQRT_HALF * x)
@@ -77,7 +81,7 @@ def _normal(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def sigmoids(x: tl.tensor) -> tl.tuple:
-    """sigmoid(x) and 1 - sigmoid(x), each accurate in its tail."""
+    """Returns sigmoid(x) and 1 - sigmoid(x), each accurate in its tail."""
     decay = libdevice.exp(-tl.abs(x))
     large = reciprocal(1 + decay)
     return tl.where(x >= 0, large, decay * large), tl.where(x >= 0, decay * large, large)
@@ -128,6 +132,7 @@ def silu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
+    """Returns log(1 + exp(x)), without overflow."""
     return maximum(x, 0) + log1p(libdevice.exp(-tl.abs(x)))
 
 
@@ -150,7 +155,7 @@ def elu_gradient(g: tl.tensor, x: tl.tensor, alpha: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def unless_cancelled(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """`value`, or 0 where it is infinite and its weight is 0. NaN stays."""
+    """Returns `value`, or 0 where it is infinite and its weight is 0. NaN stays NaN."""
     return tl.where((weight == 0) & (tl.abs(value) == float("inf")), 0, value)
 
 
@@ -166,6 +171,7 @@ def leaky_relu_gradient(g: tl.tensor, x: tl.tensor, slope: tl.tensor) -> tl.tupl
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
+    """Returns the tanh approximation of gelu, written as x * sigmoid(a * x + b * x**3)."""
     return maximum(x, -_FAR) * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
 

@@ -1,4 +1,8 @@
-"""The pointwise kernel's gated form, on an array whose rows hold the gate and then `up`."""
+"""Kernels for `activation(gate) * up`, on an array whose rows hold the gate and then `up`.
+
+They run the pointwise kernel's gated form with two pointers into that array. `parameter` is the
+activation's own, such as elu's `alpha`, or None.
+"""
 
 import triton
 import triton.language as tl
@@ -16,6 +20,7 @@ def gated_halves(
     VALUE: tl.constexpr,
     GRADIENT: tl.constexpr,
 ) -> None:
+    """Writes `y = VALUE(gate) * up`."""
     apply((halves, halves + T.columns, parameter), (y,), T, DTYPE, gated, VALUE, GRADIENT)
 
 
@@ -30,5 +35,6 @@ def gated_halves_backward(
     VALUE: tl.constexpr,
     GRADIENT: tl.constexpr,
 ) -> None:
+    """Writes the gradients of the gate and of `up` into the two halves of `d_halves`."""
     inputs, outputs = (dy, halves, halves + T.columns, parameter), (d_halves, d_halves + T.columns)
     apply(inputs, outputs, T, DTYPE, gated_backward, VALUE, GRADIENT)

@@ -3,6 +3,9 @@
 Operands are read in place through their strides, which covers broadcasting and transposes.
 An output that lacks an axis is summed over it, which covers `sum`, reduced losses and the
 gradients of broadcast operands. Tiles are [batch, row, column], and `T` is a `tiles.Tiles`.
+
+`VALUE` and `GRADIENT` are a formula's device functions. `FORM`, one of the functions at the end of
+this file, makes the outputs from them. `A` is a `tiles.Access`: one array's strides.
 """
 
 import triton
@@ -14,7 +17,7 @@ from ..primitives.arithmetic import clamped
 
 @triton.jit
 def _locate(index: tl.tuple, inside: tl.tuple, A: tl.constexpr) -> tl.tuple:
-    """Offsets and mask over only the axes that array `A` has."""
+    """Returns the offsets and the mask of a tile, over only the axes that array `A` has."""
     offsets = tl.zeros((1, 1, 1), index[0].dtype)
     mask = tl.full((1, 1, 1), 1, tl.int1)
     if A.has_batch:
@@ -28,7 +31,7 @@ def _locate(index: tl.tuple, inside: tl.tuple, A: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _share(weights: tl.tensor, S: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """1 over the total weight: 0 if every weight is, and NaN if they cancel."""
+    """Returns 1 over the total weight: 0 if every weight is 0, and NaN if they cancel."""
     index = tl.arange(0, S.block)[None, None, :]
     values = tl.load(weights + index, mask=index < S.size, other=0).to(DTYPE)
     total = tl.sum(values, 2, keep_dims=True) * S.repeats
@@ -59,7 +62,7 @@ def _write(
     blocks: tl.tuple,
     A: tl.constexpr,
 ) -> None:
-    """Along a summed axis, an output has one partial sum for each block."""
+    """Stores a tile. Along a summed axis, each program stores one partial sum, at `blocks`."""
     row, in_rows = index[1], inside[1]
     column, in_columns = index[2], inside[2]
     if A.sums_rows:
@@ -76,6 +79,7 @@ def _write(
 
 @triton.jit
 def _position(corner: tl.tuple, T: tl.constexpr, IS_FULL: tl.constexpr) -> tl.tuple:
+    """Returns a tile's batch, row and column indices, and whether each is in bounds."""
     batch = corner[0] + tl.arange(0, T.tile_batch)[:, None, None]
     row = corner[1] + tl.arange(0, T.tile_rows)[None, :, None]
     column = corner[2] + tl.arange(0, T.tile_columns)[None, None, :]
@@ -98,6 +102,7 @@ def _tile(
     T: tl.constexpr,
     IS_FULL: tl.constexpr,
 ) -> tl.tuple:
+    """Computes one tile. Each output is stored, or added to the running `sums` that it returns."""
     index, inside = _position(corner, T, IS_FULL)
     operands = ()
     for i in tl.static_range(len(T.inputs)):
@@ -125,7 +130,7 @@ def apply(
     VALUE: tl.constexpr,
     GRADIENT: tl.constexpr,
 ) -> None:
-    """Each program takes `T.steps` tiles along the rows, or else along the columns."""
+    """Does one program's work: `T.row_steps` tiles down, or else `T.column_steps` tiles across."""
     column_block = program(T.huge) % T.column_blocks
     row_block = program(T.huge) // T.column_blocks % T.row_blocks
     batch = program(T.huge) // T.column_blocks // T.row_blocks * T.tile_batch
@@ -173,6 +178,7 @@ def pointwise(
     VALUE: tl.constexpr,
     GRADIENT: tl.constexpr,
 ) -> None:
+    """The kernel, for up to six inputs and five outputs. Those that are not used are None."""
     inputs, outputs = (in0, in1, in2, in3, in4, in5), (out0, out1, out2, out3, out4)
     apply(inputs, outputs, T, DTYPE, FORM, VALUE, GRADIENT)
 
@@ -183,32 +189,38 @@ def pointwise(
 
 @triton.jit
 def plain(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the formula's value."""
     return (VALUE(*operands),)
 
 
 @triton.jit
 def each(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the operands as they are, so that one launch can sum several arrays."""
     return operands
 
 
 @triton.jit
 def plain_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the gradient of each operand."""
     return GRADIENT(*operands)
 
 
 @triton.jit
 def plain_both(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the formula's value, and then the gradient of each operand."""
     return (VALUE(*operands[1:]),) + GRADIENT(*operands)
 
 
 @triton.jit
 def biased(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns `VALUE(x + bias)`."""
     x, bias = operands[0], operands[1]
     return (VALUE(x + bias, *operands[2:]),)
 
 
 @triton.jit
 def biased_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the gradients of `x`, of `bias` and of any parameters."""
     g, x, bias = operands[0], operands[1], operands[2]
     gradients = GRADIENT(g, x + bias, *operands[3:])
     return (gradients[0],) + gradients
@@ -216,12 +228,14 @@ def biased_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.conste
 
 @triton.jit
 def gated(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns `VALUE(gate) * up`."""
     gate, up = operands[0], operands[1]
     return (VALUE(gate, *operands[2:]) * up,)
 
 
 @triton.jit
 def gated_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the gradients of `gate` and of `up`."""
     g, gate, up = operands[0], operands[1], operands[2]
     return GRADIENT(g * up, gate, *operands[3:])[0], g * VALUE(gate, *operands[3:])
 
@@ -233,12 +247,14 @@ def _unless_cancelled(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weighted(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns `weight * VALUE(first, second)`. A weight of 0 cancels inf and NaN."""
     first, second, weight = operands[0], operands[1], operands[2]
     return (weight * _unless_cancelled(weight, VALUE(first, second, *operands[3:])),)
 
 
 @triton.jit
 def weighted_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the gradients of `first`, `second`, `weight` and any parameters."""
     g, first, second, weight = operands[0], operands[1], operands[2], operands[3]
     slopes = GRADIENT(g * weight, first, second, *operands[4:])
     by_weight = g * _unless_cancelled(weight, VALUE(first, second, *operands[4:]))
@@ -250,23 +266,26 @@ def weighted_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.cons
 
 @triton.jit
 def weighted_both(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the result of `weighted`, and then its gradients."""
     return weighted(operands[1:], VALUE, GRADIENT) + weighted_backward(operands, VALUE, GRADIENT)
 
 
 @triton.jit
 def _as_weighted(operands: tl.tuple, WEIGHT: tl.constexpr) -> tl.tuple:
-    """The operands with the weight and the share that follows it made into one."""
+    """Replaces two operands, the weight and `share` (1 over the total weight), by their product."""
     weight, share = operands[WEIGHT], operands[WEIGHT + 1]
     return operands[:WEIGHT] + (weight * _unless_cancelled(weight, share),) + operands[WEIGHT + 2 :]
 
 
 @triton.jit
 def averaged(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns a weighted mean's term: `weighted`, with each weight divided by the total weight."""
     return weighted(_as_weighted(operands, 2), VALUE, GRADIENT)
 
 
 @triton.jit
 def averaged_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the gradients of `first`, `second`, `weight`, `share` and any parameters."""
     weight, share = operands[3], operands[4]
     found = weighted_backward(_as_weighted(operands, 3), VALUE, GRADIENT)
     return found[:2] + (found[2] * _unless_cancelled(weight, share), found[2] * weight) + found[3:]
@@ -274,4 +293,8 @@ def averaged_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.cons
 
 @triton.jit
 def averaged_both(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
+    """Returns the result of `averaged`, and then the gradients of `first` and `second`.
+
+    The values after those are not used.
+    """
     return weighted_both(_as_weighted(operands, 3), VALUE, GRADIENT)

@@ -1,4 +1,9 @@
-"""Loss formulas for the pointwise kernel: a value, and its operands' gradients."""
+"""The pointwise losses in Triton, as formulas for the pointwise kernel.
+
+`name(p, t, ...)` returns the loss of a prediction `p`, or a logit `x`, for a target `t`.
+`name_gradient(g, p, t, ...)` takes the cotangent `g`, and returns the gradient of each operand.
+Where a probability is 0, a gradient divides by `floor`.
+"""
 
 import triton
 import triton.language as tl
@@ -13,7 +18,7 @@ _LIFT = tl.constexpr(2.0**24)  # makes every subnormal float32 normal
 
 @triton.jit
 def _logs(p: tl.tensor) -> tl.tuple:
-    """log(p) and log(1 - p), kept finite."""
+    """Returns log(p) and log(1 - p), each at least -100."""
     if p.dtype == tl.float64:
         log_yes, log_no = libdevice.log(p), libdevice.log1p(-p)
     else:  # the hardware's logarithm is accurate only away from 1
@@ -25,7 +30,10 @@ def _logs(p: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _log_gradient(g: tl.tensor, weight: tl.tensor, p: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    """That of `weight * log(p)`, in half the instructions of a division. `floor` stands for 0."""
+    """Returns `g * weight / p`, the gradient of `weight * log(p)`, with `floor` for a `p` of 0.
+
+    The reciprocal takes half the instructions of a division.
+    """
     return g * _LIFT * weight * reciprocal(tl.where(p == 0, floor * _LIFT, p * _LIFT))
 
 
@@ -85,7 +93,10 @@ def binary_cross_entropy_gradient(
 
 @triton.jit
 def _surprises(x: tl.tensor, yes: tl.tensor, no: tl.tensor) -> tl.tuple:
-    """-log(sigmoid(x)) and -log(1 - sigmoid(x)), for terms that have the given weights."""
+    """Returns -log(sigmoid(x)) and -log(1 - sigmoid(x)).
+
+    `yes` and `no` are their weights in the loss. An infinite value whose weight is 0 becomes 0.
+    """
     return unless_cancelled(yes, softplus(-x)), unless_cancelled(no, softplus(x))
 
 

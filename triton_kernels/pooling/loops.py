@@ -1,6 +1,8 @@
 """Pooling with large or adaptive windows, in loops whose code does not grow with the window.
 
-`L` is a `loop_plans.Forward` or a `loop_plans.Backward`.
+Forward loops over the cells of each window, and backward over the windows that hold each input. A
+lane is one row of a program's tile, and no CUDA lane. `L` is a `loop_plans.Forward` or a
+`loop_plans.Backward`. `windows.py` explains `P`, `A` and places.
 """
 
 import triton
@@ -43,7 +45,7 @@ def _patch(step: tl.tensor, L: tl.constexpr) -> tl.tuple:
     kd = step // L.steps_across // L.steps_down
     kh = step // L.steps_across % L.steps_down * L.rows
     kw = step % L.steps_across * L.columns
-    if L.rows == 1:  # spelled apart, so that Triton sees that cells are adjacent
+    if L.rows == 1:  # a case of its own, so that Triton sees that cells are adjacent
         return kd, kh, kw + cell
     else:
         return kd, kh + cell // L.columns, kw + cell % L.columns
@@ -51,7 +53,7 @@ def _patch(step: tl.tensor, L: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _first_maximum(values: tl.tensor, winners: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """The maximum along axis 1, and the least of the winners that have it."""
+    """Returns the maximum along axis 1, and the least of the places in `winners` that have it."""
     is_nan = values != values
     has_nan = tl.max(is_nan.to(tl.int32), 1, keep_dims=True) > 0
     top = tl.max(tl.where(is_nan, P.identity, values), 1, keep_dims=True)
@@ -72,7 +74,10 @@ def pool_loops_forward(
     P: tl.constexpr,
     L: tl.constexpr,
 ) -> None:
-    """Tiles are [window, cell of the window, channel], and results [window, part, channel]."""
+    """Writes the maximum or the mean of each window, or of each part of a window that is split.
+
+    Tiles are [window, cell of the window, channel], and results [window, part, channel].
+    """
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
@@ -126,7 +131,10 @@ def pool_loops_forward(
 
 @triton.jit
 def _near(i: tl.tensor, turn: tl.tensor, RUN: tl.constexpr, A: tl.constexpr) -> tl.tuple:
-    """In turn each window that may hold one of the inputs from `i` on, and whether it exists."""
+    """Returns number `turn` of the windows that may hold one of the RUN inputs from `i` on.
+
+    The second result says whether that window exists.
+    """
     if A.is_global:
         return tl.zeros((1, 1), i.dtype), True
     elif A.is_sparse:
@@ -143,7 +151,7 @@ def _near(i: tl.tensor, turn: tl.tensor, RUN: tl.constexpr, A: tl.constexpr) -> 
 
 @triton.jit
 def _cell_at(i: tl.tensor, o: tl.tensor, A: tl.constexpr) -> tl.tuple:
-    """Which cell of window `o` input `i` is, and whether it is one."""
+    """Returns the cell number of input `i` in window `o`, and whether the window holds it."""
     if A.is_global:
         return i, True
     else:
@@ -162,9 +170,10 @@ def pool_loops_backward(
     P: tl.constexpr,
     L: tl.constexpr,
 ) -> None:
-    """Each input cell gathers from the windows that cover it.
+    """Writes `dx`: each input gathers the cotangents of the windows that cover it.
 
-    Finding them costs more than the gather, so a lane takes a column of cells, which share both.
+    Finding those windows costs more than the gather, so a lane takes a column of inputs, which
+    share the search and the loads.
     """
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
@@ -214,7 +223,7 @@ def pool_loops_backward(
                 added = added + (tl.where(in_h, totals[i] + shared, totals[i]),)
             totals = added
 
-    if L.rows == 1:  # spelled apart, so that Triton sees that cells are adjacent
+    if L.rows == 1:  # a case of its own, so that Triton sees that cells are adjacent
         corner = item * L.columns
     else:
         corner = ((image * D.size + d) * H.size + h) * W.size + w

@@ -1,6 +1,8 @@
-"""Reduces a few neighbouring windows along one axis, in registers.
+"""Takes the maxima or sums of a few neighbouring windows along one axis, in registers.
 
-An item is (value, place, whether it is padding before the data). A sum uses only the value.
+The strip kernels call `slide` with an item for each input position, and get one for each window. An
+item is (value, place, whether it is padding before the data), where the place is the number of the
+maximum's cell in its window. A sum uses only the value.
 """
 
 import triton
@@ -11,6 +13,7 @@ from ..common import beats, maximum
 
 @triton.jit
 def _joined(earlier: tl.tuple, later: tl.tuple, IS_MAX: tl.constexpr) -> tl.tuple:
+    """Combines two items. The earlier one wins a tie, unless it is padding."""
     if IS_MAX:
         wins = beats(later[0], earlier[0]) | earlier[2]
         best = maximum(earlier[0], later[0]).to(later[0].dtype)
@@ -32,7 +35,7 @@ def slide(
     A: tl.constexpr,
     IS_MAX: tl.constexpr,
 ) -> tl.tuple:
-    """One item for each of COUNT windows. A cell advances the place by WEIGHT.
+    """Returns one item for each of COUNT windows. A cell advances the place by WEIGHT.
 
     If the windows all reach the last one's start, each is a suffix of the cells before that joined
     to a prefix of the rest, which takes about three joins for each window, however long it is.

@@ -4,6 +4,9 @@ Each lane owns a run of neighbouring windows in each of a few rows. It loads the
 they cover as a tuple of columns, so windows share loads and every position is known at compile
 time. With channels last a column is a vector of channels. With one channel the strip is loaded in
 vectors along the width, which are taken apart in registers. `S` is a `strip_plans.Strips`.
+
+A lane is one row of a program's tile, and no CUDA lane. `windows.py` explains `P` and places, and
+`sliding.py` explains items.
 """
 
 import triton
@@ -27,7 +30,7 @@ from .windows import (
 
 @triton.jit
 def _columns(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """[lanes, COUNT] to COUNT of [lanes, 1]."""
+    """Splits a tile [lanes, COUNT] into a tuple of COUNT columns [lanes, 1]."""
     if COUNT == 1:
         return (tile,)
     else:
@@ -68,7 +71,7 @@ def _near(
     SIZES: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """How far from a lane's corner VECTOR columns at this shift lie, and whether they exist.
+    """Returns how far VECTOR columns at SHIFT lie from a lane's corner, and whether they exist.
 
     The distance is constant, so added to the corner's pointers it is part of the instruction.
     """
@@ -93,7 +96,7 @@ def _load_strip(
     S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """COUNT columns from this shift on. The compiler drops the loads of unused ones."""
+    """Loads COUNT columns from SHIFT on, as a tuple. The compiler drops the unused loads."""
     VECTOR: tl.constexpr = S.load_vector
     corner = array + _corner(lane, SIZES, P)
     strip = ()
@@ -115,7 +118,7 @@ def _pool_row(
     S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """An item for each of a lane's windows, over the cells that it has in one row of the input."""
+    """Pools one row of the input along the width. Returns an item for each window of a run."""
     W: tl.constexpr = P.width
     COUNT: tl.constexpr = (S.run - 1) * W.stride + W.span
     values = _load_strip(x, lane, SHIFT, COUNT, P.sizes, P.identity, S, P)
@@ -138,7 +141,10 @@ def _pool_row(
 def _slide_across(
     groups: tl.tuple, COUNT: tl.constexpr, WEIGHT: tl.constexpr, A: tl.constexpr, P: tl.constexpr
 ) -> tl.tuple:
-    """Slides over the items that have the same number in each group. COUNT groups in one tuple."""
+    """Pools across groups, such as rows: the j-th items of all the groups are pooled together.
+
+    Returns COUNT groups, one after another in one tuple.
+    """
     slid, results = (), ()
     for j in tl.static_range(len(groups[0])):
         items = ()
@@ -228,9 +234,10 @@ def _add_row(
     S: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Adds what a strip of inputs gets from the windows in whose row K they lie, if there are any.
+    """Adds to a strip's gradients the cotangents of the windows whose row K the strip lies in.
 
-    Those would start BEYOND the lane's first window by so many layers and rows of the input.
+    Such windows would start BEYOND = (layers, rows) of input after the lane's first window. If the
+    strides put none there, nothing is added.
     """
     if BEYOND[0] % P.depth.stride == 0 and BEYOND[1] % P.height.stride == 0:
         W: tl.constexpr = P.width
@@ -275,7 +282,10 @@ def pool_strips_backward(
     P: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """A lane owns a box of inputs, which is as many strides large as it has windows in forward."""
+    """Writes `dx`: each input gathers the cotangents of the windows that cover it.
+
+    A lane owns a box of inputs, which is `S.rows` strides tall and `S.run` strides wide.
+    """
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     TALL: tl.constexpr = S.rows * H.stride

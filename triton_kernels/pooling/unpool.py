@@ -6,6 +6,9 @@ is a stray, and only tiles that hold one have work for `unpool_claim` and `unpoo
 
 Indices may repeat, and then the last value wins. An integer maximum settles that whatever order
 the programs run in, so the result is deterministic although `unpool_claim` uses atomics.
+
+A lane is one row of a program's tile, and no CUDA lane. It has one box, for a vector of channels. A
+plane is one channel of one image.
 """
 
 import triton
@@ -14,9 +17,9 @@ import triton.language as tl
 from ..common import program, store
 from .windows import inside, lanes, unravel
 
-# A value's fate: it is not in the output, it is where its index says, or it is in this cell of
-# its box, counted from FIRST_CELL; or a bad index has made its plane NaN. `reference.max_unpool`
-# gives all but the third.
+# A value's destination is DROPPED if it is not in the output, AT_ITS_INDEX if it is where its index
+# says, FIRST_CELL + k if it is in cell k of its own box, and INVALID if a bad index has made its
+# plane NaN. `unpool_reference.max_unpool` gives all but the third.
 DROPPED, AT_ITS_INDEX, FIRST_CELL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 INVALID = tl.constexpr(255)
 
@@ -45,7 +48,7 @@ def _offsets(
 
 @triton.jit
 def _lane(tile: tl.tensor, U: tl.constexpr) -> tl.tuple:
-    """Each lane's image and channels, whether it has a box, and which."""
+    """Returns each lane's image, its channels, whether it has a box, and that box's (d, h, w)."""
     item, channel = lanes(tile * U.lanes_used, U.lanes, U.vector, U)
     image, d, h, w = unravel(item, U.boxes[0], U.boxes[1], U.boxes[2])
     live = (image < U.batch) & (tl.arange(0, U.lanes)[:, None] < U.lanes_used)
@@ -74,6 +77,7 @@ def _cells(lane: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, U: tl.const
 
 @triton.jit
 def _destination_in_box(lane: tl.tuple, index: tl.tensor, U: tl.constexpr) -> tl.tensor:
+    """Returns FIRST_CELL + k where `index` is cell k of the lane's box, and otherwise DROPPED."""
     destination = tl.full(index.shape, DROPPED, tl.int32)
     for cell in tl.static_range(tl.constexpr(U.cells)):
         position, exists = _cells(lane, cell, 1, U)
@@ -83,7 +87,7 @@ def _destination_in_box(lane: tl.tuple, index: tl.tensor, U: tl.constexpr) -> tl
 
 @triton.jit
 def _strays(indices: tl.tensor, lane: tl.tuple, U: tl.constexpr) -> tl.tuple:
-    """Each lane's indices, which are strays inside the output, and which are bad."""
+    """Returns each lane's indices, and masks of the strays inside the output and of bad indices."""
     _, offsets, exists = _value(lane, U)
     index = tl.load(indices + offsets, mask=exists, other=-1)
     lands = inside(index, U.large_plane)
@@ -94,7 +98,7 @@ def _strays(indices: tl.tensor, lane: tl.tuple, U: tl.constexpr) -> tl.tuple:
 def _rival(
     indices: tl.tensor, lane: tl.tuple, index: tl.tensor, mask: tl.tensor, U: tl.constexpr
 ) -> tl.tuple:
-    """The value into whose box a stray index points, and whether that has the same index."""
+    """Returns the position of the value whose box a stray points into, and if it has that index."""
     _, d, h, w = unravel(index, U.large[0], U.large[1], U.large[2])
     position, exists = _position(d // U.box[0], h // U.box[1], w // U.box[2], U.small)
     offsets = _offsets(lane, position, U.small_plane, U)
@@ -158,7 +162,11 @@ def unpool_spread(
     any_invalid: tl.tensor,
     U: tl.constexpr,
 ) -> None:
-    """Also clears what the other two will use. If a tile has whole images, it does their work."""
+    """Writes the whole output, with each value whose index lies in its own box, and zeros.
+
+    It also clears what `unpool_claim` and `unpool_settle` will use. If a tile has whole images, it
+    does their work too.
+    """
     lane = _lane(program(U.huge), U)
     position, offsets, exists = _value(lane, U)
     index = tl.load(indices + offsets, mask=exists, other=-1)
@@ -187,7 +195,7 @@ def unpool_spread(
 
 @triton.jit
 def _any_strays(has_strays: tl.tensor, U: tl.constexpr) -> tl.tensor:
-    """Whether this program's tiles hold any. One load lets it leave if they do not."""
+    """Whether this program's tiles hold any strays. One load lets it leave if they do not."""
     tiles = program(U.huge) * U.tiles_each + tl.arange(0, U.tiles_each)
     return _any(tl.load(has_strays + tiles, mask=tiles < U.tiles, other=0))
 
@@ -201,6 +209,7 @@ def unpool_claim(
     any_invalid: tl.tensor,
     U: tl.constexpr,
 ) -> None:
+    """Records in `owners` the last stray for each output cell, and flags the invalid planes."""
     if _any_strays(has_strays, U):
         for i in range(U.tiles_each):
             lane = _lane(program(U.huge) * U.tiles_each + i, U)
@@ -219,6 +228,7 @@ def unpool_settle(
     destinations: tl.tensor,
     U: tl.constexpr,
 ) -> None:
+    """Writes the strays that won their cells, and fills the invalid planes with `U.invalid`."""
     if _any_strays(has_strays, U) | (tl.load(any_invalid) != 0):
         for i in range(U.tiles_each):
             lane = _lane(program(U.huge) * U.tiles_each + i, U)
@@ -233,6 +243,7 @@ def unpool_backward(
     dy: tl.tensor,
     U: tl.constexpr,
 ) -> None:
+    """Writes `dy`: the cotangent at each value's destination, or 0 if the value was dropped."""
     lane = _lane(program(U.huge), U)
     _, offsets, exists = _value(lane, U)
     destination = tl.load(destinations + offsets, mask=exists, other=DROPPED).to(tl.int32)

@@ -1,4 +1,4 @@
-"""Where pooling windows lie, and what becomes of their results.
+"""Helpers of the pooling kernels: where windows lie, what a mean divides by, and the store.
 
 Arrays are [batch, depth, height, width, channels]; channels-first data has one channel and a
 larger batch. `A` is a `jaxgpuops._ops.pooling.geometry.Axis`, and `P` a `problem.Pool`.
@@ -6,6 +6,9 @@ larger batch. `A` is a `jaxgpuops._ops.pooling.geometry.Axis`, and `P` a `proble
 A place is a cell's number in its window. Where a pool is one stage of a larger one, each input is
 the winner of an earlier stage, and has its own place there in `inner_places`. The place in the
 whole window is then `cell * P.inner_cells + inner place`.
+
+`o`, `od`, `oh` and `ow` are windows' numbers along an axis. A lane is one row of a program's tile,
+and no CUDA lane.
 """
 
 import triton
@@ -67,7 +70,7 @@ def first_place(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) ->
 
 @triton.jit
 def cell_and_inner(place: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """Takes a place apart."""
+    """Splits a place into this stage's cell and the inner place from the earlier stages."""
     if P.inner_cells == 1:
         cell = place
     elif P.cells * P.inner_cells <= 2**16:
@@ -90,6 +93,7 @@ def counted(o: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def divisor(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Returns the number of cells that a window's average divides by, as a float."""
     FLOAT: tl.constexpr = tl.float64 if P.double else tl.float32
     rows = counted(od, P.depth.dividing) * counted(oh, P.height.dividing)
     return tl.cast(rows, FLOAT) * tl.cast(counted(ow, P.width.dividing), FLOAT)
@@ -97,20 +101,22 @@ def divisor(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) -> tl.
 
 @triton.jit
 def share(od: tl.tensor, oh: tl.tensor, ow: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """What each cell of an average's window gets of its cotangent."""
+    """Returns the fraction of a window's cotangent that each cell gets in an average."""
     return 1.0 / tl.maximum(divisor(od, oh, ow, P), 1.0)
 
 
 @triton.jit
 def unravel(index: tl.tensor, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr) -> tl.tuple:
+    """Splits a flat index into its coordinates in an array of shape [any, D, H, W]."""
     return index // W // H // D, index // W // H % D, index // W % H, index % W
 
 
 @triton.jit
 def lanes(first: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """Deals out vectors of channels, so that no lane is idle whatever their number.
+    """Gives each lane one vector of channels, so that no lane is idle whatever their number.
 
-    Returns each lane's item as [LANES, 1], and its channels as [LANES, VECTOR].
+    Returns each lane's flat index over the other axes as [LANES, 1], and its channels as
+    [LANES, VECTOR].
     """
     VECTORS: tl.constexpr = P.channels // VECTOR
     lane = first + tl.arange(0, LANES)[:, None]
@@ -122,11 +128,13 @@ def lanes(first: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr, P: tl.con
 
 @triton.jit
 def inside(position: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Whether `0 <= position < SIZE`."""
     return (position >= 0) & (position < SIZE)
 
 
 @triton.jit
 def scaled(value: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Returns `alpha * value`."""
     if P.alpha != 1:
         value = value * P.alpha
     return value
@@ -141,6 +149,7 @@ def store_result(
     mask: tl.tensor,
     P: tl.constexpr,
 ) -> None:
+    """Stores `alpha * value + beta * blend` in `y`."""
     value = scaled(value, P)
     if blend is not None:
         value += widen(tl.load(blend + offsets, mask=mask)) * P.beta

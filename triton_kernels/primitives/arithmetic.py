@@ -1,4 +1,8 @@
-"""Arithmetic formulas for the pointwise kernel: a value, and its operands' gradients."""
+"""Arithmetic in Triton, as formulas for the pointwise kernel.
+
+`name(...)` returns the value. `name_gradient(g, ...)` takes the cotangent `g` and the operands, and
+returns a tuple of the operands' gradients.
+"""
 
 import triton
 import triton.language as tl
@@ -9,7 +13,7 @@ from ..common import maximum
 
 @triton.jit
 def clamped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """x, kept from -LIMIT to LIMIT. NaN stays."""
+    """Returns x, clipped to [-LIMIT, LIMIT]. NaN stays NaN."""
     limit = tl.full((), LIMIT, x.dtype)
     if x.dtype == tl.float64:  # for which `tl.clamp` asks for an instruction that does not exist
         return tl.minimum(maximum(x, -limit), limit, propagate_nan=tl.PropagateNan.ALL)
@@ -29,6 +33,7 @@ def identity_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def first(x: tl.tensor, _template: tl.tensor) -> tl.tensor:
+    """Returns x. The kernel broadcasts it to the shape of the template, which is not read."""
     return x
 
 

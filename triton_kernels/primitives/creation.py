@@ -1,4 +1,7 @@
-"""Kernels that make an array from its elements' positions."""
+"""The kernels of `arange` and `normal`, which compute each element from its position.
+
+Each program writes `TILE` of the `SIZE` elements. `HUGE` says that positions need 64 bits.
+"""
 
 import triton
 import triton.language as tl
@@ -16,6 +19,7 @@ def arange(
     TILE: tl.constexpr,
     HUGE: tl.constexpr,
 ) -> None:
+    """Writes `out[i] = start + i * step`."""
     index = program(HUGE) * TILE + tl.arange(0, TILE)
     value = tl.load(start) + index.to(start.dtype.element_ty) * tl.load(step)
     store(out + index, value, index < SIZE)
@@ -56,7 +60,10 @@ def normal(
     SPAN: tl.constexpr,
     ROOT_TWO: tl.constexpr,
 ) -> None:
-    """`sqrt(2) * erfinv(uniform)`, rounded to the output's type wherever JAX rounds."""
+    """Writes `sqrt(2) * erfinv(uniform)`, rounded to the output's type wherever JAX rounds.
+
+    The random bits are read from `bits`, or if that is None, made from `key` with Threefry.
+    """
     DTYPE: tl.constexpr = out.dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if BITS == 64 else tl.float32
     index = program(HUGE) * TILE + tl.arange(0, TILE)

@@ -10,7 +10,7 @@ _LARGEST_TF32 = tl.constexpr((2 - 2.0**-10) * 2.0**127)
 
 @triton.jit
 def nearest_tf32(x: tl.tensor) -> tl.tensor:
-    """A float32 that tensor cores, which drop its lowest 13 bits, read as the TF32 nearest to x.
+    """Rounds x so that tensor cores, which drop its lowest 13 bits, read the nearest TF32.
 
     The `cvt` instructions would round the largest values to inf. Adding 0 sets a NaN's top bit,
     so that it stays a NaN without the lowest ones.
@@ -22,7 +22,7 @@ def nearest_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _dealt(x: tl.tensor, HANDS: tl.constexpr) -> tl.tensor:
-    """The columns, dealt out to so many hands that then lie side by side."""
+    """Reorders the columns into HANDS groups, side by side. Column j goes to group `j % HANDS`."""
     hands = tl.reshape(x, (x.shape[0], x.shape[1] // HANDS, HANDS))
     return tl.reshape(tl.permute(hands, (0, 2, 1)), x.shape)
 
@@ -36,11 +36,11 @@ def _operand(
     M: tl.constexpr,
     SHUFFLES: tl.constexpr,
 ) -> tl.tensor:
-    """The [outer, inner] tile at a corner, where inner is the contracted axis.
+    """Loads the [outer, inner] tile that starts at these indices. The inner axis is contracted.
 
     Tensor cores need TF32 with its inner axis contiguous. A plain transposition would send 16 of
     a warp's stores to one bank of shared memory. With `SHUFFLES`, each thread loads four adjacent
-    inner indices and stores them as one vector, and the outer axis comes dealt to four hands.
+    inner indices and stores them as one vector, and `_dealt(..., 4)` reorders the outer axis.
     """
     outer = outer + tl.arange(0, A.tile)[:, None]
     step = tl.arange(0, M.tile_k)[None, :]
@@ -63,7 +63,10 @@ def _operand(
 def matmul(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, M: tl.constexpr, DTYPE: tl.constexpr
 ) -> None:
-    """The output is [batch, split, m, n]: a long contraction is split over programs."""
+    """Each program computes one tile of `a @ b`, over one part of the contraction.
+
+    The output is [batch, split, m, n]: a long contraction is split over programs.
+    """
     tile = program(M.huge) % (M.a.blocks * M.b.blocks)
     matrix = program(M.huge) // (M.a.blocks * M.b.blocks)
     # Neighbouring programs go down a band of rows before they go across, and so share L2.

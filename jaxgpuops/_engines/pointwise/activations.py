@@ -24,6 +24,7 @@ class Activation:
     )
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Applies the activation in jnp, with its default parameters."""
         parameters = [jnp.asarray(value, x.dtype) for value in self.defaults.values()]
         return self.formula.function(x, *parameters)
 

@@ -1,4 +1,9 @@
-"""What a pointwise op computes: a formula, the form that it is used in, and a call's options."""
+"""What a pointwise op computes: a formula, the form that it is used in, and a call's options.
+
+A formula is a scalar function, such as gelu or a squared error. A form says how an op applies it:
+plainly, after a bias, as a gate, or times example weights. The `share` of a weighted mean is 1 over
+the total weight; it is not a device's share of an array.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -19,12 +24,12 @@ _kernels = LazyModule("jaxgpuops._kernels.pointwise.kernel")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Formula:
-    """A function of up to three broadcast operands.
+    """An elementwise function of up to three broadcast operands, in jnp and in Triton.
 
     Attributes:
-      function: The jnp spelling.
-      value: The Triton spelling.
-      gradient: In Triton, from the cotangent and the operands to the operands' gradients.
+      function: The function in jnp.
+      value: The function in Triton.
+      gradient: The Triton function from the cotangent and the operands to the operands' gradients.
       reads: For each operand, those that its gradient depends on. By default, all.
       unread: Operands that give only their shape.
       from_result: Whether the gradient comes out right with the result in place of the input.
@@ -44,13 +49,13 @@ class Formula:
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """A way to use a formula.
+    """A way to apply a formula `f`, such as `f(x + bias)` or `f(gate) * up`.
 
     Attributes:
-      function: In jnp, from the formula's function and the operands to the result.
-      forward: The same in Triton.
-      backward: In Triton, gives the operands' gradients.
-      both: In Triton, gives the result and the gradients, if the form can be used in one pass.
+      function: The jnp function from `f` and the operands to the result.
+      forward: The Triton function that gives the result.
+      backward: The Triton function that gives the operands' gradients.
+      both: The Triton function that gives the result and the gradients in one pass, if any.
       keeps_value: Whether the result is the formula's own value.
     """
 
@@ -87,7 +92,10 @@ def _weighted(
     weights: jax.Array,
     *parameters: jax.Array,
 ) -> jax.Array:
-    """A weight of 0 cancels a value that is not finite, and its slopes."""
+    """Returns `weights * function(first, second, *parameters)`.
+
+    A weight of 0 cancels a value that is not finite, and its slopes.
+    """
     operands = (first, second, *parameters)
     is_cancelled = (weights == 0) & ~jnp.isfinite(function(*jax.lax.stop_gradient(operands)))
     held = [jnp.where(is_cancelled, jax.lax.stop_gradient(array), array) for array in operands]
@@ -114,24 +122,24 @@ AVERAGED = Form(
 
 
 class Averaged(NamedTuple):
-    """The weights that the share of `AVERAGED` is made from."""
+    """Describes the weights of a weighted mean, whose total the form `AVERAGED` divides by."""
 
     shape: tuple[int, ...]  # on all devices together
-    repeats: int  # how often each counts
+    repeats: int  # how many examples each weight is broadcast to
 
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """How a call uses a formula.
+    """The static options of one call: its formula, its form, and how the result is summed.
 
     Attributes:
-      names: The operands', in the order in which the form takes them.
-      dtype: The result's. Arithmetic is in its wide form.
+      names: The operands' names, in the order in which the form takes them.
+      dtype: The result's dtype. Arithmetic is done in `wide(dtype)`.
       summed: The axes that the result is summed over, counted from the end.
       divisor: What the sum is divided by. Under `jax.export` it may be symbolic.
       one_pass: For a scalar result: the leading operands, at most two, whose gradients the forward
         pass can write too.
-      averaged: For the form `AVERAGED`.
+      averaged: The weights' shape and repeats, if the form is `AVERAGED`.
     """
 
     formula: Formula
@@ -157,10 +165,12 @@ class Use:
         return {read for name in wanted for read in self.formula.reads[name]}
 
     def divided(self, value: jax.Array) -> jax.Array:
+        """Returns `value / divisor`."""
         if jax.export.is_symbolic_dim(self.divisor):
             return value / jnp.asarray(self.divisor).astype(value.dtype)
         return value if self.divisor == 1 else value * (1 / self.divisor)
 
 
 def full_shape(operands: Arrays) -> tuple[int, ...]:
+    """Returns the shape that the operands broadcast to."""
     return jnp.broadcast_shapes(*[operand.shape for operand in operands.values()])

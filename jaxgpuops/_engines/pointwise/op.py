@@ -1,6 +1,7 @@
-"""Makes an op out of a formula.
+"""Makes an op, with its sharding signature, saved arrays and vmap rule, out of a formula.
 
-The op's outputs are the result, and a gradient for each operand that `Use.one_pass` names.
+The op takes operands that broadcast together. Its outputs are the result, and a gradient for each
+operand that `Use.one_pass` names, so that a summed loss and its gradients take one pass.
 """
 
 import dataclasses
@@ -30,7 +31,7 @@ _passes = LazyModule("jaxgpuops._engines.pointwise.passes")
 
 
 def _gradient_of(name: str) -> str:
-    """The output that holds an operand's gradient for a cotangent of 1."""
+    """Names the output that holds an operand's gradient for a cotangent of 1."""
     return f"{name}_gradient"
 
 
@@ -52,6 +53,7 @@ def _signature(*, use: Use, **operands: jax.Array) -> str:
 
 
 def _saves(*, use: Use, wanted: Collection[str], **_operands: jax.Array) -> Saved:
+    """Says what backward needs: the result, gradients that forward wrote, or some operands."""
     if use.from_result:
         return Saved(outputs=["result"])
     early = use.one_pass[:1] if use.formula.saturates else use.one_pass
@@ -63,7 +65,10 @@ def _saves(*, use: Use, wanted: Collection[str], **_operands: jax.Array) -> Save
 
 
 def _channels(*, use: Use, wanted: Collection[str], **operands: jax.Array) -> Channels | None:
-    """Axis 1 may hold channels. Any order of the axes will do, if all are treated alike."""
+    """Says that axis 1 may hold channels, if the op treats all of three or more axes alike.
+
+    Any order of the axes then gives the same values, so the op can follow a convolution's layout.
+    """
     shape = full_shape(operands)
     whole = [array for array in operands.values() if array.ndim > 0]
     if len(shape) < 3 or len(use.summed) not in (0, len(shape)):
@@ -101,7 +106,10 @@ def _backward(
 
 
 def examples_in_front(mapped: Collection[str], operands: Arrays) -> dict[str, Any]:
-    """Operands that broadcast together, with the mapped ones' examples along a first axis."""
+    """Inserts axes of size 1 after each mapped operand's first axis, which holds vmap's examples.
+
+    The operands then broadcast together, with the examples in front.
+    """
     rank = max(array.ndim + (name not in mapped) for name, array in operands.items())
     return {
         name: jnp.expand_dims(array, range(1, 1 + rank - array.ndim)) if name in mapped else array
@@ -135,7 +143,7 @@ class Pointwise:
         **operands: jax.Array,
     ) -> jax.Array:
         """Under vmap, a shared operand is one that is broadcast along the examples."""
-        # Its gradient depends on each example's cotangent, which the forward pass does not know.
+        # A shared operand's gradient needs each example's cotangent, which forward does not know.
         one_pass = tuple(itertools.takewhile(mapped.__contains__, use.one_pass))
         return self._op(
             **examples_in_front(mapped, operands),
@@ -156,7 +164,7 @@ class Pointwise:
         one_pass: tuple[str, ...] = (),
         averaged: Averaged | None = None,
     ) -> jax.Array:
-        """Takes the operands in the form's order. `Use` explains the options."""
+        """Applies the op to operands in the order that the form takes. `Use` has the options."""
         try:
             rank = len(full_shape(operands))
         except ValueError:

@@ -1,4 +1,8 @@
-"""A formula's passes on the kernel. `reference.py` has the same two in jnp."""
+"""Runs a pointwise op's forward and backward passes on the Triton kernel.
+
+Each turns a `Use` and the named operands into the inputs and results of `plans.apply`.
+`reference.py` has the same two passes in jnp.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -30,13 +34,17 @@ def _gradient_results(
 
 
 def _inputs(use: Use, operands: Arrays) -> dict[str, Input]:
-    """The operands. A small mean's share is left to the kernel, so XLA drops the code for it."""
+    """Returns the operands as the kernel's inputs.
+
+    In a small weighted mean the kernel works out `share`, which is 1 over the total weight, by
+    itself. XLA then drops the code for that operand.
+    """
     inputs: dict[str, Input] = dict(operands)
     if use.averaged is None or operands["share"].ndim > 0:
         return inputs
     weights, size = operands["weights"], math.prod(full_shape(operands))
     is_small = size <= _MOST_SELF_AVERAGED and weights.size <= _MOST_SELF_AVERAGED_WEIGHTS
-    if is_small and weights.shape == use.averaged.shape:  # no other device has any
+    if is_small and weights.shape == use.averaged.shape:  # this device holds all the weights
         inputs["share"] = ShareOf(weights, use.averaged.repeats)
     return inputs
 
@@ -46,7 +54,7 @@ def _by_name(names: Sequence[str], arrays: Sequence[jax.Array | None]) -> Arrays
 
 
 def forward(use: Use, operands: Arrays, wanted: Collection[str]) -> tuple[jax.Array, Arrays]:
-    """The result, and the wanted operands' gradients for a cotangent of 1."""
+    """Returns the result, and the wanted operands' gradients for a cotangent of 1."""
     shape = full_shape(operands)
     kept = tuple(1 if axis in use.summed else n for axis, n in enumerate(shape, -len(shape)))
     given = _inputs(use, operands)
@@ -72,7 +80,7 @@ def backward(
     cotangent: jax.Array,
     result: jax.Array | None,
 ) -> Arrays:
-    """The wanted operands' gradients. `result` is given if `use.from_result`."""
+    """Returns the wanted operands' gradients. `result` is given if `use.from_result`."""
     given = _inputs(use, operands)
     read = {name: given[name] for name in use.needs(wanted)}
     if result is not None:

@@ -1,4 +1,9 @@
-"""Lays any broadcast, transposed or summed formula out for the pointwise kernel."""
+"""Launches the pointwise kernel on inputs that may be broadcast or transposed.
+
+`apply` takes device functions, input arrays and the results' shapes, and returns the results. It
+arranges the axes (`spaces.py`) and cuts them into tiles (`tiles.py`). Where several programs add to
+one sum, each writes a partial sum, and a further launch adds those up.
+"""
 
 import dataclasses
 import itertools
@@ -41,7 +46,7 @@ class Result:
     shape: tuple[int, ...]
     dtype: np.dtype
     saturates: bool = False
-    factor: float = 1  # what it is multiplied by, once summed
+    factor: float = 1  # multiplies the result, after any sum
 
     @property
     def size(self) -> int:
@@ -74,7 +79,10 @@ def _mode(space: Space, results: Sequence[Result | None]) -> Mode:
 
 
 def _arranged(space: Space, results: Sequence[Result | None], dtype: Any) -> tuple[Space, Mode]:
-    """The space with axes merged, where that makes whole vectors of odd rows or saves a launch."""
+    """Returns the space to run over, and its mode.
+
+    Axes are merged where that saves a launch, or where rows of odd length then fill whole vectors.
+    """
     *batch, rows, columns = space.sizes
     vector, is_small = tiling.vector(dtype), math.prod(space.sizes) <= tilings.SMALL_SUM
     is_odd, mode = columns % vector != 0, _mode(space, results)
@@ -133,6 +141,7 @@ def _output(
 
 
 def _finished(written: Any, output: _Output, result: Result | None) -> jax.Array | None:
+    """Returns a result from what the kernel wrote, and adds up any partial sums."""
     if result is None or output.sum_to is None:
         return written
     whole = Result(output.sum_to, result.dtype, factor=result.factor)
@@ -153,7 +162,7 @@ def apply(
     order: Sequence[int] | None = None,
     first_factor: float = 1,
 ) -> list[jax.Array | None]:
-    """Evaluates a formula over `shape`, in the wide form of `dtype`.
+    """Evaluates a formula over `shape`, computing in `wide(dtype)`, and returns the results.
 
     Inputs are broadcast to `shape`, after the first one is put in `order` and multiplied by
     `first_factor`. Each result is summed over the axes along which it would have to be broadcast.
@@ -199,6 +208,7 @@ def _of_one(
     function: Any = arithmetic.identity,
     order: Sequence[int] | None = None,
 ) -> jax.Array:
+    """Applies a device function to one array, and returns the one result."""
     dtype = jnp.dtype(jnp.uint8) if x.dtype == jnp.bool_ else x.dtype
     code = Code(value=function)
     [array] = apply(code, shape=shape, dtype=dtype, inputs=[x], results=[result], order=order)
@@ -207,7 +217,7 @@ def _of_one(
 
 
 def filled(value: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """`broadcast_to`. XLA's own fill of a 16-bit array runs at half the bandwidth."""
+    """Broadcasts `value` to `shape`. XLA's own fill of 16-bit arrays runs at half the bandwidth."""
     return _of_one(value, Result(shape, value.dtype), shape=shape)
 
 
@@ -217,13 +227,13 @@ def total(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def totals(arrays: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]) -> list[Any]:
-    """`total` for several arrays of one shape and dtype, in the same launches."""
+    """Returns the `total` of each of several arrays of one shape and dtype, in shared launches."""
     wanted = [Result(result.shape, result.dtype) for result in results]
     code, first = Code(value=None, form=pointwise.each), arrays[0]
     return apply(code, shape=first.shape, dtype=first.dtype, inputs=arrays, results=wanted)
 
 
 def transpose(x: jax.Array, order: Sequence[int], function: Any = arithmetic.identity) -> jax.Array:
-    """A device function of each element of `x`, with the axes in `order`."""
+    """Applies a device function to each element of `x`, and puts the axes in `order`."""
     shape = tuple(x.shape[axis] for axis in order)
     return _of_one(x, Result(shape, x.dtype), shape=shape, function=function, order=order)

@@ -1,4 +1,7 @@
-"""A formula's passes in jnp. `passes.py` has the same two for the kernel."""
+"""Runs a pointwise op's forward and backward passes in jnp, with gradients from `jax.vjp`.
+
+`passes.py` has the same two passes for the kernel.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -28,7 +31,7 @@ def _vjp(
 
 
 def forward(use: Use, operands: Arrays, wanted: Collection[str]) -> tuple[jax.Array, Arrays]:
-    """The result, and the wanted operands' gradients for a cotangent of 1."""
+    """Returns the result, and the wanted operands' gradients for a cotangent of 1."""
     if not wanted:
         return _result(use, operands), {}
     result, pullback = _vjp(use, operands, wanted)
@@ -45,7 +48,7 @@ def backward(
     cotangent: jax.Array,
     result: jax.Array | None,
 ) -> Arrays:
-    """The wanted operands' gradients. `result` is given if `use.from_result`."""
+    """Returns the wanted operands' gradients. `result` is given if `use.from_result`."""
     inputs = dict(operands)
     if result is not None:
         inputs = {name: jnp.zeros_like(operand) for name, operand in operands.items()}

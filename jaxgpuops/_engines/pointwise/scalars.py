@@ -1,4 +1,4 @@
-"""Scalar functions in jnp, with slopes that are accurate in both tails and right at ±inf.
+"""Activations and logarithms in jnp, with slopes that are accurate in both tails and at ±inf.
 
 JAX's own slopes subtract the value from its limit, as in `y * (1 - y)`, which leaves nothing of a
 small slope. Each rule here is made of functions from this file, so that holds at every order.
@@ -20,8 +20,8 @@ type Scalar = Callable[[jax.Array], jax.Array]
 
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
-# Beyond this every gate is exactly 0 or 1, in any precision. Stopping x there keeps inf * 0 out of
-# the products with a gate or its slope.
+# silu and gelu are x times a gate. Beyond this |x| every gate is exactly 0 or 1, in any precision.
+# Stopping x there keeps inf * 0 out of the products with a gate or its slope.
 _FAR = 1000.0
 _LEAST_LOG = -100.0
 _LAST_POWER = 13  # of the series for atanh, whose argument is at most 1/3
@@ -44,7 +44,7 @@ def _bounded(x: jax.Array) -> jax.Array:
 
 
 def unless_cancelled(weight: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, or 0 where it is infinite and its weight is 0. NaN stays."""
+    """Returns `value`, or 0 where it is infinite and its weight is 0. NaN stays NaN."""
     return jnp.where((weight == 0) & (jnp.abs(value) == jnp.inf), 0, value)
 
 
@@ -56,16 +56,21 @@ def _sigmoid_slope(x: jax.Array) -> jax.Array:
 
 @_with_slope(_sigmoid_slope)
 def sigmoid(x: jax.Array) -> jax.Array:
+    """Returns `1 / (1 + exp(-x))`."""
     return lax.logistic(x)
 
 
 @_with_slope(lambda x: 4 * _sigmoid_slope(2 * x))
 def tanh(x: jax.Array) -> jax.Array:
+    """Returns `tanh(x)`, whose slope is computed as `4 * sigmoid'(2 * x)`."""
     return lax.tanh(x)
 
 
 def softplus_minus_relu(x: jax.Array) -> jax.Array:
-    """`log1p(exp(-|x|))`. A CPU takes `log1p` one element at a time, so float32 has a series."""
+    """Returns `log1p(exp(-|x|))`.
+
+    A CPU takes `log1p` one element at a time, so in float32 the fast value is a series.
+    """
     correction = jnp.log1p(jnp.exp(-jnp.abs(x)))
     if x.dtype != jnp.float32:
         return correction
@@ -79,12 +84,13 @@ def softplus_minus_relu(x: jax.Array) -> jax.Array:
 
 @_with_slope(sigmoid)
 def softplus(x: jax.Array) -> jax.Array:
+    """Returns `log(1 + exp(x))`, without overflow."""
     return jnp.where(x < 0, 0, x) + softplus_minus_relu(x)
 
 
 @jax.custom_jvp
 def surprises(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`-log(sigmoid(x))` and `-log(1 - sigmoid(x))`, from one logarithm."""
+    """Returns `-log(sigmoid(x))` and `-log(1 - sigmoid(x))`, from one logarithm."""
     correction = softplus_minus_relu(x)
     return jnp.where(x < 0, -x, 0) + correction, jnp.where(x < 0, 0, x) + correction
 
@@ -117,6 +123,7 @@ _sigmoid_product_slope.defjvps(
 
 @_with_slope(lambda x: _sigmoid_product_slope(x, _bounded(x)))
 def silu(x: jax.Array) -> jax.Array:
+    """Returns `x * sigmoid(x)`, which is 0 at -inf."""
     return jnp.maximum(x, -_FAR) * sigmoid(x)
 
 
@@ -131,6 +138,7 @@ def _gelu_slope(x: jax.Array) -> jax.Array:
 
 @_with_slope(_gelu_slope)
 def gelu(x: jax.Array) -> jax.Array:
+    """Returns the tanh approximation of gelu, written as `x * sigmoid(a * x + b * x**3)`."""
     above = jnp.maximum(x, -_FAR)
     quick = above / (1 + jnp.exp(x * (-_GELU_LINEAR - _GELU_CUBIC * x * x)))
     return with_fast_value(above * sigmoid(_gelu_logit(_bounded(x))), quick)
@@ -148,6 +156,7 @@ def _exact_gelu_slope(x: jax.Array) -> jax.Array:
 
 @_with_slope(_exact_gelu_slope)
 def exact_gelu(x: jax.Array) -> jax.Array:
+    """Returns `x` times the standard normal distribution function of `x`."""
     return jnp.maximum(x, -_FAR) * _normal_below(x)
 
 
@@ -157,10 +166,12 @@ def _expm1(x: jax.Array) -> jax.Array:
 
 
 def elu(x: jax.Array, alpha: jax.Array) -> jax.Array:
+    """Returns `x` where `x > 0`, and otherwise `alpha * (exp(x) - 1)`."""
     return jnp.where(x > 0, x, alpha * _expm1(jnp.where(x > 0, 0, x)))
 
 
 def leaky_relu(x: jax.Array, slope: jax.Array) -> jax.Array:
+    """Returns `x` where `x >= 0`, and otherwise `slope * x`. A slope of 0 cancels -inf."""
     below = jnp.where(x >= 0, 0, x)
     return jnp.where(x >= 0, x, slope * unless_cancelled(slope, below))
 
@@ -175,19 +186,19 @@ _reciprocal.defjvps(lambda tangent, value, _x: -(tangent * value) * value)
 
 
 def _over(tangent: jax.Array, p: jax.Array, floor: jax.Array) -> jax.Array:
-    """`tangent / p`, where `floor` stands for 0."""
+    """Returns `tangent / p`, and divides by `floor` where `p` is 0."""
     return tangent * _reciprocal(jnp.where(p == 0, floor, p) * _LIFT) * _LIFT
 
 
 @jax.custom_jvp
 def log(p: jax.Array, floor: jax.Array) -> jax.Array:
-    """log(p), at least -100. Its slope divides by `floor` in place of 0."""
+    """Returns `max(log(p), -100)`. Where `p` is 0, the slope divides by `floor` instead."""
     return jnp.maximum(jnp.log(p), _LEAST_LOG)
 
 
 @jax.custom_jvp
 def log_complement(p: jax.Array, floor: jax.Array) -> jax.Array:
-    """The same for log(1 - p)."""
+    """Returns `max(log(1 - p), -100)`. Where `1 - p` is 0, the slope divides by `floor` instead."""
     return jnp.maximum(jnp.log1p(-p), _LEAST_LOG)
 
 

@@ -1,4 +1,9 @@
-"""Arranges the axes of broadcast arrays as the pointwise kernel's batch, rows and columns."""
+"""Arranges the axes of broadcast arrays as the pointwise kernel's batch, rows and columns.
+
+Shapes go in, and a `Space` comes out: the sizes of the axes that the kernel runs over, and each
+array's strides along them. A stride of 0 means that an input is broadcast along that axis, or that
+a result is summed over it.
+"""
 
 import dataclasses
 import math
@@ -18,10 +23,10 @@ class Space:
     sizes: list[int]
     input_strides: list[list[int]]
     result_strides: list[list[int]]
-    summed: list[list[bool]]  # for each result, along each axis
+    summed: list[list[bool]]  # whether each result is summed along each axis
     transposes: bool = False
     column_axes: int = 1
-    last_columns: int | None = None  # those of the last row, if it is shorter
+    last_columns: int | None = None  # the length of the last row, if it is shorter
 
     @classmethod
     def of(
@@ -31,7 +36,11 @@ class Space:
         results: Sequence[Shape | None],
         order: Sequence[int] | None,
     ) -> "Space":
-        """With one axis of columns. `order` is that in which the first input's axes are taken."""
+        """Builds the space for arrays of these shapes, with one axis of columns.
+
+        Neighbouring axes are merged where every array's strides allow it. `order` permutes the
+        first input's axes.
+        """
         own = [tiling.strides(each or (), len(shape)) for each in (*inputs, *results)]
         if order is not None:
             own[0] = [own[0][axis] for axis in order]
@@ -64,7 +73,7 @@ class Space:
 
     @property
     def extents(self) -> list[int]:
-        """[*batch, rows, columns]."""
+        """The sizes as [*batch, rows, columns], with the column axes merged into one."""
         return [*self.sizes[: self.row_axis + 1], math.prod(self.sizes[self.row_axis + 1 :])]
 
     @property
@@ -82,7 +91,7 @@ class Space:
         return axes > 1 and all(sum(summed) in (0, axes) for summed in self.summed)
 
     def flattened(self) -> "Space":
-        """With all axes merged into the columns of one row."""
+        """Returns the space with all axes merged into the columns of one row."""
         return Space(
             sizes=[1, *self.sizes],
             input_strides=[[0, *each] for each in self.input_strides],
@@ -97,7 +106,7 @@ class Space:
         return all(summed[ROWS] or not summed[COLUMNS] for summed in self.summed)
 
     def folded(self, count: int) -> "Space":
-        """With so many rows side by side in each row."""
+        """Returns the space with each `count` consecutive rows laid side by side as one row."""
         *batch, rows, columns = self.sizes
 
         def split(strides: list[int]) -> list[int]:

@@ -16,7 +16,7 @@ _MANY_TERMS = 2**12
 
 
 def _long_run(shape: Sequence[int], axes: Collection[int]) -> tuple[int, ...]:
-    """Adjacent axes among `axes` to sum before the others, or () if one sum will do."""
+    """Returns adjacent axes among `axes` to sum before the others, or () if one sum will do."""
 
     def terms(run: Sequence[int]) -> float:
         count = math.prod(shape[axis] for axis in run)
@@ -30,14 +30,14 @@ def _long_run(shape: Sequence[int], axes: Collection[int]) -> tuple[int, ...]:
 
 
 def total(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """The sum, in `x`'s dtype, over axes that count from the end."""
+    """Sums `x`, in its own dtype, over axes that count from the end."""
     if run := _long_run(x.shape, axes):
         x = lax.optimization_barrier(jnp.sum(x, run, x.dtype, keepdims=True))
     return jnp.sum(x, axes, x.dtype) if axes else x
 
 
 def broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """`jnp.broadcast_to`, as the transpose of `total`."""
+    """Broadcasts `x` to `shape`, so that its gradient is summed as accurately as by `total`."""
     axes = range(-len(shape), 0)
     repeated = [axis for axis in axes if axis < -x.ndim or x.shape[axis] == 1]
     if run := _long_run(shape, repeated):

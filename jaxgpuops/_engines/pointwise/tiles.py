@@ -1,4 +1,9 @@
-"""Cuts a [batch, rows, columns] problem into tiles for the pointwise kernel."""
+"""Cuts a [batch, rows, columns] problem into tiles for the pointwise kernel.
+
+Sizes go in, and a `Tiles` comes out, which is the kernel's plan. Without a sum, each program takes
+one tile. With one, a program steps through several tiles along the summed axis, which we call its
+walk. A block is all the tiles of one program, and gives one partial sum.
+"""
 
 import dataclasses
 import math
@@ -13,10 +18,10 @@ _ELEMENTS_PER_THREAD = 4
 # A program takes up to this many tiles to finish a sum by itself, which saves a launch.
 _WHOLE_WALK = 16
 _LEAST_STEPS = 4
-# Up to this many elements, a sum over rows is worth narrow tiles that make the walk a whole one.
+# Up to this many elements, a sum over rows takes narrow tiles, so that one walk covers all rows.
 SMALL_SUM = 2**22
 _LEAST_COLUMNS = 8
-# A small sum takes tiles up to this much larger, if a program can then finish it in so many steps.
+# A small sum's tiles grow by one of `_GROWTHS`, if it then ends within `_GROWN_WALK` steps.
 _GROWTHS, _GROWN_WALK, _MOST_WARPS = (2, 4, 8), 8, 16
 
 
@@ -49,7 +54,7 @@ MAP_AND_SUM_COLUMNS = Mode("map_and_sum", tile_bytes=2048, waves=128)
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """Says that an input holds weights, and stands for 1 over their total."""
+    """Marks an input as weights, which the kernel reads as one scalar: 1 over their total."""
 
     size: int
     repeats: int  # how often each weight counts
@@ -65,7 +70,7 @@ class Access:
 
     batch: tuple[int, ...]  # the batch axes' strides, in the form of `tiling.terms`
     row: int
-    column: tuple[int, ...]  # likewise, since several axes may be merged into the columns
+    column: tuple[int, ...]  # in the same form, since several axes may be merged into the columns
     factor: float = 1  # what the values are multiplied by
     sums_rows: bool = False
     sums_columns: bool = False
@@ -75,6 +80,7 @@ class Access:
 
     @classmethod
     def of(cls, sizes: Sequence[int], strides: Sequence[int], column_axes: int = 1) -> "Access":
+        """Builds the access for an array with these strides along [*batch, rows, *columns]."""
         row = len(sizes) - column_axes - 1
         return cls(
             batch=tiling.terms(sizes[:row], strides[:row]),
@@ -93,6 +99,8 @@ class Access:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiles:
+    """The pointwise kernel's plan: the problem's sizes, a tile's, and each array's access."""
+
     batch: int
     rows: int
     columns: int
@@ -100,7 +108,7 @@ class Tiles:
     tile_rows: int
     tile_columns: int
     huge: bool
-    last_columns: int | None = None  # those of the last row, if it is shorter
+    last_columns: int | None = None  # the length of the last row, if it is shorter
     # The tiles that one program takes. It steps along one axis at most.
     row_steps: int = 1
     column_steps: int = 1
@@ -126,7 +134,7 @@ class Tiles:
 
 
 def _most_columns(mode: Mode, sizes: Sequence[int], elements: int, sums_rows: bool) -> int:
-    """The most columns in a tile of so many elements."""
+    """Returns the most columns that a tile of `elements` elements may have."""
     if mode.width is None:
         return elements
     height = ceil_pow2(sizes[-2])
@@ -149,7 +157,7 @@ def _steps(tile_count: int, length: int, waves: int) -> int:
 
 
 def cut(mode: Mode, sizes: Sequence[int], itemsize: int, sums_rows: bool) -> Tiles:
-    """The tiles for axes of these sizes, of which all but the last two are the batch."""
+    """Returns the tiles for axes of these sizes, of which all but the last two are the batch."""
     *batch_sizes, rows, columns = sizes
     batch = math.prod(batch_sizes)
     elements = setting(f"{mode.name}.tile", mode.tile_bytes // max(itemsize, _LEAST_ITEMSIZE))
@@ -173,7 +181,7 @@ def cut(mode: Mode, sizes: Sequence[int], itemsize: int, sums_rows: bool) -> Til
 
 
 def for_size(mode: Mode, sizes: Sequence[int], itemsize: int, sums_rows: bool) -> Mode:
-    """`mode`, with larger tiles if those let few programs finish a small sum in a short walk."""
+    """Returns `mode`, with larger tiles if those let one short walk finish a small sum."""
     if mode.waves is None or math.prod(sizes) > SMALL_SUM:
         return mode
     found = mode
@@ -193,6 +201,7 @@ def for_size(mode: Mode, sizes: Sequence[int], itemsize: int, sums_rows: bool) -
 
 
 def warps(mode: Mode, tiles: Tiles) -> int:
+    """Returns the number of warps for a program with these tiles."""
     elements = tiles.tile_batch * tiles.tile_rows * tiles.tile_columns
     fitting = tiling.warps_for(elements, _ELEMENTS_PER_THREAD, mode.most_warps)
     return setting(f"{mode.name}.warps", fitting)

@@ -19,6 +19,7 @@ def _activate(
     implementation: str | None,
     **parameters: ArrayLike,
 ) -> jax.Array:
+    """Checks an activation's arguments, chooses the result's dtype, and calls its op."""
     given = {"x": x, "bias": bias, **parameters}
     operands = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
     if bias is not None:
@@ -135,6 +136,7 @@ def leaky_relu(
 
 
 def _gated_halves(x: ArrayLike, chosen: Activation, implementation: str | None) -> jax.Array:
+    """Computes `gated` for one array whose last axis holds the gate and then `up`."""
     both = arguments.as_real("gated", x)
     if both.ndim == 0 or both.shape[-1] % 2:
         raise ValueError(

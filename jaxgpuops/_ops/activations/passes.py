@@ -29,7 +29,7 @@ exact_gelu = _op("exact_gelu")
 gated = Pointwise("gated")
 
 
-# The same on one array `[..., 2, columns]`, which holds the gate and then `up`.
+# `gated_halves` is `gated` on one array `[..., 2, columns]`, which holds the gate and then `up`.
 
 
 def _gate(activation: Activation, gate: jax.Array, up: jax.Array) -> jax.Array:

@@ -1,4 +1,8 @@
-"""Launches the pointwise kernel on a gate and an `up` that lie in the halves of one array."""
+"""Launches the pointwise kernel on a gate and an `up` that lie in the halves of one array.
+
+The array is `halves`, of shape [..., 2, columns]. The kernel reads both halves in place, and the
+backward pass writes both gradients into one array of that shape.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -26,7 +30,11 @@ def _launch(
     halves: jax.Array,
     **arrays: Any,
 ) -> dict[str, jax.Array]:
-    """`reads` and `writes` say of each of the form's operands and results if it is a half."""
+    """Launches one of the two kernels.
+
+    `reads` and `writes` say how each operand and result is stored: as a `"half"` of the rows of an
+    array like `halves`, or as a `"whole"` array of its own.
+    """
     columns, dtype = halves.shape[-1], wide(halves.dtype)
     sizes = [halves.size // (2 * columns), columns]
     accesses = {"half": Access.of(sizes, [2 * columns, 1]), "whole": Access.of(sizes, [columns, 1])}
@@ -52,6 +60,7 @@ def _launch(
 
 
 def gated_halves(halves: jax.Array, *, activation: Activation) -> dict[str, jax.Array]:
+    """Returns `y = activation(gate) * up`, of shape [..., columns]."""
     y = jax.ShapeDtypeStruct((*halves.shape[:-2], halves.shape[-1]), halves.dtype)
     return _launch(
         kernels.gated_halves,
@@ -66,6 +75,7 @@ def gated_halves(halves: jax.Array, *, activation: Activation) -> dict[str, jax.
 def gated_halves_backward(
     cotangent: jax.Array, _outputs: Any, halves: jax.Array, *, activation: Activation
 ) -> dict[str, jax.Array]:
+    """Returns the gradient of `halves`, from one launch."""
     found = _launch(
         kernels.gated_halves_backward,
         activation,

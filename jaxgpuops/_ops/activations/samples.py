@@ -10,6 +10,7 @@ from jaxgpuops._ops.activations import functions
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """Returns a function and its arguments for each op, by the op's name."""
     x, up = np.random.default_rng(0).standard_normal((2, 24, 40), np.float32)
     return {
         "elu": (functions.elu, [x]),

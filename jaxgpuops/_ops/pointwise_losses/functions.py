@@ -16,13 +16,16 @@ from jaxgpuops._ops.pointwise_losses import passes
 
 
 def _repeats(weights: jax.Array, shape: tuple[int, ...]) -> int:
-    """How many examples of a shape each weight is broadcast to."""
+    """Returns how many of the examples, which have this shape, each weight is broadcast to."""
     own = (1,) * (len(shape) - weights.ndim) + weights.shape
     return math.prod(size for size, given in zip(shape, own) if given == 1)
 
 
 def _share(weights: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """1 over the total weight of examples of a shape: 0 if none count, and NaN if they cancel."""
+    """Returns 1 over the total weight of the examples, which have this shape.
+
+    The result is 0 if no example has a weight other than 0, and NaN if the weights cancel.
+    """
     weight = jnp.sum(weights, dtype=dtype) * jnp.asarray(_repeats(weights, shape)).astype(dtype)
     is_empty = jnp.logical_or(~jnp.any(weights.astype(bool)), 0 in shape)
     share = 1 / jnp.where(weight == 0, jnp.where(is_empty, 1, jnp.nan), weight)
@@ -75,7 +78,7 @@ def _loss(
 
 
 def _floor(probabilities: ArrayLike) -> float:
-    """What a slope divides by in place of a probability of 0."""
+    """Returns the number that a gradient divides by in place of a probability of 0."""
     return 2.0**-14 if jnp.result_type(probabilities) == jnp.float16 else 1e-12
 
 

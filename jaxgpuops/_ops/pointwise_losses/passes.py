@@ -1,4 +1,8 @@
-"""The pointwise losses' ops: for each, its formula in jnp and in Triton."""
+"""The pointwise losses' ops: for each, its formula in jnp and in Triton.
+
+`p` is a prediction or a probability, `x` a logit, and `t` the target. `if_yes` and `if_no` are the
+logarithms for a target of 1 and of 0. Where a probability is 0, a gradient divides by `floor`.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -9,6 +9,7 @@ from jaxgpuops._ops.pointwise_losses import functions
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """Returns a function and its arguments for each op, by the op's name."""
     pair = list(np.random.default_rng(0).uniform(0.1, 0.9, (2, 24, 40)).astype(np.float32))
     return {
         "squared_error": (functions.squared_error, pair),

@@ -43,6 +43,10 @@ def _pool(
     beta: float = 0.0,
     blend: ArrayLike | None = None,
 ) -> Any:
+    """Checks what all pools have in common, calls the op, and turns its places into indices.
+
+    A place is the number of the maximum's cell in its window.
+    """
     if beta == 0:
         blend = None
     elif blend is None:

@@ -1,4 +1,10 @@
-"""A pool's gradient in jnp, as each input's sum over the few windows that it meets."""
+"""Computes a pool's gradient in jnp with no scatter: each input sums over its few windows.
+
+One value per window goes in, and one sum per input comes out. Each input axis is cut into blocks of
+one stride, so that block b overlaps window b + shift for the same few shifts, whatever b is. A
+meeting is a choice of one shift along each axis. It adds one term: the windows' values, shifted,
+broadcast over the block and masked. A place is a cell's number in its window.
+"""
 
 import dataclasses
 import functools
@@ -15,8 +21,8 @@ from jaxgpuops._ops.pooling.geometry import Axis
 from jaxgpuops._ops.pooling.views import Axes
 from jaxgpuops._triton.tiling import cdiv
 
-MOST_MEETINGS = 9  # that are worth unrolling
-_MOST_PADDED_APART = 4  # meetings; more share one padded copy
+MOST_MEETINGS = 9  # the most terms that are worth unrolling
+_MOST_PADDED_APART = 4  # with more meetings than this, all share one padded copy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,7 @@ class _Blocks:
 
     @property
     def side(self) -> int:
+        """The number of inputs in a block."""
         return self.axis.size if self.axis.out == 1 else self.axis.stride
 
     @property
@@ -53,12 +60,18 @@ class _Blocks:
         return max(-min(self.shifts), 0), max(self.count + max(self.shifts) - self.axis.out, 0)
 
     def met(self, array: jax.Array, shift: int, padding: int) -> tuple[jax.Array, tuple[int, int]]:
-        """An array with `padding` before its windows, and the edges that leave each block's."""
+        """Returns `array`, and the padding or cropping that moves window b + shift to index b.
+
+        `array` already has `padding` entries before its first window.
+        """
         first = shift + padding
         return array, (-first, first + self.count - array.shape[self.dim])
 
     def cells(self, shift: int) -> tuple[jax.Array, jax.Array]:
-        """Which cell of that window each input is, and whether it is one, as [1, side]."""
+        """Returns which cell of window b + shift each input of block b is, and if it is one.
+
+        Both have shape [1, side], since they are the same for every block.
+        """
         axis, first = self.axis, self.axis.before - shift * self.side
         integer = np.min_scalar_type(-(axis.span + abs(first) + self.side))
         if integer.itemsize > 4 and not jax.enable_x64.value:
@@ -89,7 +102,7 @@ class _AdaptiveBlocks(_Blocks):
         return jnp.take(array, self._windows(shift).clip(0), self.dim, mode="clip"), (0, 0)
 
     def cells(self, shift: int) -> tuple[jax.Array, jax.Array]:
-        """As [size, 1]."""
+        """Returns the same as `_Blocks.cells`, but with shape [size, 1]."""
         o = self._windows(shift)[:, None]
         cell = np.arange(self.axis.size)[:, None] - self.axis.starts(o)
         return jnp.asarray(cell, np.int32), jnp.asarray((o >= 0) & (cell < self.axis.lengths(o)))
@@ -106,12 +119,16 @@ def _meetings(axes: Axes) -> int:
 
 
 def fits(axes: Axes) -> bool:
+    """Whether `gathered` suits these windows: it needs few terms, and short tables if adaptive."""
     has_tables = all(a.size <= views.MOST_IN_A_TABLE for a in axes.values() if a.adaptive)
     return has_tables and _meetings(axes) <= MOST_MEETINGS
 
 
 def gathered(values: jax.Array, places: jax.Array | None, axes: Axes) -> jax.Array:
-    """For each input, the sum of the values of the windows that hold it, or that it won."""
+    """Returns for each input the sum of the values of the windows that hold it.
+
+    With `places`, as in a max pool, an input gets only the values of the windows that it won.
+    """
     for dim, axis in axes.items():
         padded = dataclasses.replace(axis, size=axis.before + axis.size, before=0)
         if _meetings({dim: padded}) < _meetings({dim: axis}):  # its blocks start where windows do
@@ -121,7 +138,7 @@ def gathered(values: jax.Array, places: jax.Array | None, axes: Axes) -> jax.Arr
     shape = [axes[dim].size if dim in axes else values.shape[dim] for dim in range(-rank, 0)]
     if not _meetings(axes):
         return jnp.zeros(shape, values.dtype)
-    # Each pooled axis becomes two, the block and the input in it, and the latter lie here.
+    # Each pooled axis becomes two: the block, and the input in it. `within` lists the second ones.
     within = [blocks.dim - (len(every) - 1 - i) for i, blocks in enumerate(every)]
     # Along the last axis, a test of bounds for each element would cost more than a padded copy.
     is_copied = -1 in axes or _meetings(axes) > _MOST_PADDED_APART

@@ -1,4 +1,10 @@
-"""Turns pooling arguments into the exact place of every window."""
+"""Checks pooling arguments, and works out where every window lies.
+
+`regular` and `adaptive` turn an input's shape and the arguments into a `Geometry`, which has an
+`Axis` for each spatial axis. The rest of the family uses these words: a cell is one element of a
+window, a place is a cell's row-major number in its window, and a plane is the spatial axes of one
+image and one channel.
+"""
 
 import dataclasses
 import math
@@ -17,7 +23,10 @@ MOST_SERIAL_TERMS = 512
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Axis:
-    """The windows along one spatial axis. If `adaptive`, `window` is the longest of them."""
+    """The windows along one spatial axis: `out` windows of `window` cells, over `size` inputs.
+
+    `before` is the padding in front. If `adaptive`, `window` is the length of the longest window.
+    """
 
     size: int = 1
     out: int = 1
@@ -34,10 +43,12 @@ class Axis:
 
     @property
     def dividing(self) -> "Axis":
+        """The axis whose counts divide these windows' sums in an average."""
         return self.divides_as or self
 
     @property
     def span(self) -> int:
+        """The number of positions from a window's first cell to its last, both included."""
         return (self.window - 1) * self.dilation + 1
 
     @property
@@ -57,10 +68,12 @@ class Axis:
 
     @property
     def is_global(self) -> bool:
+        """Whether there is one window, which is exactly the whole axis."""
         return (self.out, self.window, self.span, self.before) == (1, self.size, self.size, 0)
 
     @property
     def is_identity(self) -> bool:
+        """Whether pooling leaves this axis as it is."""
         unmoved = (self.out, self.window, self.stride, self.before) == (self.size, 1, 1, 0)
         return unmoved and not self.divides_as
 
@@ -96,7 +109,11 @@ class Axis:
         return min(cdiv(self.span + positions - 1, self.stride), self.out)
 
     def mirrored(self) -> "Axis":
-        """The windows that sum an input's share of these, once they are set a stride apart."""
+        """Returns the windows that compute the transpose of a sum over these windows.
+
+        Their input is these windows' values, set a stride apart with zeros between them. There is
+        one mirrored window for each original input.
+        """
         return dataclasses.replace(
             self,
             size=(self.out - 1) * self.stride + 1,
@@ -106,33 +123,41 @@ class Axis:
             divides_as=self.dividing,
         )
 
-    # These take windows' numbers, in an array of NumPy or of JAX.
+    # These methods take window numbers `o`, as a NumPy or JAX array.
 
     def starts(self, o: Any) -> Any:
+        """Returns the input position of each window's first cell, which may lie in the padding."""
         return o * self.size // self.out if self.adaptive else o * self.stride - self.before
 
     def lengths(self, o: Any) -> Any:
+        """Returns the number of cells in each window, padding included."""
         return (
             cdiv((o + 1) * self.size, self.out) - self.starts(o) if self.adaptive else self.window
         )
 
     def cells_before(self, o: Any, position: int) -> Any:
+        """Returns how many of each window's cells lie before an input position."""
         return (-((self.starts(o) - position) // self.dilation)).clip(0, self.lengths(o))
 
     def counts(self, o: Any) -> Any:
+        """Returns how many of each window's cells count in its average."""
         return self.cells_before(o, self.counted_end) - self.cells_before(o, self.counted_start)
 
 
 def global_axis(size: int) -> Axis:
+    """Returns an axis with one window, which covers all `size` inputs."""
     return Axis(size=size, window=size, counted_end=size)
 
 
 def identity_axis(size: int) -> Axis:
+    """Returns an axis that is not pooled: each input is a window of its own."""
     return Axis(size=size, out=size, counted_end=size)
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
+    """The windows of a pool along each spatial axis, and the layout of its arrays."""
+
     axes: tuple[Axis, ...]
     channels_last: bool
 
@@ -143,10 +168,12 @@ class Geometry:
 
     @property
     def by_dim(self) -> dict[int, Axis]:
+        """Each `Axis`, keyed by its entry in `dims`."""
         return dict(zip(self.dims, self.axes))
 
     @property
     def cells(self) -> int:
+        """The number of cells in a window."""
         return math.prod(axis.window for axis in self.axes)
 
     @property
@@ -160,7 +187,7 @@ class Geometry:
         return np.min_scalar_type(self.cells - 1)
 
     def counting_all(self) -> "Geometry":
-        """The same windows, in whose averages every cell counts."""
+        """Returns the same windows, with every cell counting in their averages."""
         axes = [
             dataclasses.replace(a, counted_start=-a.before, counted_end=a.size + max(a.after, 0))
             for a in self.axes
@@ -168,14 +195,17 @@ class Geometry:
         return dataclasses.replace(self, axes=tuple(axes))
 
     def pooled_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns the result's shape for an input of this shape."""
         return with_spatial(shape, self.dims, [axis.out for axis in self.axes])
 
 
 def spatial_dims(count: int, channels_last: bool) -> range:
+    """Returns the `count` spatial axes of an array in this layout, counted from its end."""
     return range(-count - channels_last, -channels_last)
 
 
 def with_spatial(shape: Sequence[int], dims: range, sizes: Sequence[int]) -> tuple[int, ...]:
+    """Returns `shape` with `sizes` in place of its sizes along `dims`."""
     result = list(shape)
     for dim, size in zip(dims, sizes, strict=True):
         result[dim] = size
@@ -183,18 +213,20 @@ def with_spatial(shape: Sequence[int], dims: range, sizes: Sequence[int]) -> tup
 
 
 def likely_strides(small: Sequence[int], large: Sequence[int]) -> tuple[int, ...]:
-    """Those of a pool that made the small spatial shape of the large one."""
+    """Guesses the strides of a pool that turned the spatial shape `large` into `small`."""
     return tuple(max(round(size / count), 1) for count, size in zip(small, large))
 
 
 class Planes(NamedTuple):
+    """An array's shape, flattened to three axes. `positions` is the size of a plane."""
+
     batch: int
     positions: int
     channels: int
 
 
 def planes(shape: Sequence[int], dims: range) -> Planes:
-    """A shape with its batch axes and its spatial axes flattened. Leading channels are batch."""
+    """Flattens a shape's batch axes and its spatial axes. Leading channels join the batch."""
     return Planes(
         batch=math.prod(shape[: dims.start]),
         positions=math.prod(shape[dim] for dim in dims),
@@ -234,6 +266,7 @@ def _per_axis(op: str, name: str, value: Any, count: int) -> tuple[int, ...]:
 
 
 def _padding(op: str, padding: Any, axes: Sequence[Axis]) -> list[tuple[int, int]]:
+    """Checks the `padding` argument, and returns (before, after) for each axis."""
     if isinstance(padding, str):
         one_of(op, "padding", padding.upper(), ("VALID", "SAME", "SAME_LOWER"))
         if padding.upper() == "VALID":
@@ -279,6 +312,7 @@ def regular(
     ceil_mode: bool,
     count_padding: bool = True,
 ) -> Geometry:
+    """Checks the arguments of `max_pool` or `avg_pool`, and returns the windows for this shape."""
     sizes = spatial_sizes(op, "window_shape", window_shape, shape, layout)
     strides = _per_axis(op, "strides", 1 if strides is None else strides, len(sizes))
     dilations = _per_axis(op, "dilation", dilation, len(sizes))
@@ -310,6 +344,7 @@ def _adaptive_axis(size: int, out: int) -> Axis:
 
 
 def adaptive(op: str, shape: Sequence[int], output_shape: Any, layout: str) -> Geometry:
+    """Checks an adaptive pool's arguments, and returns the windows for an input of this shape."""
     sizes = spatial_sizes(op, "output_shape", output_shape, shape, layout)
     if 0 in sizes:
         raise ValueError(f"{op}: x has shape {tuple(shape)}. Pass spatial axes that are not empty.")

@@ -1,4 +1,12 @@
-"""Launches the loop kernels, which take any window, and splits a huge one over programs."""
+"""Launches the loop kernels, which pool windows of any size, adaptive ones included.
+
+Forward loops over a window's cells, a rectangular patch of them at each step. If that gives too few
+programs, each window is split into parts, and a second launch pools the parts' results. Backward
+loops over the windows that may hold an input; a turn is one step of that loop.
+
+A lane is one row of a program's tile, and no CUDA lane. It has one window in forward, and a column
+of inputs in backward. A place is a cell's number in its window.
+"""
 
 import dataclasses
 import math
@@ -19,7 +27,7 @@ _MOST_CHANNELS = 128
 _MOST_ADJACENT_CELLS = 256
 _LEAST_STRIDE_APART = 4  # windows that lie closer are read side by side, and not along each
 _WAVES = 4  # the programs for each multiprocessor that keep a GPU busy
-_EVEN_WAVES = 16  # and those that leave little of it idle while the last ones finish
+_EVEN_WAVES = 16  # with this many for each, little of the GPU idles while the last ones finish
 _LEAST_STEPS = 16  # of a part of a window: fewer do not repay a second launch
 _COALESCED_BYTES = 64
 _UNROLL = 4
@@ -27,10 +35,10 @@ _UNROLL = 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forward:
-    """A program steps through one part of a few windows, a patch of cells at a time."""
+    """The forward plan. A program steps through one part of a few windows, patch by patch."""
 
     programs: int
-    lanes: int  # windows
+    lanes: int  # the windows in a tile
     channels: int
     blocks: int  # of channels
     rows: int  # of a patch; over 1 only if its columns cover the window's
@@ -39,13 +47,13 @@ class Forward:
     steps_across: int
     parts: int
     steps: int  # of a part
-    is_long: bool  # whether it adds in float64
+    is_long: bool  # whether sums are so long that they are added in float64
     unroll: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backward:
-    """A lane owns a column of inputs, and looks at each window near it in turn."""
+    """The backward plan. A lane owns a column of inputs, and visits each window near it in turn."""
 
     programs: int
     lanes: int
@@ -56,7 +64,7 @@ class Backward:
     turns_deep: int
     turns_down: int
     turns_across: int
-    is_long: bool  # whether it adds in float64
+    is_long: bool  # whether sums are so long that they are added in float64
     unroll_down: int
     unroll_across: int
 
@@ -71,7 +79,11 @@ def _columns(pool: Pool) -> int:
 
 
 def _patch(pool: Pool, *, tile: int, channels: int) -> tuple[int, int]:
-    """A tile reaches along a window where its cells are adjacent, or where windows are too few."""
+    """Returns the rows and columns of the cells that one step reads from each window.
+
+    A patch has several cells where they are adjacent in memory, or where windows are too few to
+    fill the GPU.
+    """
     width = pool.width
     lie_apart = width.size >= _LEAST_STRIDE_APART * width.out
     is_adjacent = pool.channels < _CHANNELS_IN_A_VECTOR and lie_apart
@@ -90,6 +102,7 @@ def _patch(pool: Pool, *, tile: int, channels: int) -> tuple[int, int]:
 
 
 def _tile(pool: Pool) -> int:
+    """Returns the number of elements in a forward tile."""
     is_narrow = pool.vector * _columns(pool) < 4
     if is_narrow and not pool.width.is_global:
         return 512  # each element of a tile keeps its own window's bounds in registers
@@ -134,6 +147,7 @@ def _launch_forward(pool: Pool, plan: Forward, **arrays: Any) -> dict[str, jax.A
 def forward(
     pool: Pool, *, x: jax.Array, inner_places: jax.Array | None, **results: Any
 ) -> dict[str, jax.Array]:
+    """Pools `x`, and returns `y` and any `places`. `results` has their shapes, and `blend`."""
     plan = _forward_plan(pool, may_split=True)
     if plan.parts == 1:
         return _launch_forward(pool, plan, x=x, inner_places=inner_places, **results)
@@ -162,13 +176,14 @@ def forward(
 
 
 def _turns(axis: Axis, positions: int = 1) -> int:
+    """Returns how many windows a lane visits along an axis, for this many neighbouring inputs."""
     if axis.tiles and math.gcd(axis.stride, axis.before) % positions == 0:
         return 1
     return axis.window if axis.is_sparse else axis.windows_over(positions)
 
 
 def _rows(height: Axis, most: int) -> int:
-    """The inputs in a lane's column. It is best if they all lie in one window."""
+    """Returns the number of inputs in a lane's column. It is best if all lie in one window."""
     if height.is_sparse:
         return 1
     in_one_window = [rows for rows in range(cdiv(most, 4), most + 1) if _turns(height, rows) == 1]
@@ -178,7 +193,7 @@ def _rows(height: Axis, most: int) -> int:
 
 
 def _with_rows(pool: Pool) -> Pool:
-    """A pool along one axis as one with a height, if each row then has bytes enough."""
+    """Restates a pool along one axis as a pool with a height, if each row then has enough bytes."""
     if not pool.depth == pool.height == Axis():
         return pool
     width, cell_bytes = pool.width, pool.channels * pool.dtype.itemsize
@@ -193,6 +208,7 @@ def _with_rows(pool: Pool) -> Pool:
 
 
 def backward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
+    """Returns `dx`, and for a later stage of a max pool the `inner_places` of the stage before."""
     pool = _with_rows(pool)
     columns = _columns(pool)
     access = pool.vector * columns

@@ -1,4 +1,8 @@
-"""The maxima of a pool's windows, and their places, in jnp.
+"""Finds each window's maximum and its place, which is its cell's number in the window, in jnp.
+
+Small windows are unrolled. Larger or adaptive ones are pooled one axis at a time, by the method
+that `_along` chooses. The first maximum in row-major order wins, and NaN wins over any number.
+`step` is always the amount by which one cell advances the place.
 
 XLA's own maximum over an axis drops NaN on a CPU once the array is large, so none is used here.
 """
@@ -30,14 +34,14 @@ _GROWTH = 4  # of the pieces that overlapping windows are put together from
 
 
 class Winners(NamedTuple):
-    """Maxima over the axes pooled so far, and their places there if there is a choice."""
+    """The maxima over the axes pooled so far, and their places, which are None at the start."""
 
     values: jax.Array
     places: jax.Array | None
 
 
 def _first_with_data(axis: Axis, dim: int, rank: int) -> Any:
-    """Of each window's cells. It wins if all tie with the padding."""
+    """Returns each window's first cell that is not padding. It wins if all tie with the padding."""
     first = axis.cells_before(views.numbers(axis), 0).clip(max=axis.window - 1)
     return views.along(first, dim, rank)
 
@@ -45,7 +49,7 @@ def _first_with_data(axis: Axis, dim: int, rank: int) -> Any:
 def _best(
     candidates: Sequence[Winners], offsets: Sequence[int], counts: Sequence[Any], dtype: np.dtype
 ) -> Winners:
-    """The first maximum among the candidates that count. Its offset is added to its place."""
+    """Returns the first maximum of the candidates that count. Its offset is added to its place."""
     *earlier, last = (
         (
             values,
@@ -54,7 +58,7 @@ def _best(
         )
         for (values, inner), offset, does_count in zip(candidates, offsets, counts)
     )
-    # It selects, so that JAX's own gradient goes to the winner alone.
+    # `where` and not `maximum`, so that JAX's own gradient goes to the winner alone.
     best = last[0]
     for values, _, does_count in reversed(earlier):
         best = jnp.where(((values >= best) | (values != values)) & does_count, values, best)
@@ -68,12 +72,12 @@ def _best(
 
 
 def _unrolled(found: Winners, axes: Axes, step: int, dtype: np.dtype) -> Winners:
-    """Pools several axes at once. A cell advances the place by `step`."""
+    """Pools several axes at once, with one slice for each cell of the window."""
     values = views.cells(found.values, axes, lowest(found.values.dtype))
     places = [None] * len(values) if found.places is None else views.cells(found.places, axes, 0)
 
     def counts(cell: Sequence[int]) -> Any:
-        """Padding before the data must not win a tie with it."""
+        """Whether this cell may win: padding before the data must not win a tie with the data."""
         has_begun: Any = True
         for (dim, axis), k in zip(axes.items(), cell):
             if k * axis.dilation < axis.before:
@@ -85,7 +89,10 @@ def _unrolled(found: Winners, axes: Axes, step: int, dtype: np.dtype) -> Winners
 
 
 def _argmax(x: jax.Array, dim: int) -> jax.Array:
-    """With `dim` kept. XLA's own is slow, so it only picks a block, and then a cell of that."""
+    """Returns the argmax along `dim`, and keeps that axis.
+
+    XLA's own argmax is slow, so this finds the best block of cells first, and then the cell in it.
+    """
     size = x.shape[dim]
     if size <= _MOST_UNROLLED:
         return jnp.argmax(x, dim, keepdims=True)
@@ -99,7 +106,7 @@ def _argmax(x: jax.Array, dim: int) -> jax.Array:
 
 
 def _searched(windows: Winners, dim: int, first: Any, step: int, dtype: np.dtype) -> Winners:
-    """Pools the whole of `dim`, and keeps it."""
+    """Pools the whole of axis `dim` to size 1 with an argmax. No cell before `first` wins."""
     size = windows.values.shape[dim]
     if size > _MOST_INDEXED:
         starts = range(0, size, _MOST_INDEXED)
@@ -123,7 +130,10 @@ def _searched(windows: Winners, dim: int, first: Any, step: int, dtype: np.dtype
 
 
 def _in_pieces(found: Winners, axis: Axis, dim: int, step: int, dtype: np.dtype) -> Winners:
-    """Pools ever longer pieces at every position. The last two may overlap, as maxima can."""
+    """Pools long, overlapping windows from the maxima of ever longer pieces at every position.
+
+    The last two pieces of a window may overlap, which does not change a maximum.
+    """
     length, size, before = 1, axis.size, axis.before
     while True:
         count = min(axis.window // length, _GROWTH)
@@ -142,6 +152,7 @@ def _in_pieces(found: Winners, axis: Axis, dim: int, step: int, dtype: np.dtype)
 
 
 def _along(found: Winners, axis: Axis, dim: int, step: int) -> Winners:
+    """Pools one axis, by the method that suits the length and the number of its windows."""
     dtype = np.min_scalar_type(step * axis.window - 1)
     rank, fill = found.values.ndim, lowest(found.values.dtype)
     if axis.window <= _MOST_UNROLLED and not axis.adaptive:
@@ -166,6 +177,7 @@ def _along(found: Winners, axis: Axis, dim: int, step: int) -> Winners:
 
 
 def winners(x: jax.Array, geometry: Geometry) -> tuple[jax.Array, jax.Array]:
+    """Returns each window's maximum and its place, both in the pooled shape."""
     found, axes = Winners(x, None), geometry.by_dim
     if geometry.cells <= _MOST_AT_ONCE and not any(axis.adaptive for axis in axes.values()):
         found = _unrolled(found, axes, 1, geometry.place_dtype)

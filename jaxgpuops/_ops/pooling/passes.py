@@ -1,4 +1,9 @@
-"""The pooling ops, with their passes written once over `reference.py` and the launch plans."""
+"""Defines the ops `max_pool`, `avg_pool` and `max_unpool`, which the adaptive pools use too.
+
+Each pass is written once, and calls a `backend`: the module of jnp references, or that of launch
+plans. For its backward pass, `max_pool` saves each maximum's `place`, which is its cell's number in
+the window. `max_unpool` saves `destinations`, which say whether each value is in the result.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -26,6 +31,7 @@ declare_settings("unpool", "small", "tile")
 
 
 def _signature(dims: range, arguments: Sequence[str], outputs: Sequence[str]) -> str:
+    """Returns the `axes` signature, in which the spatial axes are never split over devices."""
     term = f"... {axes.whole(len(dims))} {'c' if dims.stop else ''}"
     return axes.signature(dict.fromkeys(arguments, term), dict.fromkeys(outputs, term))
 

@@ -1,4 +1,10 @@
-"""Cuts a pool into stages, and gives each to the strip kernels or to the loop kernels."""
+"""The Triton backend of `max_pool` and `avg_pool`: chooses the kernels, and runs them in order.
+
+Small windows go to the strip kernels, which unroll them, and all others to the loop kernels. Where
+it saves work, a pool is first cut into stages (`stages.py`), each of which pools the result of the
+one before. A place is a cell's number in its window; an inner place is its number in the part of
+the window that earlier stages have pooled.
+"""
 
 import dataclasses
 import math
@@ -19,6 +25,8 @@ _COST_OF_A_LAUNCH = 2**24  # in visits to a cell
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Stage:
+    """One stage's pool, with the shapes and the place dtypes of its input and its result."""
+
     pool: Pool
     input_shape: tuple[int, ...]
     result_shape: tuple[int, ...]
@@ -29,7 +37,10 @@ class _Stage:
 def _as_stages(
     x: jax.Array, parts: list[Geometry], *, between: np.dtype, is_max: bool, **scales: float
 ) -> list[_Stage]:
-    """`between` is the dtype of the arrays between stages. The last stage has the scales."""
+    """Makes a stage of each part. Only the last one applies `scales`, which are alpha and beta.
+
+    `between` is the dtype of the arrays between stages.
+    """
     flat = planes(x.shape, parts[0].dims)
     found = []
     for i, part in enumerate(parts):
@@ -56,7 +67,10 @@ def _as_stages(
 
 
 def _stages(x: jax.Array, geometry: Geometry, *, is_forward: bool, **options: Any) -> list[_Stage]:
-    """The two passes may differ in their stages, since a place is the same however it was found."""
+    """Returns the pool as one stage, or as several if they save more than their launches cost.
+
+    The two passes may differ in their stages, since a place is the same however it was found.
+    """
     [whole] = _as_stages(x, [geometry], **options)
     if strip_plans.fits(whole.pool, is_forward=is_forward):
         return [whole]
@@ -109,23 +123,24 @@ def _backward(dy: jax.Array, places: jax.Array | None, x: jax.Array, **options: 
 def max_pool(
     x: jax.Array, blend: jax.Array | None, *, with_place: bool = True, **options: Any
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The result, and if asked, each winner's place in its window."""
+    """Returns `alpha * max + beta * blend`, and if asked, each maximum's place in its window."""
     return _forward(x, blend, is_max=True, with_place=with_place, **options)
 
 
 def max_pool_backward(
     dy: jax.Array, place: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
 ) -> jax.Array:
-    """`x`'s gradient. Only its shape and dtype are read."""
+    """Returns the gradient of `x`, of which only the shape and dtype are read."""
     return _backward(dy, place, x, geometry=geometry, alpha=alpha)
 
 
 def avg_pool(x: jax.Array, blend: jax.Array | None, **options: Any) -> jax.Array:
+    """Returns `alpha * mean + beta * blend` for each window."""
     return _forward(x, blend, is_max=False, with_place=False, **options)[0]
 
 
 def avg_pool_backward(
     dy: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
 ) -> jax.Array:
-    """`x`'s gradient. Only its shape and dtype are read."""
+    """Returns the gradient of `x`, of which only the shape and dtype are read."""
     return _backward(dy, None, x, geometry=geometry, alpha=alpha)

@@ -1,4 +1,8 @@
-"""A pooling problem as the kernels see it."""
+"""Describes a pool, or one stage of one, in the form that the kernels take as a constant.
+
+Every layout and rank becomes [batch, depth, height, width, channels]. A cell is one element of a
+window, and a place is a cell's number in its window.
+"""
 
 import dataclasses
 import math
@@ -17,7 +21,7 @@ WARP = 32  # threads
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pool:
-    """Pools [batch, depth, height, width, channels]."""
+    """A max or average pool of an array [batch, depth, height, width, channels]."""
 
     batch: int
     depth: Axis
@@ -29,12 +33,18 @@ class Pool:
     alpha: float = 1.0
     beta: float = 0.0
     inner_cells: int = 1  # by how much one cell advances a place
-    has_wide_places: bool = False
-    divides_inputs: bool = False  # by the counts of the windows that they were, before the sum
+    has_wide_places: bool = False  # whether places need 64 bits
+    # For an average's gradient run as a pool: each input is a window's cotangent, and is divided
+    # by that window's count before the sum.
+    divides_inputs: bool = False
 
     @classmethod
     def of(cls, *, batch: int, axes: Sequence[Axis], channels: int, **others: Any) -> "Pool":
-        """The same pool on as few axes as will do."""
+        """Builds the pool on as few axes as will do.
+
+        Outer axes that are not pooled join the batch or the channels, and trailing global axes
+        merge.
+        """
         axes = list(axes)
         while len(axes) > 1 and axes[0].is_identity:
             batch *= axes.pop(0).size
@@ -75,6 +85,7 @@ class Pool:
 
     @property
     def identity(self) -> Any:
+        """The value that padding is read as, which changes no maximum or sum."""
         return lowest(self.dtype) if self.is_max else 0
 
     @property
@@ -88,5 +99,5 @@ class Pool:
 
     @property
     def vector(self) -> int:
-        """The channels in one access."""
+        """The number of channels in one load or store."""
         return tiling.vector(self.dtype, self.channels)

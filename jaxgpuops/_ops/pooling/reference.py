@@ -1,4 +1,8 @@
-"""The passes of pooling in jnp."""
+"""The forward and backward passes of `max_pool` and `avg_pool`, in jnp.
+
+`maxima.py` and `sums.py` reduce the windows, and this file divides, scales and blends the results.
+A max pool's gradient goes to each maximum's place, which is its cell's number in the window.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +26,7 @@ def _blended(pooled: jax.Array, blend: jax.Array | None, alpha: float, beta: flo
 
 
 def blend_gradient(dy: jax.Array, blend: jax.Array | None, beta: float) -> jax.Array | None:
+    """Returns `beta * dy`, the gradient of `blend`, or None if there is no `blend`."""
     return None if blend is None else (beta * widen(dy)).astype(blend.dtype)
 
 
@@ -34,7 +39,7 @@ def max_pool(
     beta: float,
     with_place: bool = True,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The result, and if asked, each winner's place in its window."""
+    """Returns `alpha * max + beta * blend`, and if asked, each maximum's place in its window."""
     shape = geometry.pooled_shape(x.shape)
     if x.size == 0:
         return jnp.zeros(shape, x.dtype), jnp.zeros(shape, geometry.place_dtype)
@@ -43,7 +48,7 @@ def max_pool(
 
 
 def flat_indices(place: jax.Array, geometry: Geometry) -> jax.Array:
-    """Places in windows as positions in the flattened spatial axes; -1 for padding."""
+    """Turns places in windows into positions in the flattened spatial axes, or -1 for padding."""
     index, has_data, inner_cells = jnp.int32(0), jnp.bool_(True), geometry.cells
     for dim, axis in geometry.by_dim.items():
         inner_cells //= axis.window
@@ -69,14 +74,17 @@ def _scatter_windows(
 
 
 def _stored(of_windows: jax.Array) -> jax.Array:
-    """A CPU would compute it anew, forward pass and all, for each input that a window holds."""
+    """Makes XLA store an array that has one value per window.
+
+    A CPU would otherwise compute it anew, forward pass and all, for each input that a window holds.
+    """
     return jax.lax.optimization_barrier(of_windows)
 
 
 def max_pool_backward(
     dy: jax.Array, place: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
 ) -> jax.Array:
-    """`x`'s gradient. Only its shape and dtype are read."""
+    """Returns the gradient of `x`, of which only the shape and dtype are read."""
     if x.size == 0:
         return jnp.zeros_like(x)
     dy, place = _stored(dy), _stored(place)
@@ -103,6 +111,7 @@ def _counts(x: jax.Array, geometry: Geometry) -> jax.Array:
 def avg_pool(
     x: jax.Array, blend: jax.Array | None, *, geometry: Geometry, alpha: float, beta: float
 ) -> jax.Array:
+    """Returns `alpha * mean + beta * blend` for each window."""
     if x.size == 0:
         return jnp.zeros(geometry.pooled_shape(x.shape), x.dtype)
     mean = sums.sums(x, geometry.by_dim) / _counts(x, geometry)
@@ -112,7 +121,7 @@ def avg_pool(
 def avg_pool_backward(
     dy: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
 ) -> jax.Array:
-    """`x`'s gradient. Only its shape and dtype are read."""
+    """Returns the gradient of `x`, of which only the shape and dtype are read."""
     if x.size == 0:
         return jnp.zeros_like(x)
     shares = widen(_stored(dy)) * (alpha / jnp.maximum(_counts(x, geometry), 1))

@@ -10,6 +10,7 @@ from jaxgpuops._ops.pooling import functions
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """Returns a function and its arguments for each op, by the op's name."""
     rng = np.random.default_rng(0)
     image = rng.standard_normal((2, 6, 10, 8), np.float32)
     values, indices = (

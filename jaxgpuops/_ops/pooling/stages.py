@@ -1,7 +1,10 @@
-"""Takes a pool with large, overlapping windows apart into cheaper ones that follow each other.
+"""Splits a pool with large, overlapping windows into a sequence of cheaper pools, its stages.
 
-Each stage pools one axis. The last axis goes first, and along an axis the neighbouring cells do,
-so that of equal maxima the first in row-major order still wins.
+A `Geometry` goes in, and a list of them comes out, each of which pools the result of the one
+before. A 31x31 window, for instance, becomes 1x31 and then 31x1.
+
+Each stage pools one axis. The last axis goes first, and along an axis neighbouring cells are pooled
+first, so that of equal maxima the first in row-major order still wins.
 """
 
 import dataclasses
@@ -11,11 +14,14 @@ from jaxgpuops._ops.pooling.geometry import Axis, Geometry, identity_axis
 from jaxgpuops._triton.tiling import cdiv
 
 _MOST_CELLS = 16  # that a factor of a long window should have
-_COST_OF_A_STAGE = 7  # moving its arrays, in visits to a cell
+_COST_OF_A_STAGE = 7  # the cost of moving a stage's arrays, per input, in visits to a cell
 
 
 def tiled(axis: Axis) -> tuple[Axis, Axis] | None:
-    """Windows that are made of whole tiles, as a pool of the tiles and one over those."""
+    """Splits an axis into a pool of disjoint tiles and one over their results, or returns None.
+
+    That works where every window is made of several whole tiles of more than one cell.
+    """
     side = math.gcd(axis.window, axis.stride, axis.before)
     if axis.adaptive or axis.dilation > 1 or side in (1, axis.window):
         return None
@@ -32,7 +38,10 @@ def tiled(axis: Axis) -> tuple[Axis, Axis] | None:
 
 
 def _factors(axis: Axis) -> list[Axis]:
-    """A window of `a * b` cells, as b pieces of a cells. There is a piece at every position."""
+    """Splits one axis into stages, where that costs less.
+
+    A window of `a * b` cells becomes b pieces of a cells, and a piece is pooled at every position.
+    """
     if axis.window > _MOST_CELLS and (pair := tiled(axis)):
         return min([axis], [pair[0], *_factors(pair[1])], key=_cost_along)
     if axis.adaptive or axis.window <= max(_MOST_CELLS, 2 * _COST_OF_A_STAGE * axis.stride):
@@ -63,12 +72,13 @@ def _cost_along(axes: list[Axis]) -> int:
 
 
 def cost(stages: list[Geometry]) -> int:
-    """For each plane, in visits to a cell."""
+    """Estimates the work of these stages for one image and channel, in visits to a cell."""
     windows = sum(s.cells * math.prod(axis.out for axis in s.axes) for s in stages)
     return windows + _COST_OF_A_STAGE * sum(math.prod(a.size for a in s.axes) for s in stages)
 
 
 def separated(geometry: Geometry) -> list[Geometry]:
+    """Returns the stages of a pool, in the order in which the forward pass runs them."""
     stages = []
     for i, axis in reversed(list(enumerate(geometry.axes))):
         waiting = [identity_axis(other.size) for other in geometry.axes[:i]]

@@ -1,4 +1,9 @@
-"""Launches the strip kernels, which unroll small windows."""
+"""Launches the strip kernels, which unroll small windows.
+
+A lane is one row of a program's tile, and no CUDA lane. It takes `rows` by `run` neighbouring
+windows, for one vector of channels. It loads the strip of input that they cover once, so that
+overlapping windows share their loads. `fits` says which pools these kernels can take.
+"""
 
 import dataclasses
 import math
@@ -24,7 +29,7 @@ _SHARED_WINDOWS = 4  # the windows that a lane takes where that saves loads or i
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Strips:
-    """How a strip kernel shares out its work. A thread holds one vector for each column."""
+    """The plan of a strip kernel. A thread holds one vector for each column of its strip."""
 
     programs: int
     lanes: int
@@ -38,7 +43,7 @@ class Strips:
 
 
 def _columns(pool: Pool, *sizes: int) -> int:
-    """The columns in one access. They are adjacent only if there is one channel."""
+    """Returns the number of columns in one access. They are adjacent only with one channel."""
     return tiling.vector(pool.dtype, *sizes) if pool.channels == 1 else 1
 
 
@@ -47,7 +52,7 @@ def _access_bytes(pool: Pool) -> int:
 
 
 def _work(pool: Pool, rows: int, run: int, *, is_forward: bool) -> int:
-    """What a lane unrolls."""
+    """Returns the number of cells that a lane unrolls for `rows` by `run` windows."""
     if not is_forward:
         return rows * run * max(pool.cells, math.prod(axis.stride for axis in pool.axes))
     return math.prod(
@@ -57,7 +62,7 @@ def _work(pool: Pool, rows: int, run: int, *, is_forward: bool) -> int:
 
 
 def _wanted_windows(pool: Pool) -> tuple[int, int]:
-    """The rows of windows that a lane would best take, and the windows in each."""
+    """Returns how many rows of windows a lane would best take, and how many windows in each."""
     rows, run = (_SHARED_WINDOWS if a.overlap > 2 else 1 for a in (pool.height, pool.width))
     if _access_bytes(pool) < tiling.VECTOR_BYTES // 2 and pool.height.out > 1:
         # Narrow accesses coalesce only if neighbouring lanes lie close.
@@ -76,11 +81,12 @@ def _windows_per_lane(pool: Pool, *, is_forward: bool) -> tuple[int, int]:
 
 
 def _is_a_pool_in_backward(pool: Pool) -> bool:
-    """The gradient of a mean at stride 1 is a sum over the same windows, mirrored."""
+    """Whether the pool is a mean at stride 1, whose gradient is a sum over mirrored windows."""
     return not pool.is_max and all(axis.stride == 1 for axis in pool.axes)
 
 
 def _mirrored(pool: Pool) -> Pool:
+    """Returns the pool whose forward pass, run on `dy`, gives this pool's gradient."""
     depth, height, width = (axis.mirrored() for axis in pool.axes)
     counts_vary = not all(axis.dividing.counts_all for axis in pool.axes)
     return dataclasses.replace(
@@ -89,7 +95,10 @@ def _mirrored(pool: Pool) -> Pool:
 
 
 def fits(pool: Pool, *, is_forward: bool) -> bool:
-    """Forward takes larger windows than backward if they overlap, since they share their work."""
+    """Whether the strip kernels can run this pass of the pool.
+
+    Forward takes larger windows than backward if they overlap, since they share their work.
+    """
     shares = (is_forward or _is_a_pool_in_backward(pool)) and pool.width.overlap > 2
     shared_work = _work(pool, _SHARED_WINDOWS, _SHARED_WINDOWS, is_forward=True)
     return (
@@ -102,7 +111,7 @@ def fits(pool: Pool, *, is_forward: bool) -> bool:
 
 
 def _launch(pool: Pool, *, is_forward: bool, **arrays: Any) -> dict[str, jax.Array]:
-    """Lanes tile the windows in forward, and the input's strides in backward."""
+    """Launches one pass. Lanes divide up the windows in forward, and the inputs in backward."""
     name = "pool_forward" if is_forward else "pool_backward"
     layers, height, width = (a.out if is_forward else a.strides_in_size for a in pool.axes)
     rows, run = _windows_per_lane(pool, is_forward=is_forward)
@@ -135,10 +144,12 @@ def _launch(pool: Pool, *, is_forward: bool, **arrays: Any) -> dict[str, jax.Arr
 
 
 def forward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
+    """Pools `x`, and returns `y` and any `places`, the maxima's cell numbers in their windows."""
     return _launch(pool, is_forward=True, **arrays)
 
 
 def backward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
+    """Returns `dx`, and for a later stage of a max pool the `inner_places` of the stage before."""
     if not _is_a_pool_in_backward(pool):
         return _launch(pool, is_forward=False, **arrays)
     unused = dict.fromkeys(["inner_places", "blend", "places"])

@@ -1,4 +1,8 @@
-"""The sums of a pool's windows, and their transpose, in jnp."""
+"""Sums each window of a pool in jnp (`sums`), and computes the transpose of that (`spread`).
+
+They are an average pool's two passes, without the division. Small windows are unrolled. Others go
+one axis at a time, and long ones are summed in blocks, which keeps float32 accurate.
+"""
 
 import dataclasses
 import functools
@@ -66,7 +70,7 @@ def _in_blocks(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
 
 
 def _whole(x: jax.Array, dim: int) -> jax.Array:
-    """The sum of one axis, which is kept."""
+    """Sums the whole of axis `dim`, and keeps it with size 1."""
     if x.shape[dim] > _MOST_UNROLLED:
         return x.sum(dim, keepdims=True)
     return _total([views.sliced(x, dim, k, 1) for k in range(x.shape[dim])])
@@ -79,7 +83,7 @@ def _is_few(axis: Axis) -> bool:
 
 
 def _segments(axis: Axis) -> list[tuple[range, list[int]]]:
-    """The axis cut wherever a window starts or ends: each piece, and the windows that hold it."""
+    """Cuts the axis wherever a window starts or ends. Returns each piece, with its windows."""
     windows = views.ranges(axis)
     cuts = sorted({0, axis.size, *[w.start for w in windows], *[w.stop for w in windows]})
     return [
@@ -89,6 +93,7 @@ def _segments(axis: Axis) -> list[tuple[range, list[int]]]:
 
 
 def _by_segments(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    """Sums each piece of `_segments` once, and then each window from its pieces."""
     terms: list[list[jax.Array]] = [[] for _ in range(axis.out)]
     for piece, windows in _segments(axis):
         total = _whole(widen(views.sliced(x, dim, piece.start, len(piece))), dim)
@@ -98,6 +103,7 @@ def _by_segments(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
 
 
 def _along(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    """Sums the windows along one axis, by the method that suits their length and number."""
     if _is_few(axis):
         return _by_segments(x, axis, dim)
     x = widen(x)
@@ -111,7 +117,10 @@ def _along(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
 
 
 def sums(x: jax.Array, axes: Axes) -> jax.Array:
-    """In float32 or wider. A cell is widened before two windows share it, for JAX's gradient."""
+    """Returns the sum of each window, in float32 or wider.
+
+    A cell is widened before two windows share it, so that JAX's own gradient is added as widely.
+    """
     whole = [dim for dim, axis in axes.items() if axis.is_global]
     x = widen(x).sum(whole, keepdims=True) if whole else x
     axes = {dim: axis for dim, axis in axes.items() if dim not in whole}
@@ -124,6 +133,7 @@ def sums(x: jax.Array, axes: Axes) -> jax.Array:
 
 
 def _spread_along(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    """Computes `spread` along one axis."""
     if axis.adaptive and axis.window > _MOST_UNROLLED and _is_few(axis):
         pieces = [
             jnp.repeat(_total([views.sliced(values, dim, o, 1) for o in windows]), len(piece), dim)
@@ -144,7 +154,7 @@ def _spread_along(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
 
 
 def spread(values: jax.Array, axes: Axes) -> jax.Array:
-    """For each input, the sum of the values of the windows that hold it."""
+    """Returns for each input the sum of the values of the windows that hold it."""
     if gathering.fits(axes) and not any(axis.adaptive for axis in axes.values()):
         return gathering.gathered(values, None, axes)
     for dim in reversed(list(axes)):

@@ -1,4 +1,10 @@
-"""Launches the unpooling kernels."""
+"""Launches the kernels of `max_unpool`, which puts each value at its index among zeros.
+
+The output is cut into one box for each value: the window that the value probably came from. One
+launch writes every box. A stray is an index outside its own box, and two more launches deal with
+those, unless each tile holds whole images and can do so itself. A lane is one row of a tile, and no
+CUDA lane; it has one box, for one vector of channels.
+"""
 
 import dataclasses
 import math
@@ -28,7 +34,7 @@ def _spatial(array: Any, dims: range) -> Sizes:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Unpool:
-    """From [batch, *small, channels] to [batch, *large, channels]. A lane has one box."""
+    """The plan for unpooling [batch, *small, channels] into [batch, *large, channels]."""
 
     batch: int
     small: Sizes
@@ -46,6 +52,7 @@ class Unpool:
 
     @classmethod
     def of(cls, *, values: Any, unpooled: Any, dims: range) -> "Unpool":
+        """Works out the plan from the arrays' shapes and the values' dtype."""
         flat, small, large = (
             planes(values.shape, dims),
             _spatial(values, dims),
@@ -96,7 +103,7 @@ class Unpool:
 
     @property
     def tiles_each(self) -> int:
-        """For a program of the kernels that see to the strays."""
+        """The number of tiles that one program of `unpool_claim` or `unpool_settle` takes."""
         return floor_pow2(2 * self.tiles // _IDLE_PROGRAMS)
 
     def launch(self, kernel: Any, programs: int, /, **arrays: Any) -> dict[str, jax.Array]:
@@ -107,7 +114,7 @@ class Unpool:
 def max_unpool(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """The result, and each value's fate, which is 0 if it is not in the result."""
+    """Returns the result, and each value's destination, which is 0 if it is not in the result."""
     out = jax.ShapeDtypeStruct(with_spatial(y.shape, dims, sizes), y.dtype)
     plan = Unpool.of(values=y, unpooled=out, dims=dims)
 
@@ -140,6 +147,7 @@ def max_unpool(
 def max_unpool_backward(
     cotangent: jax.Array, indices: jax.Array, destinations: jax.Array, *, dims: range
 ) -> jax.Array:
+    """Returns the gradient of `y`: the cotangent at each value's index, or 0 if it was dropped."""
     dy = like(indices, cotangent.dtype)
     plan = Unpool.of(values=dy, unpooled=cotangent, dims=dims)
     arrays = dict(cotangent=cotangent, indices=indices, destinations=destinations, dy=dy)

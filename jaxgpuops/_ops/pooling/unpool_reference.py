@@ -1,4 +1,9 @@
-"""Unpooling in jnp."""
+"""The passes of `max_unpool` in jnp: each value goes to its index in an array of zeros.
+
+Forward also returns each value's destination for the backward pass: 0 if the value was dropped or
+overwritten, 1 if it is in the result, and 255 if its plane (one image's channel) has a bad index. A
+value's box is the block of the output that its pooling window probably covered.
+"""
 
 import functools
 import math
@@ -15,35 +20,37 @@ from jaxgpuops._ops.pooling.geometry import likely_strides, planes, with_spatial
 from jaxgpuops._triton import tiling
 
 _MOST_CELLS = 32  # of a box
-_INVALID = 255  # the fate of a value whose plane holds a bad index
+_INVALID = 255  # the destination of a value whose plane holds a bad index
 
 
 def _taken(array: jax.Array, index: jax.Array) -> jax.Array:
-    """From the middle axis of [batch, positions, channels]; any value for an index outside it."""
+    """Gathers along axis 1 of [batch, positions, channels]. An index outside it is clipped."""
     return jnp.take_along_axis(array, index, 1, mode="clip", wrap_negative_indices=False)
 
 
 def _invalidate(x: jax.Array, invalid: jax.Array) -> jax.Array:
+    """Returns `x`, with NaN where `invalid` holds, or for integers their `invalid_value`."""
     if not is_float(x.dtype):
         return jnp.where(invalid, np.array(invalid_value(x.dtype), x.dtype), x)
     return _times_nan(x + jnp.where(invalid & (x == 0), 1, 0).astype(x.dtype), invalid)
 
 
 def _times_nan(x: jax.Array, invalid: jax.Array) -> jax.Array:
-    """NaN where `invalid` holds and `x` is not 0, in derivatives too. Elsewhere, `x`."""
+    """Returns NaN where `invalid` holds and `x` is not 0, in derivatives too, and else `x`."""
     # NaN is made only where it is needed, because `jax.debug_nans` would find a constant one.
     is_sound = (~invalid).astype(x.dtype)
     return chain(x, is_sound / is_sound)
 
 
 def _inside(index: jax.Array, positions: int) -> jax.Array:
-    """A bad index as the last position, so that its value has a cotangent to make NaN."""
+    """Replaces a bad index by the last position, so that its value has a cotangent to make NaN."""
     return jnp.where((index < -1) | (index >= positions), positions - 1, index)
 
 
 def _anywhere(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
+    """Unpools for any indices. A scatter-max finds the last value that names each output."""
     shape = with_spatial(y.shape, dims, sizes)
     small, large = planes(y.shape, dims), planes(shape, dims)
     index = indices.reshape(small)
@@ -62,6 +69,7 @@ def _anywhere(
 def _in_own_boxes(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
+    """Unpools indices that all lie in their own boxes, by comparing each with its box's cells."""
     within = [dim - (len(dims) - 1 - i) for i, dim in enumerate(dims)]
     split = [n for dim, size in zip(dims, sizes) for n in (y.shape[dim], size // y.shape[dim])]
     positions = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(split)
@@ -75,7 +83,7 @@ def _in_own_boxes(
 def max_unpool(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """The result, and each value's fate, which is 0 if it is not in the result.
+    """Returns the result, and each value's destination, which is 0 if it is not in the result.
 
     If a pool's windows tiled the output, each index lies in its own box, and nothing is scattered.
     """
@@ -99,6 +107,7 @@ def max_unpool(
 def max_unpool_backward(
     cotangent: jax.Array, indices: jax.Array, destinations: jax.Array, *, dims: range
 ) -> jax.Array:
+    """Returns the gradient of `y`: the cotangent at each value's index, or 0 if it was dropped."""
     flat = cotangent.reshape(planes(cotangent.shape, dims))
     found = _taken(flat, _inside(indices, flat.shape[1]).reshape(planes(indices.shape, dims)))
     return _times_nan(

@@ -1,4 +1,4 @@
-"""Ways for jnp code to get at a pool's cells.
+"""Slices, pads and gathers that give jnp code the cells (the elements) of a pool's windows.
 
 A `dim` counts from the end of an array's axes. XLA fuses slices and pads into their consumers, and
 vectorises those on a CPU; what it gathers or reduces it may first write out whole.
@@ -23,13 +23,13 @@ MOST_IN_A_TABLE = 4096  # a longer constant would slow the compiler
 
 
 def along(table: Any, dim: int, rank: int) -> Any:
-    """Shapes a table to `rank` axes, with its own last one at `dim`."""
+    """Reshapes a table to `rank` axes for broadcasting, with its own last axis at `dim`."""
     shape = table.shape + (1,) * (-dim - 1)
     return table.reshape((1,) * (rank - len(shape)) + shape)
 
 
 def numbers(axis: Axis) -> Any:
-    """The windows' numbers, as a constant unless that would be long."""
+    """Returns the windows' numbers, `arange(axis.out)`, as a constant unless that would be long."""
     is_constant = axis.out <= MOST_IN_A_TABLE or (axis.adaptive and axis.overflows)
     return np.arange(axis.out) if is_constant else jnp.arange(axis.out)
 
@@ -41,15 +41,17 @@ def padded(x: jax.Array, edges: Mapping[int, tuple[int, int]], fill: Any) -> jax
 
 
 def sliced(x: jax.Array, dim: int, start: int, count: int, stride: int = 1) -> jax.Array:
+    """Returns `count` entries along `dim`, from `start` on and `stride` apart."""
     return lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, x.ndim + dim)
 
 
 def cell_numbers(axes: Axes) -> Iterator[tuple[int, ...]]:
+    """Yields the coordinates of each cell of a window, in row-major order."""
     return itertools.product(*[range(axis.window) for axis in axes.values()])
 
 
 def _cell(x: jax.Array, axes: Axes, numbers: Sequence[int], fill: Any) -> jax.Array:
-    """One cell of every window. It pads after it slices, which needs no copy of `x`."""
+    """Returns one cell of every window. It pads after it slices, which needs no copy of `x`."""
     edges = {}
     for (dim, axis), k in zip(axes.items(), numbers):
         shift = k * axis.dilation - axis.before
@@ -65,7 +67,7 @@ def _cell(x: jax.Array, axes: Axes, numbers: Sequence[int], fill: Any) -> jax.Ar
 
 
 def cells(x: jax.Array, axes: Axes, fill: Any, *, may_copy: bool = True) -> list[jax.Array]:
-    """For each cell of the window in row-major order, that cell of every window.
+    """Returns an array for each cell in row-major order, which holds that cell of every window.
 
     XLA writes out a padded slice that has several consumers, so those had better share one copy.
     """
@@ -76,7 +78,7 @@ def cells(x: jax.Array, axes: Axes, fill: Any, *, may_copy: bool = True) -> list
 
 
 def ranges(axis: Axis) -> list[range]:
-    """The positions of each window's cells."""
+    """Returns the input positions of each window's cells."""
     starts = [axis.starts(o) for o in range(axis.out)]
     return [
         range(i, i + axis.lengths(o) * axis.dilation, axis.dilation) for o, i in enumerate(starts)
@@ -84,12 +86,12 @@ def ranges(axis: Axis) -> list[range]:
 
 
 def each_window(x: jax.Array, axis: Axis, dim: int) -> list[jax.Array]:
-    """For windows without padding."""
+    """Returns one slice of `x` for each window along `dim`. The windows must have no padding."""
     return [sliced(x, dim, window.start, len(window), window.step) for window in ranges(axis)]
 
 
 def copy_of_each_window(axes: Sequence[Axis]) -> jax.Array:
-    """Deals windows out to copies of the input, so that few in one copy hold the same position.
+    """Assigns each window to a copy of the input, so that few in a copy share a position.
 
     A scatter adds one term after another, but the copies' gradients can be added pairwise.
     """

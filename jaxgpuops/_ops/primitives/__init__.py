@@ -1,1 +1,1 @@
-"""Tensor primitives."""
+"""Tensor primitives: arithmetic, sums, changes of shape, array creation and `matmul`."""

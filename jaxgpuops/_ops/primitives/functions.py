@@ -1,4 +1,7 @@
-"""The public primitives, and the checks of their arguments."""
+"""The public functions of `jaxgpuops.primitives`, and the checks of their arguments.
+
+They mirror JAX's arithmetic, `sum`, changes of shape, array creation and `matmul`.
+"""
 
 import math
 import operator
@@ -25,6 +28,7 @@ _KEEP_INTEGERS = ("abs", "add", "multiply", "negative", "sign", "square", "subtr
 
 
 def _apply(op: Pointwise, *, implementation: str | None, **values: ArrayLike) -> jax.Array:
+    """Promotes the operands as jnp does, and calls an arithmetic op."""
     dtype = arguments.promoted(op.name, *values.values(), integers=op.name in _KEEP_INTEGERS)
     operands = {name: jnp.asarray(value) for name, value in values.items()}
     if dtype == jnp.bool_:  # jnp's own rules say which ops take booleans, and what they return
@@ -140,7 +144,7 @@ def _as_shape(op: str, shape: Any, least: int = 0) -> tuple[int, ...]:
 def _repeated(
     op: Pointwise, x: jax.Array, shape: Shape, *, name: str, implementation: str | None
 ) -> jax.Array:
-    """`name` is what the caller knows `x` by."""
+    """Broadcasts `x` to `shape` with `op`. Error messages call `x` by `name`."""
     shape = _as_shape(op.name, shape)
     arguments.broadcastable(op.name, name, x, shape)
     dtype = arguments.promoted(op.name, x, integers=True)
@@ -229,7 +233,7 @@ def reshape(a: ArrayLike, shape: Shape, *, implementation: str | None = None) ->
 
 
 def _count(start: Any, stop: Any, step: Any) -> int:
-    """How many values `arange` has. Integers, which may be symbolic, are divided exactly."""
+    """Returns the length of `arange`. Integers, which may be symbolic, are divided exactly."""
     bounds = (start, stop, step)
     if all(isinstance(bound, int) or jax.export.is_symbolic_dim(bound) for bound in bounds):
         return jax.core.max_dim(cdiv(stop - start, step), 0)
@@ -299,6 +303,7 @@ def normal(
 
 
 def _parsed(precision: Any) -> Any:
+    """Turns any strings in a `precision` argument into JAX's enums."""
     if isinstance(precision, tuple):
         return tuple(map(_parsed, precision))
     if not isinstance(precision, str):
@@ -313,6 +318,7 @@ def _parsed(precision: Any) -> Any:
 
 
 def _fit(a: jax.Array, b: jax.Array) -> bool:
+    """Whether the shapes of `a` and `b` allow `a @ b`."""
     if a.ndim == 0 or b.ndim == 0:
         return False
     contracted = b.shape[0 if b.ndim == 1 else -2]

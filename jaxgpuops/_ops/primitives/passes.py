@@ -1,4 +1,8 @@
-"""The primitives' ops, with their references."""
+"""Defines the primitives' ops, with their jnp references.
+
+Arithmetic, `sum`, `broadcast_to` and `full` are formulas for the pointwise engine. `transpose`,
+`arange`, `normal` and `matmul` have launch plans of their own.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -23,6 +27,7 @@ declare_settings("matmul", "round_a_first_from", "round_b_first_from", "pad_from
 
 # Arithmetic
 
+# As `Formula.reads`, this says that the gradients depend on no operand.
 _NOTHING = {"x": (), "y": ()}
 
 abs = Pointwise("abs", Formula(jnp.abs, _kernels.abs, _kernels.abs_gradient))
@@ -80,7 +85,7 @@ subtract = Pointwise(
 
 # Shapes
 
-# The template gives the shape, which then follows vmap and sharding like any other.
+# `template` is an unread operand of the result's shape, so vmap and sharding need no special rule.
 _REPEAT = Formula(
     lambda x, _template: x,
     _kernels.first,
@@ -98,7 +103,7 @@ sum = Pointwise("sum", _IDENTITY)
 
 
 def _transposed(x: jax.Array, *, order: tuple[int, ...]) -> jax.Array:
-    """`order` counts from the end, so that any axes before those stay where they are."""
+    """Permutes the last axes. `order` counts from the end, so that batch axes stay in place."""
     return jnp.moveaxis(x, order, range(-len(order), 0))
 
 
@@ -160,6 +165,7 @@ def _matmul_saves(*, wanted: Collection[str], **_others: Any) -> Saved:
 def _matmul_of_all_examples(
     mapped: Collection[str], *, a: jax.Array, b: jax.Array, precision: Any, implementation: Any
 ) -> jax.Array:
+    """The vmap rule: the mapped axis becomes one more batch axis of the product."""
     operands = examples_in_front(mapped, {"a": a, "b": b})
     return matmul(**operands, precision=precision, implementation=implementation)
 

@@ -15,6 +15,7 @@ from jaxgpuops.extend import launch, setting
 
 
 def transpose(x: jax.Array, *, order: tuple[int, ...]) -> jax.Array:
+    """Permutes the last axes of `x` with the pointwise kernel. `order` counts from the end."""
     batch_axes = range(x.ndim - len(order))
     return pointwise.transpose(x, [*batch_axes, *[x.ndim + axis for axis in order]])
 
@@ -22,6 +23,7 @@ def transpose(x: jax.Array, *, order: tuple[int, ...]) -> jax.Array:
 def transpose_backward(
     cotangent: jax.Array, _outputs: Any, *, order: tuple[int, ...], **_arrays: Any
 ) -> dict[str, jax.Array]:
+    """Returns the gradient of `x`: the cotangent under the inverse permutation."""
     inverse = tuple(int(axis) - len(order) for axis in np.argsort(order))
     return {"x": transpose(cotangent, order=inverse)}
 
@@ -33,12 +35,17 @@ def _create(kernel: Any, shape: tuple[int, ...], dtype: Any, **arguments: Any) -
 
 
 def arange(start: jax.Array, step: jax.Array, *, size: int, dtype: Any) -> jax.Array:
+    """Returns `start + i * step` for each `i` below `size`."""
     return _create(creation.arange, (size,), dtype, start=start, step=step)
 
 
 def normal(
     key: jax.Array, *, shape: tuple[int, ...], dtype: Any, generator: Any, partitionable: bool
 ) -> jax.Array:
+    """Returns standard normal numbers from a key's raw data, as `jax.random.normal` does.
+
+    The kernel makes the random bits itself for partitionable Threefry. JAX makes any others.
+    """
     info = jnp.finfo(dtype)
     width = 8 if info.nmant < 8 else info.bits  # the random bits that JAX draws for a number
     bits = None

@@ -1,4 +1,9 @@
-"""Tiles and launches the matrix product."""
+"""Tiles and launches the matrix product `[..., m, k] @ [..., k, n]`, and its two gradients.
+
+All three use one kernel, which reads an operand transposed through its strides. If the result has
+too few tiles to fill the GPU, the contraction is split over programs, and their parts are summed.
+Where float32 may be multiplied as TF32, it is rounded to the nearest TF32 first.
+"""
 
 import dataclasses
 import math
@@ -21,16 +26,16 @@ from jaxgpuops.extend import architecture, launch, setting
 
 # Other GPUs lack the registers or the shared memory for the widest tile.
 _ROOMY_ARCHITECTURES = (90, 100, 103)
-_LEAST_DOT_SIDE = 16  # that `tl.dot` takes
+_LEAST_DOT_SIDE = 16  # the shortest side that `tl.dot` takes
 _SMALL_SIDE, _LARGE_SIDE, _WIDEST_SIDE = 64, 128, 256
 _DEPTH_BYTES = 128
 _TILES_THAT_FILL = 120  # nearly one for each multiprocessor
 # With fewer tiles than this the contraction is split, into parts of at least so many steps.
 _FEW_TILES = 64
 _LEAST_STEPS = 8
-_AMPLE_STEPS = 32  # beside which a part's sum costs less than smaller tiles would
-_PASS_COST = 64  # of reading the other operand again, in rows of padding
-_DEEP = 16  # times its sides, from which a contraction has settings of its own
+_AMPLE_STEPS = 32  # with this many steps in a part, summing parts costs less than smaller tiles
+_PASS_COST = 64  # the cost of reading the other operand again, in rows of padding
+_DEEP = 16  # a product whose k is this many times its m and n has settings of its own
 _ALLOW_TF32 = (
     None,
     lax.Precision.DEFAULT,
@@ -43,7 +48,7 @@ _ALLOW_TF32 = (
 class Factor:
     """How the kernel reads an operand, as [outer, inner] matrices. The inner axis is contracted."""
 
-    size: int  # with any padding, as is the depth
+    size: int  # of the outer axis; `depth` is that of the inner one, and both include any padding
     depth: int
     tile: int
     outer_stride: int
@@ -58,6 +63,12 @@ class Factor:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Product:
+    """The plan of the matmul kernel.
+
+    The contraction is cut into `splits` parts, and a program takes `steps` steps of `tile_k`
+    through one part. Neighbouring programs go down `band` tiles before they go across, to share L2.
+    """
+
     a: Factor
     b: Factor
     m: int
@@ -76,6 +87,8 @@ class Product:
 
 
 class _Operand(NamedTuple):
+    """An array of matrices, and which of its last two axes is contracted."""
+
     array: jax.Array
     contracted: int  # -1 or -2
     needs_rounding: bool = False
@@ -112,7 +125,10 @@ def _for_tf32(operand: _Operand, *, round_first: bool) -> _Operand:
 
 
 def _aligned(operand: _Operand, *, other: int) -> _Operand:
-    """Pads odd rows to whole vectors, if the other operand's size has them read often enough."""
+    """Pads an operand's rows to whole vectors, if they are read often enough to repay the copy.
+
+    `other` is the other operand's outer size, which decides how often that is.
+    """
     array = operand.array
     missing = -array.shape[-1] % tiling.vector(array.dtype)
     if not missing or other < setting("matmul.pad_from", _LARGE_SIDE + 1):
@@ -121,6 +137,8 @@ def _aligned(operand: _Operand, *, other: int) -> _Operand:
 
 
 class _Tile(NamedTuple):
+    """A tile's sides, and the number of Triton's pipeline stages."""
+
     m: int
     n: int
     k: int
@@ -128,13 +146,16 @@ class _Tile(NamedTuple):
 
 
 def _side(size: int, most: int) -> int:
-    """The tile's side that costs least: each tile pays for its padding, and for one more pass over
-    the other operand."""
+    """Returns the tile side, up to `most`, that costs least along an axis of this size.
+
+    Each tile pays for its padding, and for one more pass over the other operand.
+    """
     sides = [side for side in (_WIDEST_SIDE, _LARGE_SIDE, _SMALL_SIDE) if side <= most]
     return min(sides, key=lambda side: cdiv(size, side) * (side + _PASS_COST))
 
 
 def _tensor_core_tile(*, m: int, n: int, k: int, matrices: int, dtype: np.dtype) -> _Tile:
+    """Returns the cheapest tile, halved until there are enough programs to fill the GPU."""
     has_room = architecture() in _ROOMY_ARCHITECTURES and dtype.itemsize == 2
     rows, columns = _side(m, _LARGE_SIDE), _side(n, _WIDEST_SIDE if has_room else _LARGE_SIDE)
     depth = _DEPTH_BYTES // dtype.itemsize
@@ -217,7 +238,7 @@ def _launch(a: _Operand, b: _Operand, *, exact: bool) -> jax.Array:
 
 
 def _allows_tf32(precision: Any) -> bool:
-    """An algorithm that has no kernel gets the exact one."""
+    """Whether `precision` allows TF32. An algorithm that has no kernel gets the exact product."""
     each = precision if isinstance(precision, tuple) else [precision]
     return all(one in _ALLOW_TF32 for one in each)
 
@@ -235,18 +256,21 @@ def _product(a: _Operand, b: _Operand, precision: Any) -> jax.Array:
 
 
 def forward(a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:
+    """Returns `a @ b`, with batch axes that broadcast."""
     of = Stacks.of(a.shape, b.shape)
     left, right = _Operand(of.a.pack(a), contracted=-1), _Operand(of.b.pack(b), contracted=-2)
     return of.product.unpack(_product(left, right, precision))
 
 
 def a_gradient(cotangent: jax.Array, a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:
+    """Returns `cotangent @ b.mT`, summed over the batch axes along which `a` was broadcast."""
     of = Stacks.of(a.shape, b.shape)
     left = _Operand(of.product.pack(cotangent), contracted=-1)
     return of.a.unpack(_product(left, _Operand(of.b.pack(b), contracted=-1), precision))
 
 
 def b_gradient(cotangent: jax.Array, a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:
+    """Returns `a.mT @ cotangent`, summed over the batch axes along which `b` was broadcast."""
     of = Stacks.of(a.shape, b.shape)
     right = _Operand(of.product.pack(cotangent), contracted=-2)
     return of.b.unpack(_product(_Operand(of.a.pack(a), contracted=-2), right, precision))

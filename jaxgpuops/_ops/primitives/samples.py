@@ -11,6 +11,7 @@ from jaxgpuops._ops.primitives import functions
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """Returns a function and its arguments for each op, by the op's name."""
     x, y = np.random.default_rng(0).uniform(0.1, 0.9, (2, 24, 40)).astype(np.float32)
     of_one = ("abs", "cos", "exp", "negative", "sign", "sin", "square", "sum", "transpose")
     of_two = ("add", "divide", "multiply", "subtract")
