@@ -1,4 +1,8 @@
-"""The two passes of each segment op, on either backend."""
+"""The forward and backward passes of the segment ops, from `segment_sum` to `segment_softmax`.
+
+Each op takes `data` `[rows, ...]`, checked `segments`, and `weights` or None. Its passes are
+written once, as jobs of the segment engine, and run on either backend.
+"""
 
 import dataclasses
 import functools
@@ -75,7 +79,7 @@ class _Share:
         return faults.last_row(self.over, entries=True) if argument == "data" else faults.ENTRIES
 
     def shaped(self, **arrays: jax.Array | None) -> Arrays:
-        """From [rows, width] to the data's features."""
+        """Reshapes each [rows, width] array to the data's feature axes, and leaves out None."""
         return {
             k: a.reshape(a.shape[0], *self.features) for k, a in arrays.items() if a is not None
         }
@@ -96,7 +100,7 @@ def _define(
     by_row: bool = False,
     **options: Any,
 ) -> Op:
-    """Its passes get a `_Share` in the place of the backend, the data and the segments.
+    """Defines an op whose passes get a `_Share` in place of the backend, data and segments.
 
     The result has a row for each segment, or `by_row` for each row of the data.
     """
@@ -182,7 +186,7 @@ def _as_bags(
     weights: jax.Array | None,
     implementation: str | None,
 ) -> jax.Array | None:
-    """Rows that the examples share are a table, and each example's segments are bags of it."""
+    """The vmap rule of sums and means: shared `data` is a table, and the segments are its bags."""
     if "data" in mapped or not is_float(data.dtype):
         return None
     shape = segments.ids.shape if weights is None or "segments" in mapped else weights.shape[:2]
@@ -227,7 +231,10 @@ MEAN = _define(
 def _define_with_state(
     name: str, reduction: Reduction, forward: Callable[..., Any], maxima: str
 ) -> Op:
-    """An op whose gradient is its reduction's spread. The output `maxima` is the state's value."""
+    """Defines an op whose gradient is its reduction's spread.
+
+    `maxima` names the output that holds the state's value.
+    """
 
     def backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
         state = dict(maxima=flat(outputs[maxima]), divisors=flat(outputs["divisors"]))
@@ -267,7 +274,7 @@ LOGSUMEXP, LOGMEANEXP = (
 
 
 def _product_of(state: State) -> jax.Array:
-    """From the product of the rows that are not 0, and the number of those that are."""
+    """Returns the product, from that of the rows that are not 0 and the number that are 0."""
     return jnp.where((state.aux > 0) & ~jnp.isnan(state.value), 0, state.value)
 
 
@@ -298,7 +305,7 @@ PROD = _define(
 
 
 def _variance(share: _Share, **_: Any) -> Arrays:
-    """The result is wide, so that its root is taken before it is rounded."""
+    """Returns the variance in float32 or wider, so that its root is taken before it is rounded."""
     moments = variances.moments(functools.partial(share.reduce, dtype=wide(share.dtype)))
     shaped = share.shaped(result=moments.variance, centres=moments.centres, shifts=moments.shifts)
     return {**shaped, "sizes": moments.sizes}
@@ -349,7 +356,11 @@ def softmax_gradient(
     over: Over,
     spreader: Backend,
 ) -> jax.Array:
-    """For `[rows, width]` on one device. XLA can fuse the last step if `spreader` is jnp."""
+    """Returns `y * (dy - sum(y * dy))` within each segment, for one device's `[rows, width]`.
+
+    y is `result`, and dy is `cotangent`. `backend` runs the sum and `spreader` the last step, which
+    XLA can fuse if `spreader` is jnp.
+    """
     job = Reduce(
         reductions.SUM,
         readers.MOMENTS,

@@ -1,4 +1,7 @@
-"""Readers for the walk that decode a table's rows as they load them."""
+"""Readers for the segment walk, which decode a table's rows to floats as they load them.
+
+A row holds plain integers, or 8-bit or 4-bit codes followed by a scale and a bias.
+"""
 
 import triton
 import triton.language as tl
@@ -22,7 +25,7 @@ def _word(start: tl.tensor, mask: tl.tensor, IS_ALIGNED: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _as_floats(codes: tl.tensor) -> tl.tensor:
-    """Puts them into the last bits of 2**23, which is several times faster than a conversion."""
+    """Converts codes to float32 via the last bits of 2**23: several times faster than a cast."""
     return (codes.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
 
 
@@ -68,6 +71,7 @@ def _load_nibbles(
 def integers(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
+    """Reads a weighted row of integers as floats."""
     gathered = gather_row(inputs.gather_indices, place, S)
     value = weighted(_load_integers, inputs, gathered, place, empty, S)
     return started(value, gathered, empty, START, S)
@@ -77,6 +81,7 @@ def integers(
 def eight_bits(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
+    """Reads a weighted row of 8-bit codes, which ends in a float32 scale and bias."""
     gathered = gather_row(inputs.gather_indices, place, S)
     return started(
         weighted(_load_bytes, inputs, gathered, place, empty, S), gathered, empty, START, S
@@ -87,6 +92,7 @@ def eight_bits(
 def four_bits(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
+    """Reads a weighted row of 4-bit codes, which ends in a float16 scale and bias."""
     gathered = gather_row(inputs.gather_indices, place, S)
     value = weighted(_load_nibbles, inputs, gathered, place, empty, S)
     return started(value, gathered, empty, START, S)

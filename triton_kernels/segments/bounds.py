@@ -36,6 +36,7 @@ def _bound(bounds: tl.tensor, index: tl.tensor, mask: tl.tensor, ROWS: tl.conste
 def from_lengths(
     bounds: tl.tensor, segment: tl.tensor, exists: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
+    """Returns the segments' starts, their ends and which are bad, from their lengths."""
     lengths = _bound(bounds, segment, exists, ROWS)
     totals = tl.cumsum(tl.maximum(lengths, 0), 0)
     return totals - lengths, tl.minimum(totals, ROWS), (totals > ROWS) | (lengths < 0)
@@ -48,7 +49,7 @@ def _greater(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _span(bounds: tl.tensor, segment: tl.tensor, exists: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """Its start; its end, or 0 if it claims no rows; and whether it is bad in itself."""
+    """Returns a segment's start, its end (0 if it claims no rows), and whether it is bad itself."""
     start, end = _bound(bounds, segment, exists, ROWS), _bound(bounds, segment + 1, exists, ROWS)
     bad = (start < 0) | (end < start) | (end > ROWS)
     return start, tl.where(bad | (start == end), 0, end), bad
@@ -58,6 +59,7 @@ def _span(bounds: tl.tensor, segment: tl.tensor, exists: tl.tensor, ROWS: tl.con
 def from_offsets(
     bounds: tl.tensor, segment: tl.tensor, exists: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
+    """Returns the segments' starts, their ends and which are bad, from their offsets."""
     starts, ends, bad = _span(bounds, segment, exists, ROWS)
     _, earlier_ends, _ = _span(bounds, segment - 1, exists & (segment > 0), ROWS)
     reach = tl.associative_scan(earlier_ends, 0, _greater)
@@ -74,7 +76,10 @@ def few_segment_ids(
     TILE: tl.constexpr,
     SPANS: tl.constexpr,
 ) -> None:
-    """The checks too, in one launch. Every program makes them, and holds all the segments."""
+    """Checks the bounds and finds each row's segment in one launch.
+
+    Every program holds all the segments, and repeats the checks.
+    """
     segment = tl.arange(0, tl.constexpr(triton.next_power_of_2(SEGMENTS)))
     exists = segment < SEGMENTS
     starts, ends, is_bad = SPANS(bounds, segment, exists, ROWS)

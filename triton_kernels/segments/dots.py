@@ -1,7 +1,10 @@
-"""For each entry and head, the dot product of its segment's row and the row that it picks.
+"""Computes, for each entry and head, the dot product of `source[ids]` and `x[gather_indices]`.
 
-`S` is a `jaxgpuops._engines.segments.plans.DotPlan`. A slope is `(source, message, peaks, shifts)
--> values`, and says what share of `source` reaches a message; `slopes.py` there has each in jnp.
+With `weights`, the result is their gradient, and `source` is the segments' cotangent. A slope,
+`(source, message, maxima, shifts) -> values`, then says how much of `source` reaches a message
+`weight * x`. The engine's `slopes.py` has each slope in jnp.
+
+`S` is a `jaxgpuops._engines.segments.plans.DotPlan`.
 """
 
 import triton
@@ -13,6 +16,7 @@ from .spreads import product
 
 @triton.jit
 def whole(source: tl.tensor, message: tl.tensor, maxima: tl.tensor, shifts: tl.tensor) -> tl.tensor:
+    """The slope of a sum: every message gets all of `source`."""
     return source
 
 
@@ -20,6 +24,7 @@ def whole(source: tl.tensor, message: tl.tensor, maxima: tl.tensor, shifts: tl.t
 def at_the_maxima(
     source: tl.tensor, message: tl.tensor, maxima: tl.tensor, shifts: tl.tensor
 ) -> tl.tensor:
+    """The slope of an extreme: only the messages that equal it get `source`."""
     return tl.where(message == maxima, source, 0)
 
 
@@ -27,6 +32,7 @@ def at_the_maxima(
 def by_deviation(
     source: tl.tensor, message: tl.tensor, maxima: tl.tensor, shifts: tl.tensor
 ) -> tl.tensor:
+    """The slope of a variance: `source` times the message less the mean, `maxima + shifts`."""
     return product(source, message - maxima - shifts)
 
 
@@ -38,6 +44,7 @@ def by_the_weight(cotangent: tl.tensor, weight: tl.tensor, x: tl.tensor) -> tl.t
 
 @triton.jit
 def load_or_zero(array: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads values in float32 or wider, with 0 where they are masked or the array is None."""
     if array is None:
         return 0.0
     else:
@@ -58,7 +65,11 @@ def segment_dots(
     S: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    """Tiles are [lanes, heads, columns]. `entries` gives a position its row of `weights`, `out`."""
+    """Writes the dot products to `out`, `[entries, heads]`.
+
+    A tile is `S.lanes` entries by heads by columns. If the ids were sorted, `entries` gives each
+    position its row of `weights` and of `out`.
+    """
     position = program(S.huge) // S.head_blocks * S.lanes + tl.arange(0, S.lanes)[:, None, None]
     first_head = program(S.huge) % S.head_blocks * S.held_heads
     head = first_head + tl.arange(0, S.held_heads)[None, :, None]

@@ -90,7 +90,7 @@ def mark_faults(
     gradient: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Updates `gradient` in place. Several programs may store the same NaN to one cell."""
+    """Writes NaN into the blamed rows of `gradient`. Several programs may store to one cell."""
     if _has_faults(gather_indices, bad, S):  # noqa: SIM102 (Triton would evaluate both sides of an `and`)
         if _faults_are_used(ids, gather_indices, bad, cotangent, S):
             nan = tl.full((S.tile,), float("nan"), tl.float32).to(gradient.dtype.element_ty)

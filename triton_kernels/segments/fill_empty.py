@@ -1,4 +1,7 @@
-"""What a segment without rows holds. `S` is a `walk_plans.WalkPlan`."""
+"""Writes the results of segments that have no rows, since the walk writes only the others.
+
+They get the reduction's result for no rows, or NaN if they are bad. `S` is a `walk_plans.WalkPlan`.
+"""
 
 import triton
 import triton.language as tl
@@ -9,7 +12,7 @@ from .reductions import State
 
 @triton.jit
 def invalid(state: State, bad: tl.tensor, segment: tl.tensor, S: tl.constexpr) -> State:
-    """The state of each segment, unless `bad` marks it."""
+    """Returns each segment's state, with the value for bad input (NaN) where `bad` marks it."""
     if bad is not None:
         is_bad = tl.load(bad + segment, mask=segment < S.segments, other=0)
         value = tl.full((1, 1), S.invalid, S.dtype)
@@ -20,7 +23,10 @@ def invalid(state: State, bad: tl.tensor, segment: tl.tensor, S: tl.constexpr) -
 
 @triton.jit
 def _is_among(ids: tl.tensor, segment: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """By bisection. Dropped ids at the end may hide a segment, but none is found wrongly."""
+    """Returns whether each segment is among the sorted `ids`, by bisection.
+
+    Dropped ids at the end may hide a segment, but none is found wrongly.
+    """
     passed = tl.zeros(segment.shape, tl.int32)
     for bit in tl.static_range(tl.constexpr(S.rows.bit_length() - 1), -1, -1):
         trial = passed + tl.minimum(S.rows - passed, 1 << bit)

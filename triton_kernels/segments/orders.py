@@ -1,4 +1,8 @@
-"""Checks a caller's promise that ids are sorted. `S` is a `plans.OrderPlan`."""
+"""Checks a caller's promise that ids are sorted. `S` is a `plans.OrderPlan`.
+
+Each place where kept ids begin counts 1, and each where they descend counts 2. A total above 1
+breaks the promise: every id then becomes -2, invalid, and every segment is marked bad.
+"""
 
 import triton
 import triton.language as tl
@@ -37,9 +41,10 @@ def count_faults(
     bad: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Drops the ids that are out of range, and counts as `orders.py` of the engine does.
+    """Copies the ids, drops those out of range, and writes this program's count to `faults`.
 
-    `before` is the id that precedes the first, or None. A lone program gets `bad` for `faults`.
+    `before` is the id that precedes the first, or None. A lone program gets `bad` instead of
+    `faults`, and judges the count itself.
     """
     first = -1 if before is None else tl.load(before)
     found = tl.full((S.tile,), 0, tl.int32)
@@ -59,5 +64,6 @@ def count_faults(
 
 @triton.jit
 def judge_order(faults: tl.tensor, ids: tl.tensor, bad: tl.tensor, S: tl.constexpr) -> None:
+    """Adds up the programs' counts, writes `bad`, and makes unsorted ids invalid."""
     index = tl.arange(0, tl.constexpr(triton.next_power_of_2(S.programs)))
     _judge(ids, bad, tl.sum(tl.load(faults + index, mask=index < S.programs, other=0)), S)

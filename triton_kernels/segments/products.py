@@ -60,7 +60,10 @@ def product_ends(
     end_ids: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Writes two rows for each block. If it lies inside one segment, the second is 1."""
+    """Writes two rows for each block: its products for its first and for its last segment.
+
+    If the block lies inside one segment, the second row is 1.
+    """
     block, column = _cells(S)
     values, segments, _ = _rows(x, ids, order, block, column, S)
     first, last = segments[0], segments[S.block - 1]
@@ -85,7 +88,9 @@ def product_others(
     out: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """`beyond` is the result for the rows that `product_ends` wrote, or None for a lone block.
+    """Writes, for each row, the product of the other rows of its segment.
+
+    `beyond` is the result for the rows that `product_ends` wrote, or None for a lone block.
 
     With a `cotangent`, each product is multiplied by its segment's. A dropped row then gets 0.
     """

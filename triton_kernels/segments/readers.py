@@ -1,4 +1,7 @@
-"""The ways in which the walk reads a row: `(inputs, place, empty, START, S) -> State`.
+"""The readers, which load one row for each lane of the segment walk and return it as a `State`.
+
+A reader is `(inputs, place, empty, START, S) -> State`. `empty` is the state of no rows, and
+`START` makes the state of one. A lane is a row of the tile, which walks consecutive input rows.
 
 A row with a dropped id may hold anything, since it reaches no output. `S` is a
 `walk_plans.WalkPlan`.
@@ -30,12 +33,16 @@ class Inputs(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Says where each lane is: its position, its segment and the tile's columns."""
+
     position: tl.tensor  # [lanes, 1], or a scalar for one lane; in the sorted order
     segment: tl.tensor  # [lanes, 1]
     column: tl.tensor  # [1, columns]
 
 
 class Gathered(NamedTuple):
+    """Says which row of `data` each lane reads, with the masks and offsets for that load."""
+
     row: tl.tensor  # of `data`
     is_there: tl.tensor  # [lanes, 1]
     mask: tl.tensor  # [lanes, columns]
@@ -44,11 +51,13 @@ class Gathered(NamedTuple):
 
 @triton.jit
 def is_segment(segment: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns whether an id names a segment, and so is neither dropped nor invalid."""
     return (segment >= 0) & (segment < S.segments)
 
 
 @triton.jit
 def gather_row(gather_indices: tl.tensor, place: Place, S: tl.constexpr) -> Gathered:
+    """Finds each lane's row of `data`: `gather_indices[position]`, or else the position itself."""
     row, is_there = place.position, place.position < S.rows
     if gather_indices is not None:
         row = tl.load(gather_indices + place.position, mask=is_there, other=-1).to(
@@ -77,7 +86,7 @@ def _load(
 
 @triton.jit
 def _weight(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr) -> tl.tensor:
-    """[lanes, 1]; or if the block has columns of several heads, [lanes, columns]."""
+    """Loads the weights as [lanes, 1], or as [lanes, columns] if the block has several heads."""
     if S.heads == 1:
         return tl.load(inputs.weights + place.position, mask=place.position < S.rows, other=0)
     elif S.heads == S.groups:
@@ -107,7 +116,7 @@ def weighted(
     mask = gathered.mask
     if inputs.weights is not None:
         weight = _weight(inputs, gathered, place, S).to(empty.value.dtype)
-        if S.skips_zero_weights:  # the load waits for its pick anyway, so this costs nothing
+        if S.skips_zero_weights:  # the load waits for its index anyway, so this costs nothing
             mask &= weight != 0
     value = LOAD(inputs, gathered, place, mask, S).to(empty.value.dtype)
     if inputs.weights is not None:
@@ -122,7 +131,7 @@ def weighted(
 def started(
     value: tl.tensor, gathered: Gathered, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    """One row's state. With `S.skips`, pick -1 is skipped and pick -2 is a bad index."""
+    """Returns one row's state. With `S.skips`, gather index -1 is skipped and -2 gives NaN."""
     state = START(value, gathered.row, empty)
     if S.skips:
         state = State(
@@ -135,13 +144,14 @@ def started(
 
 @triton.jit
 def rows(inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr) -> State:
+    """Reads `data[gather_indices] * weights`."""
     gathered = gather_row(inputs.gather_indices, place, S)
     return started(weighted(_load, inputs, gathered, place, empty, S), gathered, empty, START, S)
 
 
 @triton.jit
 def _of_segment(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr) -> tl.tuple:
-    """The row of `per_segment`, and where it was read."""
+    """Loads the segment's row of `per_segment`, and returns it with the mask of that load."""
     mask = gathered.mask & is_segment(place.segment, S)
     own_row = inputs.per_segment + place.segment.to(gathered.row.dtype) * S.width
     return tl.load(own_row + place.column, mask=mask, other=0), mask
@@ -156,7 +166,7 @@ def _by_slope(
     START: tl.constexpr,
     S: tl.constexpr,
 ) -> State:
-    """A walk against the messages: `data` holds cotangents, and `per_segment` what was sent."""
+    """Reads a term of a backward pass: `data` holds cotangents, and `per_segment` what was sent."""
     gathered = gather_row(inputs.gather_indices, place, S)
     value = weighted(_load, inputs, gathered, place, empty, S)
     message, mask = _of_segment(inputs, gathered, place, S)
@@ -171,6 +181,7 @@ def _by_slope(
 def matching_rows(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
+    """Reads the weighted cotangent where the message equals the extreme, and 0 elsewhere."""
     return _by_slope(dots.at_the_maxima, inputs, place, empty, START, S)
 
 
@@ -178,6 +189,7 @@ def matching_rows(
 def deviating_rows(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
+    """Reads the weighted cotangent times the message's deviation from its mean."""
     return _by_slope(dots.by_deviation, inputs, place, empty, START, S)
 
 
@@ -185,7 +197,7 @@ def deviating_rows(
 def rows_and_dots(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    """Weighted cotangents. The companion is the terms of their weights' gradient, as in `dots`."""
+    """Reads weighted cotangents. The aux holds the terms of the weights' gradient, as in `dots`."""
     gathered = gather_row(inputs.gather_indices, place, S)
     own, mask = _of_segment(inputs, gathered, place, S)
     source = _load(inputs, gathered, place, mask, S).to(empty.value.dtype)
@@ -196,7 +208,7 @@ def rows_and_dots(
 
 @triton.jit
 def note_dots(inputs: Inputs, state: State, position: tl.tensor, S: tl.constexpr) -> None:
-    """Stores the sum of a row's companions in this block of columns."""
+    """Stores the sum of a row's aux over this block of columns: its part of a dot product."""
     of_group = tiles.tall(entry_at(inputs, position, S), S) * S.groups + tiles.group(S)
     sums, mask = tl.sum(state.aux, 1, keep_dims=True), tiles.in_groups(position < S.rows, S)
     store(inputs.notes + of_group * S.parts + tiles.part(S), sums, mask)
@@ -206,7 +218,7 @@ def note_dots(inputs: Inputs, state: State, position: tl.tensor, S: tl.constexpr
 def deviations(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    """The square of a row less `per_segment`, with that difference as its companion."""
+    """Reads `(row - per_segment)**2`, with that difference as the aux."""
     state = rows(inputs, place, empty, START, S)
     centre, _ = _of_segment(inputs, gather_row(None, place, S), place, S)
     deviation = state.value - centre
@@ -217,7 +229,7 @@ def deviations(
 def moments(
     inputs: Inputs, place: Place, empty: State, START: tl.constexpr, S: tl.constexpr
 ) -> State:
-    """`data * per_value`, with `data` as its companion."""
+    """Reads `data * per_value`, with `data` as the aux."""
     gathered = gather_row(inputs.gather_indices, place, S)
     mass = _load(inputs, gathered, place, gathered.mask, S).to(empty.value.dtype)
     factor = widen(tl.load(inputs.per_value + gathered.offsets, mask=gathered.mask, other=0))
@@ -226,7 +238,7 @@ def moments(
 
 @triton.jit
 def pieces(earlier: State, place: Place, empty: State, S: tl.constexpr) -> State:
-    """The states that an earlier level of the walk left."""
+    """Reads the states that an earlier level of the walk left."""
     gathered = gather_row(None, place, S)
     value = tl.load(earlier.value + gathered.offsets, mask=gathered.mask, other=S.identity)
     aux, count = empty.aux, empty.count

@@ -1,4 +1,8 @@
-"""What a reduction of the walk is, and the built-in ones."""
+"""The reductions of the segment walk: sum, maximum, minimum, argmax, logsumexp and product.
+
+Each is two functions: `start` makes the `State` of one row, and `combine` joins two states. The
+engine's `reductions.py` has each in jnp, and says what its value and its aux hold.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,15 +20,19 @@ class Reduction(NamedTuple):
 
 
 class State(NamedTuple):
-    """Of some rows of a segment; or pointers to arrays of such, with None for those not kept."""
+    """The partial result of some rows of a segment, for each lane (a row of the walk's tile).
+
+    It may instead hold pointers to arrays of such results, with None for the fields not kept.
+    """
 
     value: tl.tensor  # [lanes, columns]: the sum, or the extreme
-    aux: tl.tensor  # [lanes, columns]: what the reduction keeps beside it
+    aux: tl.tensor  # [lanes, columns]: such as a maximum's ties, or a logsumexp's sum
     count: tl.tensor  # [lanes, 1]: the number of rows; if `S.weighs`, their total weight
 
 
 @triton.jit
 def counted_once(value: tl.tensor, row: tl.tensor, empty: State) -> State:
+    """Returns the state of one row, with an aux of 1 and a count of 1."""
     one = tl.full(value.shape, 1, empty.aux.dtype)
     return State(value, one, tl.full(row.shape, 1, tl.int32))
 
@@ -70,13 +78,13 @@ def _first_greatest(state: State, later: State) -> State:
 @triton.jit
 def _add_exponentials(state: State, later: State) -> State:
     max_value = maximum(state.value, later.value)
-    # The part that holds the peak keeps its sum, so only the other one needs an exponential.
+    # The part that holds the maximum keeps its sum, so only the other one needs an exponential.
     rises = later.value > state.value
     lower = exp(tl.minimum(state.value, later.value) - shift(max_value))
     kept = tl.where(rises, later.aux, state.aux)
     kept = tl.where(
         is_finite(max_value), kept, kept * maximum(max_value, 0)
-    )  # exp(peak), if it has no shift
+    )  # exp(max_value), if it has no shift
     total = kept + lower * tl.where(rises, state.aux, later.aux)
     return State(max_value.to(state.value.dtype), total, state.count + later.count)
 
@@ -106,15 +114,18 @@ LOGSUMEXP = Reduction(_add_exponentials, counted_once)
 
 @triton.jit
 def as_it_is(state: State) -> State:
+    """Returns the state unchanged."""
     return state
 
 
 @triton.jit
 def averaged(state: State) -> State:
+    """Divides the sum by the number of rows, or by 1 if there are none."""
     mean = state.value * (1 / tl.maximum(state.count, 1).to(state.value.dtype))
     return State(mean, state.aux, state.count)
 
 
 @triton.jit
 def zero_if_empty(state: State) -> State:
+    """Sets the value of a segment without rows to 0."""
     return State(tl.where(state.count == 0, 0, state.value), state.aux, state.count)

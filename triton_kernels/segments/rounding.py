@@ -1,4 +1,4 @@
-"""Stochastic rounding. It gives the bits of `jaxgpuops._engines.segments.rounding`."""
+"""Rounds stochastically to half precision, with the same bits as the engine's `rounding.py`."""
 
 import triton
 import triton.language as tl
@@ -11,6 +11,7 @@ _mixed, _dithered = triton.jit(noise.mixed), triton.jit(noise.dithered)
 
 @triton.jit
 def load_seed(seed: tl.tensor) -> tl.tuple:
+    """Loads the random word and the first row's number, as `rounded` takes them."""
     return tl.load(seed), tl.load(seed + 1)
 
 
@@ -18,7 +19,10 @@ def load_seed(seed: tl.tensor) -> tl.tuple:
 def rounded(
     value: tl.tensor, seed: tl.tuple, row: tl.tensor, column: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """A float32 that half precision holds exactly. `seed` is a word and the first row's number."""
+    """Rounds stochastically to a float32 that the half-precision `DTYPE` holds exactly.
+
+    `seed` is a random word and the number of the first row of this part of the table.
+    """
     lifted = value
     if tl.float16 == DTYPE:
         lift = tl.where(tl.abs(value) < 2.0**-14, tl.where(value < 0, -(2.0**-14), 2.0**-14), 0.0)

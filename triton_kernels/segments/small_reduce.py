@@ -1,6 +1,7 @@
-"""A whole reduction of few rows in one launch: each segment looks at every id.
+"""The small reduce: a whole segment reduction of few rows in one launch.
 
-That needs no order, no pieces and no fill. `S` is a `walk_plans.WalkPlan`.
+Each segment looks at every id, so the job needs no sort, no pieces and no fill of empty segments.
+`S` is a `walk_plans.WalkPlan`.
 """
 
 import triton
@@ -32,7 +33,10 @@ def segment_small_reduce(
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
 ) -> None:
-    """`WAYS` lanes share a segment, and each looks at `S.walk` consecutive ids."""
+    """Writes the finished state of every segment.
+
+    `WAYS` lanes (rows of the tile) share a segment, and each looks at `S.walk` consecutive ids.
+    """
     inputs = Inputs(
         values, gather_indices, weights, per_segment, per_value, shifts, None, factor, None
     )

@@ -1,7 +1,9 @@
-"""Kernels with one result for each row of a segmented array. `S` is a `plans.SpreadPlan`.
+"""The spread, which computes each row from its segment's values, and the kernel `add_rows`.
 
 An id is a segment's number, -1 for a dropped row, or -2 for a row of a bad segment. A formula is
 `(operands, cells, S) -> values`; `jaxgpuops._engines.segments.spreads` has each one in jnp.
+
+`S` is a `plans.SpreadPlan`.
 """
 
 from typing import NamedTuple
@@ -14,6 +16,8 @@ from .rounding import load_seed, rounded
 
 
 class Operands(NamedTuple):
+    """Pointers, or None. `x` and `weights` have a row for each id; the others, for each segment."""
+
     source: tl.tensor
     divisors: tl.tensor
     maxima: tl.tensor
@@ -23,6 +27,8 @@ class Operands(NamedTuple):
 
 
 class Cells(NamedTuple):
+    """The rows, segments, columns and offsets of one tile's cells."""
+
     row: tl.tensor
     segment: tl.tensor
     own: tl.tensor  # the offsets in an array of rows
@@ -85,6 +91,7 @@ def _exponential(operands: Operands, cells: Cells) -> tl.tensor:
 
 @triton.jit
 def copy(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
+    """Returns `source / divisors * weights`, without the operands that are None."""
     value = _divided(operands, cells, S)
     if operands.weights is not None:
         if S.heads == 1:
@@ -98,30 +105,35 @@ def copy(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_the_maxima(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
+    """Returns `source / divisors` where `x` equals `maxima`, and 0 elsewhere."""
     value = _divided(operands, cells, S)
     return tl.where(_of_row(operands.x, cells) == _of_segment(operands.maxima, cells), value, 0)
 
 
 @triton.jit
 def shares(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
+    """Returns the softmax, `exp(x - shift(maxima)) / divisors`. An infinite divisor gives NaN."""
     total = _of_segment(operands.divisors, cells)  # at least 1, unless the exponentials are all 0
     return reciprocal(total + 0 * total) * _exponential(operands, cells)
 
 
 @triton.jit
 def by_shares(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
+    """Returns `source` times the softmax of `x`, which is the gradient of a logsumexp."""
     value = _of_segment(operands.source, cells)
     return times(value, _exponential(operands, cells) / _of_segment(operands.divisors, cells))
 
 
 @triton.jit
 def centred(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
+    """Returns `x * (weights - source)`, which is the gradient of a softmax."""
     mean = _of_segment(operands.source, cells)
     return product(_of_row(operands.x, cells), _of_row(operands.weights, cells) - mean)
 
 
 @triton.jit
 def by_deviation(operands: Operands, cells: Cells, S: tl.constexpr) -> tl.tensor:
+    """Returns `source * (x - maxima - shifts)`, which is the gradient of a variance."""
     deviation = _of_row(operands.x, cells) - _of_segment(operands.maxima, cells)
     deviation -= _of_segment(operands.shifts, cells)
     return product(_of_segment(operands.source, cells), deviation)
@@ -140,7 +152,7 @@ def segment_spread(
     S: tl.constexpr,
     FORMULA: tl.constexpr,
 ) -> None:
-    """Hands each row its segment's values."""
+    """Writes `FORMULA` of each row and its segment to `out`. A dropped row gets 0."""
     cells, exists = _tile(ids, S)
     operands = Operands(source, divisors, maxima, shifts, x, weights)
     value = tl.where(cells.mask, FORMULA(operands, cells, S), 0)

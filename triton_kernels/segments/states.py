@@ -1,4 +1,8 @@
-"""Makes, chooses, joins and stores the states of a tile's lanes. `S` is a `walk_plans.WalkPlan`."""
+"""Makes, chooses, joins and stores the states of a tile's lanes. `S` is a `walk_plans.WalkPlan`.
+
+A state is the partial result of some rows of a segment. A lane is one row of the walk's tile, which
+takes a run of consecutive input rows.
+"""
 
 import triton
 import triton.language as tl
@@ -10,6 +14,7 @@ from .reductions import State
 
 @triton.jit
 def of_no_rows(S: tl.constexpr) -> State:
+    """Returns the reduction's identity for every row of the tile."""
     return State(
         tl.full((S.height, S.columns), S.identity, S.dtype),
         tl.full((S.height, 1 if S.weighs else S.columns), S.empty_aux, S.aux_dtype),
@@ -19,6 +24,7 @@ def of_no_rows(S: tl.constexpr) -> State:
 
 @triton.jit
 def where(condition: tl.tensor, left: State, right: State) -> State:
+    """Selects between two states, field by field."""
     return State(
         tl.where(condition, left.value, right.value),
         tl.where(condition, left.aux, right.aux),
@@ -45,7 +51,7 @@ def of_lanes(state: State, source: tl.tensor) -> State:
 def accumulated(
     state: State, segment: tl.tensor, COMBINE: tl.constexpr, LONGEST: tl.constexpr
 ) -> State:
-    """Each lane's state after those of the lanes before it that have the same segment.
+    """Combines each lane's state with those of the earlier lanes that have the same segment.
 
     Such lanes stand together, and are at most `LONGEST`.
     """
@@ -82,6 +88,7 @@ def _store_rows(
 def store_state(
     arrays: State, state: State, row: tl.tensor, column: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> None:
+    """Stores each masked lane's state at `row` of those `arrays` that are not None."""
     of_group = row * S.groups + tiles.group(S)
     leads = tiles.in_groups(mask & (tiles.part(S) == 0), S)  # its parts have these in common
     if arrays.value is not None:

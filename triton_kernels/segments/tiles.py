@@ -2,6 +2,9 @@
 
 A row has `S.groups` equal groups of columns, such as heads. Each is cut into `S.parts` blocks of
 `S.columns`. A tile is one such block of `S.lanes` lanes, or that of `S.held` groups of one lane.
+
+A lane is one row of the tile, which walks a run of consecutive input rows. A band is the set of
+lanes that one program holds.
 """
 
 import triton
@@ -12,7 +15,7 @@ from ..common import program
 
 @triton.jit
 def band(S: tl.constexpr) -> tl.tensor:
-    """The number of this program's set of lanes."""
+    """Returns the number of this program's band."""
     if S.in_sweeps:
         return program(S.huge) % S.bands
     else:
@@ -21,7 +24,7 @@ def band(S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def lanes(S: tl.constexpr) -> tl.tensor:
-    """Their numbers in the tile. One alone is a scalar, so that its ids and picks are too."""
+    """Returns the lanes' numbers in the tile. A lone lane's is a scalar, so its indices are too."""
     if S.lanes == 1:
         return tl.full((), 0, tl.int32)
     else:
@@ -30,12 +33,13 @@ def lanes(S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tall(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """A value of each lane as one of each row of the tile."""
+    """Broadcasts a value of each lane to `[S.height, 1]`, one for each row of the tile."""
     return x + tl.full((S.height, 1), 0, x.dtype)
 
 
 @triton.jit
 def block(S: tl.constexpr) -> tl.tensor:
+    """Returns the number of this program's block of columns, among those of all the groups."""
     if S.in_sweeps:
         return program(False) // S.bands
     else:
@@ -44,11 +48,13 @@ def block(S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def part(S: tl.constexpr) -> tl.tensor:
+    """Returns the number of this program's block of columns within its group."""
     return block(S) % S.parts
 
 
 @triton.jit
 def group(S: tl.constexpr) -> tl.tensor:
+    """Returns this program's group, or `[S.held, 1]` groups if the tile holds several."""
     first = block(S) // S.parts * S.held
     if S.held == 1:
         return first
@@ -66,12 +72,13 @@ def in_groups(mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def corner(S: tl.constexpr) -> tl.tensor:
-    """The first column."""
+    """Returns the tile's first column, for each group that it holds."""
     return group(S) * (S.width // S.groups) + part(S) * S.columns
 
 
 @triton.jit
 def columns(S: tl.constexpr) -> tl.tensor:
+    """Returns the column of each of the tile's cells."""
     return corner(S) + tl.arange(0, S.columns)[None, :]
 
 
@@ -83,7 +90,7 @@ def end(S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def holding(mask: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """A mask of lanes as one of their cells."""
+    """Turns a mask of lanes into a mask of cells, without the columns past the group's end."""
     if S.is_ragged:
         mask &= column < end(S)
     return mask

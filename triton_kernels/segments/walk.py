@@ -1,10 +1,11 @@
 """Segment reductions over rows whose ids are sorted, without atomics.
 
-Every lane walks `S.walk` consecutive rows, whatever segments they belong to, so skew does not
-unbalance the work. A segment that lies within one lane is stored directly. The lanes of a program
-then join their parts of the others. A segment that crosses a program's edge leaves a piece, at
-most one at each end. The pieces are again rows with sorted ids, far fewer of them, and the same
-kernel reduces those until one program is left.
+A lane is one row of a program's tile; it is no CUDA lane. Every lane walks `S.walk` consecutive
+rows, whatever segments they belong to, so skew does not unbalance the work. A segment that lies
+within one lane is stored directly. The lanes of a program then join their parts of the others. A
+segment that crosses a program's edge leaves a piece, at most one at each end. The pieces are again
+rows with sorted ids, far fewer of them, and the same kernel reduces those until one program is
+left.
 
 `S` is a `jaxgpuops._engines.segments.walk_plans.WalkPlan`.
 """
@@ -55,7 +56,7 @@ def walk(
     FETCH: tl.constexpr = None,
     NOTE: tl.constexpr = None,
 ) -> None:
-    """One level. The first reads `inputs` with `READ`, and the others the `earlier` pieces.
+    """Runs one level. The first reads `inputs` with `READ`, and the others the `earlier` pieces.
 
     Over all the levels, `STORE` gets each segment that has rows once. It takes what `store_state`
     takes, with `outputs` first. A store that must load what it changes leaves that to
@@ -151,7 +152,10 @@ def segment_reduce(
     STORE: tl.constexpr,
     NOTE: tl.constexpr,
 ) -> None:
-    """A reader or a store that needs other arrays gets a kernel like this one of its own."""
+    """Runs one level of `walk` on the arrays of a `Reduce`.
+
+    A reader or a store that needs other arrays gets a kernel like this one of its own.
+    """
     walk(
         ids,
         State(earlier_value, earlier_aux, earlier_count),

@@ -27,12 +27,14 @@ class Rates(NamedTuple):
 def sgd(
     gradient: "Any", square: "Any", means: "Any", squares: "Any", rates: "Any", root: "Any"
 ) -> Any:
+    """Returns the gradient as the direction, with a factor of 1."""
     return gradient, 1.0, means, squares
 
 
 def adagrad(
     gradient: "Any", square: "Any", means: "Any", squares: "Any", rates: "Any", root: "Any"
 ) -> Any:
+    """Adds `square` to `squares`, and scales the gradient by `1 / (sqrt(squares) + eps)`."""
     squares = squares + square
     return gradient, 1 / (root(squares) + rates.eps), means, squares
 
@@ -40,6 +42,7 @@ def adagrad(
 def adam(
     gradient: "Any", square: "Any", means: "Any", squares: "Any", rates: "Any", root: "Any"
 ) -> Any:
+    """Updates both moments. The direction is the first; the factor has the bias corrections."""
     means = means + rates.means_gain * (gradient - means)
     squares = squares + rates.squares_gain * (square - squares)
     spread = root(squares * rates.squares_correction) + rates.eps
@@ -47,4 +50,5 @@ def adam(
 
 
 def descended(row: "Any", direction: "Any", factor: "Any", rates: "Any") -> Any:
+    """Returns the row after a step along `factor * direction`, with decoupled weight decay."""
     return row - rates.learning_rate * (factor * direction + rates.weight_decay * row)

@@ -1,6 +1,9 @@
-"""The update of a table: a walk over its sorted uses, which applies the optimiser where a run ends.
+"""The kernel that sums each used table row's gradient and applies the optimiser to that row.
 
-No row's gradient is ever written. `S` is a `jaxgpuops._engines.segments.walk_plans.WalkPlan`.
+It is a segment walk over the batch's uses (its ids), sorted by row. Where a row's uses end, the
+walk's store updates the row in place, so no row's gradient is ever written.
+
+`S` is a `jaxgpuops._engines.segments.walk_plans.WalkPlan`.
 """
 
 from typing import NamedTuple
@@ -21,7 +24,7 @@ _descended = triton.jit(formulas.descended)
 
 
 class Buffer(NamedTuple):
-    """Pointers, with None for a moment that is not kept; and the step's numbers."""
+    """Holds pointers to the rows and moments (None if not kept), and the step's rates and seed."""
 
     rows: tl.tensor
     means: tl.tensor
@@ -40,7 +43,7 @@ def _root(x: tl.tensor) -> tl.tensor:
 def fetch(
     buffer: Buffer, row: tl.tensor, column: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    """A finished row and its moments, as they were."""
+    """Loads a row and its two moments as they are before the step."""
     offsets, cells = row * S.width + column, mask & (column < S.width)
     means, squares = 0.0, 0.0
     if buffer.means is not None:
@@ -61,6 +64,7 @@ def descend(
     mask: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """Steps a row by its summed gradient, `state.value`, and stores the row and its moments."""
     buffer, before = fetched
     offsets, cells = row * S.width + column, mask & (column < S.width)
     square = state.value * state.value
@@ -116,7 +120,10 @@ def update_rows(
     FINISH: tl.constexpr,
     STORE: tl.constexpr,
 ) -> None:
-    """`ids` are the used rows, `values` the bags' gradients, `gather_indices` each use's bag."""
+    """Runs one level of the walk, and updates in place the rows whose sums it completes.
+
+    `ids` are the used rows, `values` the bags' gradients, `gather_indices` each use's bag.
+    """
     lane = tiles.band(S) * S.lanes
     has_work = True
     if earlier_value is None:

@@ -1,4 +1,7 @@
-"""Tables that do not hold floats. A bag decodes only the rows that it reads."""
+"""Says how a bag reads a table of integers or of quantised rows.
+
+A bag decodes to floats only the rows that it reads.
+"""
 
 import dataclasses
 import functools
@@ -22,12 +25,15 @@ _KERNELS = LazyModule("jaxgpuops._kernels.embeddings.codings")
 
 @dataclasses.dataclass(frozen=True)
 class Coding:
+    """A way to decode a table's stored rows to floats, in jnp and in Triton."""
+
     name: str
     decode: Callable[[jax.Array], jax.Array] = dataclasses.field(repr=False)  # row by row
     device_code: Lazy = dataclasses.field(repr=False)
     needs_whole_rows: bool = False
 
     def gathered(self, table: jax.Array, gather_indices: jax.Array) -> jax.Array:
+        """Returns `table[gather_indices]`, decoded."""
         return self.decode(take(table, gather_indices))
 
     def _rows(self, job: Reduce) -> Rows:
@@ -37,7 +43,7 @@ class Coding:
         )
 
     def for_a_job(self, table: jax.Array, weights: jax.Array | None) -> dict[str, Any]:
-        """The fields of a `Reduce` that say how it reads `[rows, n]`."""
+        """Returns the fields that make a `Reduce` decode the rows of a `[rows, n]` table."""
         row = jax.eval_shape(self.decode, jax.ShapeDtypeStruct(table.shape[1:], table.dtype))
         dtype = row.dtype if weights is None else jnp.promote_types(row.dtype, weights.dtype)
         reader, type_ = Reader(self._rows, self.device_code), row.update(dtype=dtype)
@@ -56,7 +62,10 @@ QUANTIZED = {
 
 
 def stored(op: str, table: Any, weights: Any = None) -> tuple[jax.Array, Coding | None, Any]:
-    """A table as it lies in memory, how to decode it, and the dtype of a bag of its rows."""
+    """Returns a table's stored array, its `Coding`, and the dtype of a bag of its rows.
+
+    The last two are None for a table that needs no decoding.
+    """
 
     def weighted(dtype: Any) -> Any:
         with jax.numpy_dtype_promotion("standard"):  # the caller did not choose `dtype`

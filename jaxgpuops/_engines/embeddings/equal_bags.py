@@ -1,7 +1,8 @@
-"""Sums of short bags of one length, for a CPU.
+"""Sums short bags that all have one length on a CPU, without storing their gathered rows.
 
-There XLA writes out all the rows that a scatter or a reduction gathers. It does fuse a few gathers
-into their sum, and shares that between its threads. So the bags advance together, place by place.
+On a CPU, XLA writes out all the rows that a scatter or a reduction gathers. It does fuse a few
+gathers into their sum, and shares that between its threads. So each step of a loop adds the rows at
+the next few places of every bag.
 """
 
 import dataclasses
@@ -16,8 +17,8 @@ from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.segments import JNP, reference
 from jaxgpuops._engines.segments.jobs import DROPPED, Backend, Reduce, State
 
-_PLACES = 8  # that one step adds
-_LEAST_ELEMENTS = 2**16  # of all the picked rows. Fewer stay in the cache anyway.
+_PLACES = 8  # the rows of each bag that one step adds
+_LEAST_ELEMENTS = 2**16  # of all the gathered rows. Fewer stay in the cache anyway.
 
 
 def _by_places(length: int, job: Reduce) -> State:
@@ -58,7 +59,11 @@ def _reduce(length: int, job: Reduce) -> State:
 
 
 def for_length(backend: Backend, length: int | None) -> Backend:
-    """For sums and means. `length` is that of every bag, if they are short and all there."""
+    """Returns `backend`, with this loop as its `reduce` if it is jnp and `length` is given.
+
+    It serves sums and means. `length` is that of every bag, if they are short and all on this
+    device.
+    """
     if backend is not JNP or not length:
         return backend
     return backend._replace(reduce=functools.partial(_reduce, length))

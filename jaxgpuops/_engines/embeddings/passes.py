@@ -1,4 +1,9 @@
-"""The two passes of lookups and bags. The gathered rows of a bag never exist in memory."""
+"""The forward and backward passes of `embedding_lookup` and `embedding_bag`.
+
+A lookup, `table[indices]`, is a spread. A bag is a segment reduction that gathers the table's rows
+as it reads them, so the gathered rows never exist in memory. The table's gradient is a segment sum
+of cotangents, with the indices as the ids.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -51,12 +56,13 @@ COMBINERS = {"sum": reductions.SUM, "mean": reductions.MEAN, "max": reductions.M
 
 
 def table_terms(table: jax.Array, label: str = "f") -> tuple[str, str]:
-    """The `axes` terms of a table, and of one of its rows."""
+    """Returns the `axes` terms of a table, and of one of its rows."""
     features = axes.spell(label, table.ndim - 1)
     return f"{TABLE} {features}", features
 
 
 def local_indices(table: jax.Array, indices: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
+    """Returns the flat indices, renumbered within this device's rows. The others are dropped."""
     return shards.local_rows(indices.ravel(), table.shape[0], mesh_axes.get(TABLE, ()))
 
 
@@ -277,6 +283,9 @@ BAGS = {"sum": _LINEAR_BAG, "mean": _LINEAR_BAG, "max": _define_bag("embedding_m
 
 
 def are_short(longest: Any, implementation: str | None) -> bool:
-    """Whether sums may be added in a loop. "xla" gets none, which JAX would differentiate."""
+    """Returns whether bags of up to `longest` rows may be added one by one in a loop.
+
+    Under "xla" they may not, since JAX would differentiate the loop.
+    """
     is_plain = _LINEAR_BAG.backends.select(implementation) == REFERENCE
     return not is_plain and not jax.export.is_symbolic_dim(longest) and longest <= SHORT

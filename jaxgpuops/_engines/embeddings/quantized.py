@@ -1,4 +1,4 @@
-"""Tables of 8-bit or 4-bit rows, in the bytes of PyTorch and Caffe2."""
+"""Packs and decodes tables of 8-bit or 4-bit rows, in the byte format of PyTorch and Caffe2."""
 
 import dataclasses
 import functools
@@ -17,11 +17,12 @@ _TRAILERS: dict[int, np.dtype] = {8: np.dtype(np.float32), 4: np.dtype(np.float1
 
 
 def width_of(row_bytes: int, bits: int) -> int:
+    """Returns the number of columns that a packed row of `row_bytes` bytes holds."""
     return (row_bytes - 2 * _TRAILERS[bits].itemsize) * 8 // bits
 
 
 def decoded(data: jax.Array, bits: int) -> jax.Array:
-    """Rows of bytes as rows of float32. Bytes that are all 0 give 0."""
+    """Decodes packed rows to float32, as `codes * scale + bias`. Bytes that are all 0 give 0."""
     trailer, lead = _TRAILERS[bits], data.shape[:-1]
     codes, ends = jnp.split(data, [data.shape[-1] - 2 * trailer.itemsize], axis=-1)
     # A bitcast of several bytes to one number cannot be exported with a symbolic batch.
@@ -37,7 +38,10 @@ def decoded(data: jax.Array, bits: int) -> jax.Array:
 
 
 def _quotient(a: Any, b: Any) -> jax.Array:
-    """Correctly rounded. XLA's float32 division is not, on a GPU or by a constant."""
+    """Returns `a / b` in float32, correctly rounded.
+
+    XLA's own float32 division is not, on a GPU or by a constant.
+    """
     with jax.enable_x64():
         wide = jnp.asarray(a, jnp.float64) / jnp.asarray(b, jnp.float64)
         # Without the barrier, the compiler may narrow the division to float32 again.
@@ -45,7 +49,7 @@ def _quotient(a: Any, b: Any) -> jax.Array:
 
 
 def _as_float16(x: jax.Array) -> jax.Array:
-    """In float32. Without the barrier XLA may skip the rounding."""
+    """Rounds to float16, and returns float32. Without the barrier XLA may skip the rounding."""
     return lax.optimization_barrier(x.astype(jnp.float16)).astype(jnp.float32)
 
 
@@ -139,7 +143,7 @@ class QuantizedRows:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the table which it stands for."""
+        """The shape of the unpacked table, `(rows, width)`."""
         return *self.data.shape[:-1], width_of(self.data.shape[-1], self.bits)
 
 

@@ -1,8 +1,11 @@
-"""The operations under segments, bags, tables and graphs, on either backend.
+"""The segment engine, on which segment ops, bags, tables and graphs are built.
 
-`reduce` turns rows into segments, `spread` hands each row its segment's values, and `dots`
-multiplies the two. Records say what they compute: a `Reduction`, a `Reader`, a `Formula` and a
-`Slope`. The engine knows none by name.
+`reduce` combines the rows that share an id into one row for each segment. `spread` gives each row
+its segment's values, and `dots` takes the dot product of each row with its segment's row. `JNP` has
+these operations in jnp, and `KERNELS` in Triton.
+
+The records in `jobs.py` say what they compute: a `Reduction`, a `Reader`, a `Formula` and a
+`Slope`. The engine knows none of them by name.
 """
 
 from jaxgpuops._core.arguments import widen

@@ -1,4 +1,8 @@
-"""From lengths or offsets, whatever they hold, to each row's segment."""
+"""Computes each row's segment id from lengths or offsets, which may hold any integers.
+
+A segment is bad if its length is negative, it reaches outside the data, or it overlaps an earlier
+one. A bad segment gets no rows. A row in no segment is DROPPED, or INVALID if any segment is bad.
+"""
 
 from typing import NamedTuple
 
@@ -14,7 +18,7 @@ from jaxgpuops.extend import define_op
 
 
 def clipped(values: jax.Array, rows: int) -> jax.Array:
-    """As int32, with -1 for all that is negative and rows + 1 for all that is too large."""
+    """Casts to int32, with -1 for the values below 0 and `rows + 1` for those above `rows`."""
     outside = jnp.where(values < 0, jnp.int32(-1), jnp.asarray(rows + 1, jnp.int32))
     return jnp.where(arguments.within(values, rows + 1), values.astype(jnp.int32), outside)
 
@@ -40,19 +44,24 @@ def _from_offsets(offsets: jax.Array, rows: int) -> tuple[jax.Array, jax.Array, 
     return starts, reach[1:], bad | ((starts < reach[:-1]) & (starts < ends))
 
 
-BOUNDS = {"lengths": _from_lengths, "offsets": _from_offsets}  # to starts, ends and bad segments
+# Each maps (bounds, rows) to the segments' starts, their ends, and which of them are bad.
+BOUNDS = {"lengths": _from_lengths, "offsets": _from_offsets}
 
 
 class Spans(NamedTuple):
-    """A row is in the first segment that ends after it, if that has begun."""
+    """Holds each segment's first row, its end, and whether it is bad.
+
+    A row is in the first segment that ends after it, if that segment has begun.
+    """
 
     starts: jax.Array
     ends: jax.Array
     bad: jax.Array
-    outside: jax.Array  # the id of any other row
+    outside: jax.Array  # the id of a row that is in no segment
 
     @classmethod
     def of(cls, bounds: jax.Array, given: str, rows: int) -> "Spans":
+        """Makes the spans from `bounds`, which are "lengths" or "offsets", as `given` says."""
         starts, ends, bad = BOUNDS[given](bounds, rows)
         outside = jnp.where(bad.any(), jnp.int32(INVALID), jnp.int32(DROPPED))
         return cls(jnp.where(bad, rows, starts), ends, bad, outside)

@@ -1,4 +1,8 @@
-"""Arithmetic in whose derivatives, of every order, a zero cancels even inf and NaN."""
+"""`exp`, `share` and `multiply`, with derivatives in which a zero cancels even inf and NaN.
+
+Their values are the ordinary ones. At every order, a tangent or cotangent of 0 gives 0, so that a
+masked row cannot put NaN into a gradient.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +12,7 @@ from jaxgpuops._core.numerics import chain
 
 @jax.custom_jvp
 def exp(x: jax.Array) -> jax.Array:
+    """Returns `exp(x)`."""
     return jnp.exp(x)
 
 
@@ -18,12 +23,13 @@ def _reciprocal(x: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def share(x: jax.Array, total: jax.Array) -> jax.Array:
-    """`exp(x) / total`."""
+    """Returns `exp(x) / total`, a softmax weight."""
     return jnp.exp(x) / total
 
 
 @jax.custom_jvp
 def multiply(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns `left * right`."""
     return left * right
 
 

@@ -1,7 +1,7 @@
-"""Jobs as loops, for a CPU.
+"""Runs sums and dot products in chunks, so that XLA never stores [entries, width] on a CPU.
 
-There XLA writes out all the rows that it gathers or computes for a scatter. A chunk of them stays
-in the cache.
+On a CPU, XLA writes out all the rows that it gathers or computes for a scatter. One chunk of those
+rows stays in the cache.
 """
 
 import dataclasses
@@ -23,17 +23,23 @@ _CACHED = 2**20  # Up to so many elements stay in the cache anyway.
 
 
 def _pay(size: Any) -> bool:
-    """JAX would keep every chunk to differentiate a loop, and XLA cannot split one."""
+    """Returns whether a loop over `size` elements is allowed, and large enough to be faster.
+
+    It is allowed only in code that runs as it is: JAX would keep every chunk to differentiate a
+    loop, and XLA cannot split a loop over devices.
+    """
     return settings.is_final.value and not jax.export.is_symbolic_dim(size) and size > _CACHED
 
 
 def pay_for_sums(job: Reduce) -> bool:
+    """Returns whether the job is a sum that runs faster in chunks."""
     makes_rows = job.gather_indices is not None or job.weights is not None or bool(job.operands)
     size = job.ids.size * job.shape[1] * (2 if job.keeps_aux else 1)
     return job.reduction.is_a_sum and makes_rows and _pay(size)
 
 
 def pay_for_dots(job: Dots) -> bool:
+    """Returns whether the job's dot products run faster in chunks."""
     width = job.x.shape[1]
     return job.gather_indices is not None and job.heads != width and _pay(job.ids.size * width)
 
@@ -59,7 +65,7 @@ def _folded(step: Callable[..., Any], start: Any, arrays: dict[str, jax.Array], 
 
 
 def sums(job: Reduce) -> State:
-    """As accurate as `indexing.total` makes them."""
+    """Returns the job's segment sums, added chunk by chunk and as accurate as `indexing.total`."""
     width, dtype = job.shape[1], wide(job.row.dtype)
     if job.gather_indices is None:
         job = dataclasses.replace(job, gather_indices=lax.iota(jnp.int32, len(job.ids)))
@@ -88,7 +94,7 @@ def sums(job: Reduce) -> State:
 
 
 def mapped(dots: Callable[[Dots], jax.Array], job: Dots) -> jax.Array:
-    """`dots(job)`."""
+    """Returns `dots(job)`, computed for one chunk of entries at a time."""
 
     def fill(out: jax.Array, chunk: dict[str, Any], first: Any) -> jax.Array:
         found = dots(dataclasses.replace(job, **chunk))

@@ -3,6 +3,8 @@
 Rows with a bad id reach no segment, so their gradient would be a plausible 0. A bad index names no
 row at all, so the table's last row takes the NaN. A cotangent of 0 cancels all this, so a caller
 who masks the bad results gets a finite gradient.
+
+A fault is such a bad id or index, and the blamed rows are the gradient's rows that take the NaN.
 """
 
 from collections.abc import Iterable
@@ -19,7 +21,7 @@ from jaxgpuops._engines.segments.jobs import INVALID, Blame, Faults, Over
 
 
 def last_row(over: Over = (), entries: bool = False) -> Blame:
-    """Blames the last row of an array whose rows are split over the mesh axes `over`."""
+    """Returns a `Blame` for the last row of an array, which is split over the mesh axes `over`."""
     owns_it = lax.axis_index(over) == lax.axis_size(over) - 1 if over else None
     return Blame(entries=entries, last_row=True, owns_last_row=owns_it)
 
@@ -55,7 +57,7 @@ def _blamed(faults: Faults, blame: Blame, rows: int) -> jax.Array:
 
 
 def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Blame) -> jax.Array:
-    """`gradient`, with NaN in the blamed rows if a bad result has a cotangent other than 0."""
+    """Returns `gradient`, with NaN in the blamed rows if a bad result has a nonzero cotangent."""
     is_used, is_hit = (cotangent != 0).any(1), jnp.array(False)
     if faults.bad is not None:
         is_hit |= (faults.bad & is_used).any()
@@ -71,7 +73,11 @@ def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Bla
 
 
 def tied(result: jax.Array, faults: Faults, arguments: Iterable[tuple[Any, Blame]]) -> jax.Array:
-    """`result`, with the gradient that `marked` gives where JAX differentiates a forward pass."""
+    """Returns `result` unchanged, with a derivative that has the NaN which `marked` would add.
+
+    It serves where JAX differentiates a forward pass itself. `arguments` pairs each input with its
+    `Blame`.
+    """
     parts = [
         jnp.where(_blamed(faults, blame, array.shape[0]), widen(array), 0).sum()
         for array, blame in arguments

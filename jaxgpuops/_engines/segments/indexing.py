@@ -38,17 +38,17 @@ _total = jax_private.primitive("jaxgpuops_total")
 
 
 def take(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """`table[ids]`, with zeros for the ids that are dropped."""
+    """Returns `table[ids]`, with zeros for the ids that are dropped."""
     return _take.bind(*meshes.vary_together([table, ids]), batch=0)[0]
 
 
 def total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    """The sum of the rows that have each id."""
+    """Returns `[count, ...]`, whose row i is the sum of the rows that have the id i."""
     return _total.bind(*meshes.vary_together([rows, ids]), count=count, batch=0)[0]
 
 
 def scatter(method: str, start: Any, rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    """XLA's own scatter, such as `"max"`, into `count` rows that hold `start`."""
+    """Runs XLA's own scatter, such as `"max"`, into `count` rows that are filled with `start`."""
     table = jnp.full((count, *rows.shape[ids.ndim :]), np.array(start, rows.dtype))
     return updated(method, table, ids, rows)
 
@@ -56,7 +56,7 @@ def scatter(method: str, start: Any, rows: jax.Array, ids: jax.Array, count: int
 def updated(method: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """`table.at[ids].method(rows)`, such as `"set"`, without the rows whose ids are dropped.
 
-    The scatter is sealed, or else checkify would report each dropped id as out of bounds.
+    The scatter is opaque code, or else checkify would report each dropped id as out of bounds.
     """
     arrays = meshes.vary_together([table, ids, rows])
     types = (jax.typeof(arrays[0]).update(weak_type=False),)
@@ -122,14 +122,18 @@ def _scrambled(size: int) -> jax.Array:
 
 
 def estimated_sizes(ids: jax.Array, count: int) -> jax.Array:
-    """Each segment's number of rows, from one row in every `_SAMPLED`."""
+    """Estimates each segment's number of rows, by counting one row in every `_SAMPLED`."""
     samples = len(ids) // _SAMPLED
     positions = lax.iota(jnp.int32, samples) * _SAMPLED + (_scrambled(samples) & (_SAMPLED - 1))
     return _plain_total(jnp.full(samples, _SAMPLED, jnp.int32), _gather(ids, positions), count)
 
 
 class Slots(NamedTuple):
-    """A long segment's rows are dealt out to slots of its own, which are then added up."""
+    """Splits each long segment's sum into short partial sums, so that float32 stays accurate.
+
+    A slot holds one partial sum. A long segment's rows are dealt out to slots of its own, which are
+    then added up.
+    """
 
     targets: jax.Array  # for each row its segment, or `count` plus its slot
     firsts: jax.Array  # for each segment its first slot, or -1
@@ -137,6 +141,7 @@ class Slots(NamedTuple):
 
     @classmethod
     def of(cls, ids: jax.Array, sizes: jax.Array) -> "Slots":
+        """Assigns the slots, given each row's id and each segment's estimated size."""
         count, is_long = len(sizes), sizes > SHORT
         # A long segment gets a power of two of slots.
         masks = jnp.where(is_long, (1 << (32 - lax.clz((sizes - 1) // SHORT))) - 1, 0)
@@ -150,7 +155,7 @@ class Slots(NamedTuple):
         return cls(targets, firsts, 2 * len(ids) // SHORT)
 
     def folded(self, sums: jax.Array, parts: jax.Array, add: Callable[..., Any] = total) -> Any:
-        """The short segments' sums, with those of the long ones from the sums in their slots."""
+        """Returns the short segments' `sums`, with the long ones' added from the slots' `parts`."""
         segments, slots = lax.iota(jnp.int32, len(sums)), lax.iota(jnp.int32, self.capacity)
         owners = scatter("max", -1, segments, self.firsts, self.capacity)  # -1 but in a first slot
         leaders = lax.cummax(jnp.where(owners >= 0, slots, 0))
@@ -168,7 +173,7 @@ def _split_total(rows: jax.Array, ids: jax.Array, sizes: jax.Array) -> jax.Array
 
 
 def _cpu_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    """For `[rows, width]` on one CPU device, at nearly the speed of the plain scatter."""
+    """Computes `total` of `[rows, width]` on one CPU device, nearly as fast as a plain scatter."""
     if (rows.shape[1] <= _NARROW or rows.size <= _SMALL) and count <= len(ids):
         return _chunked_total(rows, ids, count)
     sizes = estimated_sizes(ids, count)
@@ -180,7 +185,7 @@ def _cpu_total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
 
 
 def _flat_cpu_total(rows: jax.Array, ids: jax.Array, count: int, batch: int) -> jax.Array:
-    """Numbers the segments of all the examples through."""
+    """Offsets each example's ids, so that one scatter serves the batch."""
     examples, features = math.prod(ids.shape[:batch]), rows.shape[ids.ndim :]
     numbered = ids.reshape(examples, -1)
     if examples > 1:
@@ -206,7 +211,7 @@ def _lower_total(context: Any, *values: Any, count: int, batch: int, platform: s
     rows, ids = context.avals_in
     is_static = not any(map(jax.export.is_symbolic_dim, (*rows.shape, count)))
     is_short = is_static and (math.prod(ids.shape[batch:]) <= SHORT or rows.size * count == 0)
-    is_on_kernels = jax_private.is_replaced(context, lax.scatter_add_p)  # in sealed code
+    is_on_kernels = jax_private.is_replaced(context, lax.scatter_add_p)  # in opaque code
     if rows.dtype != jnp.float32 or is_short or is_on_kernels or platform is None:
         return _lower(
             _mapped(functools.partial(_plain_total, count=count), batch), context, *values

@@ -1,6 +1,10 @@
-"""What the engine is asked to do, and the kinds of record that say how. Arrays are [rows, width].
+"""The records that describe a job of the segment engine. Arrays are [rows, width].
 
-An id or a pick is a row number, DROPPED, or INVALID for one that comes from bad input.
+`Reduce`, `Spread`, `Dots` and `ProductGradient` are the jobs, and a `Backend` runs them. An entry,
+or position, is one element of a job's `ids`. It belongs to the segment `ids[entry]`, and reads the
+row `gather_indices[entry]`, or else its own row.
+
+An id or a gather index is a row number, DROPPED, or INVALID for one that comes from bad input.
 """
 
 import dataclasses
@@ -18,12 +22,12 @@ type Over = tuple[str, ...]  # the mesh axes that the rows are split over
 
 
 def flat(array: jax.Array, leading: int = 1) -> jax.Array:
-    """An array as [rows, width]."""
+    """Reshapes an array to [rows, width], where the first `leading` axes make the rows."""
     return array.reshape(math.prod(array.shape[:leading]), math.prod(array.shape[leading:]))
 
 
 def flat_weights(weights: jax.Array | None, leading: int = 1) -> Any:
-    """Weights as [entries], or as [entries, heads] if there are several for each."""
+    """Reshapes weights to [entries], or to [entries, heads] if each entry has several."""
     if weights is None:
         return None
     weights = flat(weights, leading)
@@ -31,6 +35,7 @@ def flat_weights(weights: jax.Array | None, leading: int = 1) -> Any:
 
 
 def heads_of(weights: jax.Array | None) -> int:
+    """Returns the number of weights that each entry has, or 1 without weights."""
     return 1 if weights is None else math.prod(weights.shape[1:])
 
 
@@ -49,20 +54,20 @@ class Sorting(NamedTuple):
     """A job's entries in the order of their ids."""
 
     ids: Any
-    permutation: Any  # each one's place in the job's own order
+    permutation: Any  # each sorted entry's place in the job's own order
     gather_indices: Any = None  # the job's, if they have been put in order too
 
 
 class State(NamedTuple):
-    """Of each segment. A field that the job does not ask for may be None."""
+    """Holds what a reduction gives for each segment. A field not asked for may be None."""
 
     value: Any  # the sum, or the extreme
-    aux: Any  # what the reduction keeps beside it
+    aux: Any  # such as a maximum's ties; `reductions.py` says what it is for each reduction
     count: Any = None  # [segments, 1]: the number of rows
 
 
 class Rows(NamedTuple):
-    """What a reader gives the reference, for each position."""
+    """Holds what a reader gives the jnp reduction, with one row for each entry."""
 
     values: jax.Array
     ids: jax.Array
@@ -71,36 +76,38 @@ class Rows(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """What a spread gives each row."""
+    """Computes the value that a spread gives each row, in jnp and in Triton."""
 
     reference: Callable[["Spread"], jax.Array]
     device_code: Lazy
 
 
 class Finish(NamedTuple):
-    """What follows the reduction of all of a segment's rows. It may use their count."""
+    """A last step on a segment's complete state, such as a mean's division by the row count."""
 
     reference: Callable[[State], State]
     device_code: Lazy
 
 
 class Reduction(NamedTuple):
+    """Defines how a segment's rows are combined, in jnp, across devices and in Triton."""
+
     identity: Callable[[Any], Any]  # from the values' dtype to the value of no rows
-    reference: Callable[[Rows, int], tuple[Any, ...]]  # to the value and its companion
-    merge: Callable[["Reduce", State, Over], tuple[Any, ...]]  # the same, of all devices
+    reference: Callable[[Rows, int], tuple[Any, ...]]  # (rows, segments) -> (value, aux)
+    merge: Callable[["Reduce", State, Over], tuple[Any, ...]]  # (value, aux) over all devices
     device_code: Lazy
-    gradient: Formula | None  # spreads a cotangent, given the state as peaks and divisors
+    gradient: Formula | None  # spreads a cotangent, with the state as maxima and divisors
     finish: Finish | None = None  # with one, a segment without rows is 0
-    is_a_sum: bool = False  # whether the value is that of the rows
-    needs_aux: bool = False  # whether the result is made from it
-    has_positions: bool = False  # whether the companion is an int32 row number, or -1
-    # Whether rows count by a weight for each of the job's groups. The companion, which is -inf for
-    # no rows, and the count are then floats [segments, groups]; `reference` and `merge` give both.
+    is_a_sum: bool = False  # whether the value is the sum of the rows
+    needs_aux: bool = False  # whether the result is made from the aux
+    has_positions: bool = False  # whether the aux is an int32 row number, or -1
+    # Whether rows count by a weight for each of the job's groups. The aux, which is -inf for no
+    # rows, and the count are then floats [segments, groups]; `reference` and `merge` give both.
     weighs: bool = False
 
 
 class Reader(NamedTuple):
-    """How the values at a position come from a job's arrays."""
+    """Computes each entry's row from a job's arrays, in jnp and in Triton."""
 
     reference: Callable[["Reduce"], Rows]
     device_code: Lazy
@@ -108,11 +115,11 @@ class Reader(NamedTuple):
 
 
 class Slope(NamedTuple):
-    """The share of a segment's cotangent that reaches a message, `weights * x[gather_indices]`."""
+    """Gives the part of a segment's cotangent that reaches a row `weights * x[gather_indices]`."""
 
-    reference: Callable[..., jax.Array]  # (source, message, peaks, shifts) -> values
+    reference: Callable[..., jax.Array]  # (source, that row, maxima, shifts) -> values
     device_code: Lazy
-    reader: Reader  # of those shares times the weights, which add up to the gradient of `x`
+    reader: Reader  # reads those parts times the weights, which add up to the gradient of `x`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +144,8 @@ class Reduce:
     loads_like: Any = None  # the dtype whose vector a thread holds, if not that of such a row
     groups: int = 1  # of columns, such as heads, that the reader treats apart
     is_covered: bool = False  # whether every segment is among `ids`
-    is_short: bool = False  # whether it is a sum of picked rows, few enough to add one by one
-    skips: bool = False  # whether a pick can be DROPPED or INVALID
+    is_short: bool = False  # whether it is a sum of gathered rows, few enough to add one by one
+    skips: bool = False  # whether a gather index can be DROPPED or INVALID
     of_cotangents: bool = False  # whether a zero value cancels its weight, too
     wants_aux: bool = False
     wants_count: bool = False
@@ -176,7 +183,7 @@ class Spread:
     # A row for each id.
     x: Any = None
     weights: Any = None
-    marks_invalid: bool = False  # whether a INVALID row is NaN rather than 0
+    marks_invalid: bool = False  # whether an INVALID row is NaN rather than 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,13 +204,14 @@ class Dots:
     weights: jax.Array | None = None
     maxima: jax.Array | None = None
     shifts: jax.Array | None = None
-    sorting: Sorting | None = None  # with picks; in that order the rows of `source` stay cached
-    marks_invalid: bool = False  # whether a INVALID pick gives NaN rather than 0
+    # Only with gather indices. In this order the rows of `source` stay cached.
+    sorting: Sorting | None = None
+    marks_invalid: bool = False  # whether an INVALID gather index gives NaN rather than 0
 
 
 @dataclasses.dataclass(frozen=True)
 class ProductGradient:
-    """For each row of `x`, its segment's cotangent times the segment's other rows."""
+    """Asks for each row's gradient: its segment's cotangent times the product of the other rows."""
 
     x: jax.Array
     cotangent: jax.Array
@@ -214,7 +222,7 @@ class ProductGradient:
 
 
 class Faults(NamedTuple):
-    """What tells which rows of a result are NaN because of bad ids. Each may be None."""
+    """Holds the arrays that show which result rows bad ids have made NaN. Each may be None."""
 
     ids: Any = None  # each entry's row of the result, if that is not the entry's own number
     gather_indices: Any = None  # INVALID for an entry whose index is bad
@@ -222,18 +230,20 @@ class Faults(NamedTuple):
 
 
 class Blame(NamedTuple):
-    """Which rows of an argument's gradient become NaN for such faults."""
+    """Says which rows of an argument's gradient become NaN if the loss uses such a result row."""
 
-    entries: bool  # whether it has a row for each entry, and those of the bad entries do
+    entries: bool  # whether the gradient has a row for each entry, and the bad entries' are NaN
     last_row: bool
     owns_last_row: jax.Array | None = None  # if the rows are split: whether this device has it
 
 
 class Backend(NamedTuple):
+    """Holds the engine's operations, either all in jnp or all as Triton launches."""
+
     reduce: Callable[[Reduce], State]
     spread: Callable[[Spread], jax.Array]
     dots: Callable[[Dots], jax.Array]
-    # Both gradients of a weighted sum of picked rows, which need the same cotangents.
+    # Both gradients of a weighted sum of gathered rows, which need the same cotangents.
     reduce_and_dots: Callable[[Reduce, Dots], tuple[jax.Array, jax.Array]]
     add_rows: Callable[..., jax.Array]
     product_gradient: Callable[[ProductGradient], jax.Array]

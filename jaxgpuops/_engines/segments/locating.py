@@ -1,4 +1,8 @@
-"""Turns ids, lengths or offsets, whatever they hold, into one safe int32 id for each row."""
+"""Checks a caller's segment ids, lengths or offsets, and makes one int32 id for each row.
+
+`locate` turns a `Location`, the unchecked arguments, into `Segments`. Whatever integers the
+arguments hold, each id that comes out is a segment's number, DROPPED or INVALID.
+"""
 
 import dataclasses
 import functools
@@ -36,7 +40,10 @@ class Location:
     offsets: Any
 
     def frozen(self, op: str) -> "Location":
-        """Ready for jit. `num_segments` comes from the largest id if need be, as in `jax.ops`."""
+        """Returns a copy whose static fields are plain Python values, ready for jit.
+
+        `num_segments` comes from the largest id if need be, as in `jax.ops`.
+        """
         count, ids = self.num_segments, self.segment_ids
         is_ready = type(count) is int or (count is None and ids is None)
         if is_ready and type(self.indices_are_sorted) is bool:
@@ -82,7 +89,7 @@ class Segments:
     count: int
     is_sorted: bool
     sorted_ids: Any = None
-    permutation: Any = None  # for each of those, its row
+    permutation: Any = None  # for each of the sorted ids, its row
 
     @classmethod
     def from_ids(
@@ -159,6 +166,7 @@ def _count_from_ids(op: str, segment_ids: Any) -> int:
 
 
 def check_rows(op: str, name: str, rows: int) -> None:
+    """Raises ValueError if `rows` is too many for the engine's int32 row numbers."""
     if not jax.export.is_symbolic_dim(rows) and rows > MOST_ROWS:
         raise ValueError(
             f"{op}: {name} has {rows} rows. Split it into parts of {MOST_ROWS} or fewer."
@@ -166,6 +174,7 @@ def check_rows(op: str, name: str, rows: int) -> None:
 
 
 def as_count(op: str, name: str, count: Any) -> Any:
+    """Returns `count` as an int, and raises ValueError unless it is from 0 to `MOST_ROWS`."""
     if jax.export.is_symbolic_dim(count):
         return count
     if not (isinstance(count, numbers.Integral) and 0 <= int(count) <= MOST_ROWS):
@@ -176,7 +185,7 @@ def as_count(op: str, name: str, count: Any) -> Any:
 def checked_weights(
     op: str, weights: ArrayLike, entries: tuple[int, ...], features: tuple[int, ...], entry: str
 ) -> jax.Array:
-    """Weights for each entry, and perhaps for the leading axes of its features too."""
+    """Returns `weights`, whose shape must be `entries` plus any leading axes of `features`."""
     weights = jnp.asarray(weights)
     shapes = [(*entries, *features[:rank]) for rank in range(len(features) + 1)]
     if weights.shape not in shapes:
@@ -202,6 +211,7 @@ def _as_given(op: str, segments: Segments, rows: int, num_segments: Any) -> Segm
 
 
 def locate(op: str, location: Location, rows: int, implementation: str | None) -> Segments:
+    """Checks `location` for an array of `rows` rows, and returns its `Segments`. It never sorts."""
     num_segments = location.num_segments
     choices = {name: getattr(location, name) for name in ("segment_ids", "lengths", "offsets")}
     named = [name for name, value in choices.items() if value is not None]

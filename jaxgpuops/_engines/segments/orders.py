@@ -1,4 +1,8 @@
-"""Checks a caller's promise that ids are sorted. One that is not kept spoils every segment."""
+"""Checks a caller's promise that ids are sorted. If they are not, every segment is made NaN.
+
+The op `IN_ORDER` returns the ids, with those out of range dropped, and a flag `bad` for each
+segment. A broken promise makes every id INVALID and sets every flag.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +16,12 @@ from jaxgpuops.extend import define_op
 
 
 def kept(ids: jax.Array, count: int) -> jax.Array:
-    """Ids of any integer dtype as int32, with those out of range dropped."""
+    """Returns ids of any integer dtype as int32, with DROPPED for those outside `[0, count)`."""
     return jnp.where(arguments.within(ids, count), ids.astype(jnp.int32), DROPPED)
 
 
 def id_before(ids: jax.Array, over: Over) -> jax.Array | None:
-    """The last id of the device before this one, as `[1]`."""
+    """Returns the previous device's last id as `[1]`, or None if the ids are not split."""
     if not over:
         return None
     onwards = [(device, device + 1) for device in range(lax.axis_size(over) - 1)]
@@ -25,7 +29,7 @@ def id_before(ids: jax.Array, over: Over) -> jax.Array | None:
 
 
 def _faults(before: jax.Array | int, ids: jax.Array) -> jax.Array:
-    """1 for each place where kept ids begin, and 2 for each where they descend."""
+    """Counts 1 for each place where kept ids begin, and 2 for each where they descend."""
     return jnp.where(ids >= 0, (before < 0) + 2 * (before > ids), 0).sum(dtype=jnp.uint32)
 
 

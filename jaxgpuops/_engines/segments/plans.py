@@ -1,4 +1,8 @@
-"""Launches the segment kernels that give a result for each row. `walk_plans.py` has the others."""
+"""Plans and launches the segment kernels that give a result for each row.
+
+These are the spread, the dots, the update of rows, the checks of ids and bounds, and the NaN marks
+in a gradient. `walk_plans.py` launches the reductions.
+"""
 
 import dataclasses
 import math
@@ -28,6 +32,8 @@ _FEW_SEGMENTS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class SpreadPlan:
+    """The constants of a spread. A tile is `lanes` blocks, each `columns` cells of one row."""
+
     rows: int
     width: int
     lanes: int
@@ -40,6 +46,8 @@ class SpreadPlan:
 
 @dataclasses.dataclass(frozen=True)
 class DotPlan:
+    """The constants of the dots. A tile is `lanes` entries by `held_heads` heads by `columns`."""
+
     rows: int
     heads: int
     group: int  # the columns of one head
@@ -58,6 +66,8 @@ class DotPlan:
 
 @dataclasses.dataclass(frozen=True)
 class OrderPlan:
+    """The constants of the kernels that check that ids are sorted."""
+
     rows: int
     segments: int
     programs: int
@@ -68,6 +78,8 @@ class OrderPlan:
 
 @dataclasses.dataclass(frozen=True)
 class FaultPlan:
+    """The constants of the kernel that writes NaN into a gradient for bad ids."""
+
     entries: int
     results: int  # the cotangent's rows
     result_width: int
@@ -93,6 +105,7 @@ def _row_tiles(rows: int, width: int, dtype: Any, tallest: int) -> dict[str, Any
 
 
 def spread(job: Spread) -> jax.Array:
+    """Launches a spread, and returns its `[rows, width]` result."""
     arrays = {
         name: getattr(job, name)
         for name in ("source", "divisors", "maxima", "shifts", "x", "weights")
@@ -110,6 +123,7 @@ def spread(job: Spread) -> jax.Array:
 
 
 def dots(job: Dots) -> jax.Array:
+    """Launches the dot products, and returns them as `[entries, heads]`."""
     ids, entries, gather_indices = job.sorting or (job.ids, None, job.gather_indices)
     rows, width = len(ids), job.x.shape[1]
     group, warps = width // job.heads, setting("dots.warps", 4)
@@ -145,12 +159,14 @@ def dots(job: Dots) -> jax.Array:
 def add_rows(
     table: jax.Array, ids: jax.Array, values: jax.Array, scales: jax.Array, seed: jax.Array | None
 ) -> jax.Array:
+    """Launches `table[ids] += scales * values` in place, for ids that are all different."""
     plan = SpreadPlan(**_row_tiles(len(ids), table.size // len(table), table.dtype, len(table)))
     arrays = dict(table=InPlace(table), ids=ids, values=values, scales=scales, seed=seed)
     return _row_launch(spreads.add_rows, plan, **arrays)["table"]
 
 
 def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Blame) -> jax.Array:
+    """Launches the kernel for `faults.marked`, which writes NaN into `gradient` in place."""
     entries = len(faults.gather_indices if faults.ids is None else faults.ids)
     flags = max(len(array) for array in (faults.gather_indices, faults.bad) if array is not None)
     tile = min(setting("faults.tile", 1024), max(ceil_pow2(flags), 128))
@@ -169,6 +185,7 @@ def marked(gradient: jax.Array, cotangent: jax.Array, faults: Faults, blame: Bla
 
 
 def segment_ids(*, starts: jax.Array, ends: jax.Array, outside: jax.Array, rows: int) -> jax.Array:
+    """Returns each row's segment id, found by bisection in the fields of a `Spans`."""
     tile = setting("segment_ids.tile", 512)
     return launch(
         bound_kernels.segment_ids,
@@ -185,6 +202,7 @@ def segment_ids(*, starts: jax.Array, ends: jax.Array, outside: jax.Array, rows:
 
 
 def check_bounds(*, bounds: jax.Array, given: str, rows: int) -> dict[str, jax.Array]:
+    """Returns `ids` and `bad` from lengths or offsets. A small job is checked in the kernel."""
     count = len(bounds) - (given == "offsets")
     if not 0 < count <= _FEW_SEGMENTS or rows > setting("segment_ids.few_rows", 2**13):
         starts, ends, bad, outside = Spans.of(bounds, given, rows)
@@ -207,6 +225,7 @@ def check_bounds(*, bounds: jax.Array, given: str, rows: int) -> dict[str, jax.A
 
 
 def in_order(*, given: jax.Array, count: int, mesh_axes: MeshAxes) -> dict[str, jax.Array]:
+    """Returns `ids` and `bad` as `orders.IN_ORDER` defines them, in one launch or two."""
     over, rows, tile = mesh_axes.get(ENTRIES, ()), len(given), setting("order.tile", 2048)
     tiles = cdiv(max(rows, count), tile)
     programs = 1 if tiles <= 4 else cdiv(tiles, cdiv(tiles, 8 * tiling.MULTIPROCESSORS))

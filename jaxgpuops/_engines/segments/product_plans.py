@@ -1,4 +1,8 @@
-"""Launches the kernels of a segment product's gradient."""
+"""Launches the kernels that compute the gradient of `segment_prod`.
+
+They find, for each row, the product of its segment's other rows. One level works within blocks of
+rows. The next level does the same on two rows for each block, until one block is left.
+"""
 
 import dataclasses
 from typing import Any
@@ -19,6 +23,8 @@ _TILE = 128  # one cell for each thread of four warps
 
 @dataclasses.dataclass(frozen=True)
 class ProductPlan:
+    """The constants of one level's kernels."""
+
     rows: int
     width: int
     block: int  # the rows that a thread holds
@@ -27,7 +33,7 @@ class ProductPlan:
 
 
 def _of_other_rows(rows: dict[str, Any], cotangent: jax.Array | None, dtype: Any) -> jax.Array:
-    """One level. `rows` has the kernels' `x`, `ids` and `order`."""
+    """Runs one level, and those after it. `rows` has the kernels' `x`, `ids` and `order`."""
     x, block = rows["x"], max(setting("product.block", 16), 4)  # each level must leave fewer rows
     (count, width), blocks = x.shape, cdiv(len(x), block)
     huge = tiling.is_huge(x.size + block * width, 0 if cotangent is None else cotangent.size)
@@ -44,5 +50,6 @@ def _of_other_rows(rows: dict[str, Any], cotangent: jax.Array | None, dtype: Any
 
 
 def gradient(job: ProductGradient) -> jax.Array:
+    """Returns each row's gradient: its segment's cotangent times the product of the other rows."""
     ids, order, _ = (job.ids, None, None) if job.is_sorted else job.sorting or sort(job.ids)
     return _of_other_rows(dict(x=job.x, ids=ids, order=order), job.cotangent, job.dtype)

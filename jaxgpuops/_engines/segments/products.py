@@ -40,7 +40,7 @@ def _by_a_loop(x: jax.Array, ids: jax.Array, reverse: bool) -> jax.Array:
 
 
 def _by_a_tree(x: jax.Array, ids: jax.Array, reverse: bool) -> jax.Array:
-    """The same in parallel, for a device on which each step of a loop is a launch."""
+    """Computes `_by_a_loop` in parallel, for a device on which each step of a loop is a launch."""
 
     def joined(run: Run, later: Run) -> Run:
         return jnp.where(run[1] == later[1], _multiply(run[0], later[0]), later[0]), later[1]
@@ -70,20 +70,21 @@ def _of_other_rows(x: jax.Array, ids: jax.Array, order: jax.Array | None) -> jax
 
 
 def gradient(job: ProductGradient) -> jax.Array:
+    """Returns each row's gradient: its segment's cotangent times the product of the other rows."""
     order = None if job.is_sorted else (job.sorting or sort(job.ids)).permutation
     others = _of_other_rows(widen(job.x), job.ids, order)
     return numerics.chain(take(widen(job.cotangent), job.ids), others).astype(job.dtype)
 
 
 def of_other_devices(own: jax.Array, over: tuple[str, ...]) -> jax.Array:
-    """From each segment's product on this device, that of its rows on all the other devices."""
+    """Returns each segment's product over all the other devices, given this device's `own`."""
     parts = lax.all_gather(own, over).at[lax.axis_index(over)].set(1)
     return functools.reduce(_multiply, jnp.unstack(parts))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def with_tangent(result: jax.Array, x: jax.Array, ids: jax.Array, is_sorted: bool) -> jax.Array:
-    """`result`, the segments' products of `x`, for JAX to differentiate as under "xla"."""
+    """Returns `result`, the segments' products of `x`, with a JVP for use as under "xla"."""
     return result
 
 

@@ -1,4 +1,8 @@
-"""The ways in which a reduction reads its rows."""
+"""The readers, which compute the row that each entry of a `Reduce` adds to its segment.
+
+The plain one, `ROWS`, gives `values[gather_indices] * weights`. Each is a record of the jnp
+function here and its Triton twin.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +18,18 @@ _KERNELS = LazyModule("jaxgpuops._kernels.segments.readers")
 
 
 def gathered(array: jax.Array, gather_indices: jax.Array | None) -> jax.Array:
-    """Widened first, so that the derivative adds up repeated picks in the wide dtype."""
+    """Returns `array[gather_indices]`, or the whole array without them, in float32 or wider.
+
+    It widens first, so that the derivative adds up repeated indices in the wide dtype.
+    """
     return widen(array) if gather_indices is None else take(widen(array), gather_indices)
 
 
 def weighted(job: Reduce, values: jax.Array) -> Rows:
-    """The values that a job has picked, after its weights and its skips."""
+    """Multiplies gathered `values` by the job's weights, and returns them with their ids.
+
+    With `job.skips`, a DROPPED gather index drops its entry, and an INVALID one makes its row NaN.
+    """
     ids = job.ids
     if job.weights is not None:
         weights = job.weights.astype(values.dtype)
@@ -53,9 +63,9 @@ def _moments(job: Reduce) -> Rows:
 
 # `values[gather_indices] * weights`
 ROWS = Reader(_rows, _KERNELS.rows)
-# The squares of those less `per_segment[ids]`, with the differences as companions, for a sum.
+# The squares of those less `per_segment[ids]`, with the differences as the aux, for a sum.
 DEVIATIONS = Reader(_deviations, _KERNELS.deviations)
-# `values * per_value`, with `values` as the companion, for a sum.
+# `values * per_value`, with `values` as the aux, for a sum.
 MOMENTS = Reader(_moments, _KERNELS.moments)
 # `ROWS` for a sum of cotangents, in the walk that gives the weights' gradient too.
 ROWS_AND_DOTS = Reader(_rows, _KERNELS.rows_and_dots, takes_dots=True)

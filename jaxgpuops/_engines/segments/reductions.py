@@ -1,4 +1,8 @@
-"""The reductions. Each is one record: in jnp, over devices, and on the GPU."""
+"""The segment reductions: sum, mean, maximum, minimum, argmax, logsumexp and product.
+
+Each is one `Reduction` record, with its jnp code, its merge across devices and its Triton code. The
+comment above each says what its value and its aux hold.
+"""
 
 import functools
 import math
@@ -16,7 +20,7 @@ from jaxgpuops._engines.segments.indexing import scatter, take, total
 from jaxgpuops._engines.segments.jobs import Finish, Over, Reduce, Reduction, Rows, State
 from jaxgpuops.extend import LazyModule
 
-type Pair = tuple[jax.Array, Any]  # a value and its companion
+type Pair = tuple[jax.Array, Any]  # a value and its aux
 
 _KERNELS = LazyModule("jaxgpuops._kernels.segments.reductions")
 _NOWHERE = 2**31 - 1  # a position after every row
@@ -36,7 +40,7 @@ def _averaged(state: State) -> State:
     return state._replace(value=state.value / jnp.maximum(state.count, 1).astype(state.value.dtype))
 
 
-# The companion is the sum of the reader's companions.
+# The value is the sum of the rows, and the aux the sum of the reader's aux.
 SUM = Reduction(lambda _: 0, _sum, _merge_sums, _KERNELS.SUM, spreads.COPY, is_a_sum=True)
 MEAN = SUM._replace(finish=Finish(_averaged, _KERNELS.averaged))
 
@@ -89,7 +93,7 @@ def _zero_if_empty(state: State) -> State:
     return state._replace(value=jnp.where(state.count == 0, 0, state.value))
 
 
-# The companion is the number of rows that tie.
+# The value is the extreme, and the aux the number of rows that tie for it.
 MAX = _extreme("max", lowest, lax.pmax, _KERNELS.MAX)
 MIN = _extreme("min", _highest, lax.pmin, _KERNELS.MIN)
 MAX_OR_ZERO = MAX._replace(finish=Finish(_zero_if_empty, _KERNELS.zero_if_empty))
@@ -119,7 +123,7 @@ def _merge_argmaxes(job: Reduce, state: State, over: Over) -> Pair:
     return maxima, jnp.where(first == _NOWHERE, -1, first)
 
 
-# The value is the maximum, and the companion the first row that holds it.
+# The value is the maximum, and the aux the first row that holds it.
 ARGMAX = Reduction(
     lowest,
     _argmax,
@@ -142,7 +146,7 @@ def _merge_exponentials(_job: Reduce, state: State, over: Over) -> Pair:
     return maxima, lax.psum(state.aux * jnp.exp(state.value - shift(maxima)), over)
 
 
-# The value is the maximum, and the companion `sum(exp(rows - shift(maximum)))`.
+# The value is the maximum, and the aux `sum(exp(rows - shift(maximum)))`.
 LOGSUMEXP = Reduction(
     lowest,
     _exponentials,
@@ -163,7 +167,7 @@ def _merge_products(_job: Reduce, state: State, over: Over) -> Pair:
     return lax.all_gather(state.value, over).prod(0), lax.psum(state.aux, over)
 
 
-# The value is the product of the rows that are not 0, and the companion the number of the others.
+# The value is the product of the rows that are not 0, and the aux the number of rows that are 0.
 PRODUCT = Reduction(
     lambda _: 1,
     _product,

@@ -1,4 +1,4 @@
-"""The engine in jnp."""
+"""Runs the segment engine's jobs in jnp. These functions make up most of the backend `JNP`."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxgpuops._engines.segments.row_masks import invalid
 
 
 def finished(job: Reduce, state: State) -> State:
-    """The steps that follow the reduction itself."""
+    """Applies the reduction's `finish`, makes bad segments NaN, and casts to the job's dtype."""
     if job.reduction.finish is not None:
         state = job.reduction.finish.reference(state)
     value, aux, count = state
@@ -40,6 +40,7 @@ def _whole(job: Reduce) -> State:
 
 
 def reduce(job: Reduce) -> State:
+    """Returns the `State` of each of the job's segments."""
     if chunks.pay_for_sums(job):
         state = lax.platform_dependent(cpu=lambda: chunks.sums(job), default=lambda: _whole(job))
     else:
@@ -51,6 +52,7 @@ def reduce(job: Reduce) -> State:
 
 
 def spread(job: Spread) -> jax.Array:
+    """Returns the job's formula for each row, as `[rows, width]`."""
     value = job.formula.reference(job)
     if job.marks_invalid:
         value = invalid(job.ids == INVALID, value, job.dtype)
@@ -58,6 +60,7 @@ def spread(job: Spread) -> jax.Array:
 
 
 def dots(job: Dots) -> jax.Array:
+    """Returns the job's dot products, as `[entries, heads]`."""
     if not chunks.pay_for_dots(job):
         return _dots(job)
     return lax.platform_dependent(cpu=lambda: chunks.mapped(_dots, job), default=lambda: _dots(job))
@@ -88,6 +91,7 @@ def _dots(job: Dots) -> jax.Array:
 
 
 def reduce_and_dots(of_rows: Reduce, of_weights: Dots) -> tuple[jax.Array, jax.Array]:
+    """Returns the sums of the first job and the dot products of the second."""
     return reduce(of_rows).value, dots(of_weights)
 
 

@@ -12,11 +12,12 @@ from jaxgpuops._kernels.segments.noise import dithered, mixed
 
 
 def is_half(dtype: Any) -> bool:
+    """Returns whether `dtype` is narrower than the dtype that it is computed in."""
     return wide(dtype) != dtype
 
 
 def seed_from(*words: Any) -> jax.Array:
-    """One uint32 from several."""
+    """Hashes several integers into one uint32 seed."""
     seed = jnp.uint32(1)
     for word in words:
         seed = mixed(seed + jnp.asarray(word).astype(jnp.uint32))
@@ -24,12 +25,16 @@ def seed_from(*words: Any) -> jax.Array:
 
 
 def from_row(seed: jax.Array, first_row: Any) -> jax.Array:
-    """The seed for the part of a table that starts at a row, as `rounded` takes it."""
+    """Returns `[seed, first_row]`, which `rounded` takes for a table's part that starts there."""
     return jnp.stack([seed, jnp.asarray(first_row).astype(jnp.uint32)])
 
 
 def rounded(values: jax.Array, dtype: Any, seed: jax.Array | None, rows: jax.Array) -> jax.Array:
-    """`[n, width]` values for a table's `rows`, in its dtype. Without a seed, the nearest."""
+    """Rounds `[n, width]` values, meant for a table's `rows`, to `dtype`.
+
+    With a seed, half precision is rounded stochastically, with noise that depends on the seed, the
+    row and the column. Without one, each value goes to the nearest.
+    """
     if seed is None or not is_half(dtype):
         return values.astype(dtype)
     limits, exact = jnp.finfo(dtype), lax.stop_gradient(values)

@@ -1,4 +1,4 @@
-"""Sets whole rows to 0, or spoils them."""
+"""Sets the rows that a mask selects to 0 or to NaN, in a form that a CPU vectorises."""
 
 import functools
 import math
@@ -21,7 +21,10 @@ def _selected(is_set: jax.Array, rows: jax.Array, value: Any) -> jax.Array:
 
 
 def on_a_cpu(is_set: jax.Array, rows: jax.Array, value: Any) -> jax.Array:
-    """A test for each short row would keep XLA's loop scalar, and a mask of bits does not."""
+    """Sets the rows where `is_set` holds to `value`, which must be 0 or NaN for float32.
+
+    Short float32 rows get a mask of bits, since a test for each row would keep XLA's loop scalar.
+    """
     width = math.prod(rows.shape[is_set.ndim :])
     if rows.dtype != jnp.float32 or jax.export.is_symbolic_dim(width) or not 1 < width < _WIDE:
         return _selected(is_set, rows, value)
@@ -39,9 +42,10 @@ def _set(is_set: jax.Array, rows: jax.Array, value: Any) -> jax.Array:
 
 
 def cleared(is_dropped: jax.Array, rows: jax.Array) -> jax.Array:
+    """Returns `rows`, with 0 where `is_dropped` holds."""
     return _set(is_dropped, rows, 0)
 
 
 def invalid(is_bad: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
-    """With the value that stands for bad input once the rows have been cast to `dtype`."""
+    """Sets the bad rows to the value that stands for bad input in `dtype`: NaN for floats."""
     return _set(is_bad, rows, invalid_value(dtype))

@@ -1,4 +1,7 @@
-"""Runs a reduction on one device's rows, and merges it with the other devices'."""
+"""Runs a reduction on one device's rows, and merges it with the other devices'.
+
+`over` names the mesh axes that the rows are split over, and is empty if they are not split.
+"""
 
 import dataclasses
 
@@ -12,7 +15,7 @@ from jaxgpuops._engines.segments.jobs import DROPPED, Backend, Over, Reduce, Sta
 
 
 def local_rows(ids: jax.Array, held: int, over: Over) -> jax.Array:
-    """Row numbers within the `held` rows that this device has of a table; others are dropped."""
+    """Renumbers a table's ids within the `held` rows of this device, and drops the others."""
     if not over:
         return ids
     own = ids - lax.axis_index(over) * held
@@ -20,10 +23,12 @@ def local_rows(ids: jax.Array, held: int, over: Over) -> jax.Array:
 
 
 def summed(array: jax.Array, over: Over) -> jax.Array:
+    """Returns the sum of `array` over the mesh axes `over`, if there are any."""
     return lax.psum(array, over) if over else array
 
 
 def reduce(backend: Backend, job: Reduce, over: Over) -> State:
+    """Returns each segment's finished `State`, over the rows of all the devices."""
     if not over:
         return backend.reduce(job)
     unfinished = dataclasses.replace(

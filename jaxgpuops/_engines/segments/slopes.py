@@ -1,4 +1,9 @@
-"""The share of a segment's cotangent that reaches each message, `weights * x[gather_indices]`."""
+"""The slopes, which say how much of a segment's cotangent reaches each of its messages.
+
+A message is one row `weights * x[gather_indices]` that was reduced, and `source` is the cotangent.
+A sum passes on the `WHOLE` of it, and an extreme passes it only to the messages `AT_THE_MAXIMA`. A
+variance scales it `BY_DEVIATION` from the mean, which is `maxima + shifts`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +21,7 @@ _KERNELS = LazyModule("jaxgpuops._kernels.segments.dots")
 
 
 def _read(slope: Callable[..., jax.Array], job: Reduce) -> Rows:
-    """The walk goes the other way: its segments are the rows of `x`, and it picks cotangents."""
+    """Reads the terms of `x`'s gradient, in a job that gathers cotangents into the rows of `x`."""
     message = readers.gathered(job.operands["per_segment"], job.ids)
     if job.weights is not None:
         message = by_heads(chain, job.weights.astype(message.dtype), message)

@@ -1,4 +1,4 @@
-"""Sorts ids once, for all the ops that will use them."""
+"""Sorts segment ids. The op `SORT` does so once, for all the ops that will use them."""
 
 import functools
 from collections.abc import Callable
@@ -16,15 +16,20 @@ ENTRIES = "N"
 
 
 def sort_by(ids: jax.Array, carried: jax.Array) -> tuple[jax.Array, ...]:
-    """With exactly two operands XLA uses CUB's radix sort."""
+    """Returns the stably sorted `ids`, and `carried` in the same order.
+
+    With exactly two operands XLA uses CUB's radix sort.
+    """
     return lax.sort((ids, carried), num_keys=1, is_stable=True)
 
 
 def sort(ids: jax.Array) -> Sorting:
+    """Returns the sorted ids, and the place that each had before."""
     return Sorting(*sort_by(ids, lax.iota(jnp.int32, ids.size)))
 
 
 def permuted(array: jax.Array, permutation: jax.Array) -> jax.Array:
+    """Returns `array[permutation]`, without a check of bounds."""
     return array.at[permutation].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -34,7 +39,7 @@ def define_on_whole_ids(
     arguments: list[str],
     outputs: dict[str, str],
 ) -> Op:
-    """An op in jnp that sees all the entries, and whose outputs are split as its arguments are."""
+    """Defines a jnp op that sees all devices' entries, and splits its outputs as its arguments."""
 
     def on_the_whole(*, mesh_axes: MeshAxes, **named: jax.Array) -> dict[str, jax.Array]:
         if not (over := mesh_axes.get(ENTRIES)):

@@ -1,4 +1,9 @@
-"""The formulas of a spread. `source`, `divisors` and `maxima` are those of a row's segment."""
+"""The formulas of a spread, which computes each row from its own and its segment's values.
+
+`source`, `divisors`, `maxima` and `shifts` are read at the row's segment, and `x` and `weights` at
+the row itself. The formulas are listed at the end. They give lookups, the softmax, and the
+gradients of the reductions.
+"""
 
 import dataclasses
 

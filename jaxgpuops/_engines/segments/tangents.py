@@ -1,7 +1,8 @@
-"""Derivatives for JAX to use where it differentiates a forward pass itself, as under "xla".
+"""JVP rules for segment logsumexp and softmax, for where JAX differentiates the forward pass.
 
-Each function returns its `result` as it is, with a tangent that transposes to the backward pass's
-formula. JAX's own would let NaN through a zero cotangent. Arrays are whole, not one device's part.
+JAX does so under "xla", for example. `logsumexp` and `softmax` return their `result` as it is, with
+a tangent that transposes to the backward pass's formula. JAX's own tangent would let NaN through a
+zero cotangent. Arrays are whole, not one device's part.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from jaxgpuops._engines.segments.row_masks import cleared
 
 
 def shares(x: jax.Array, ids: jax.Array, maxima: jax.Array, totals: jax.Array) -> jax.Array:
-    """Each row's part of its segment's sum of exponentials, and 0 for a row that has none."""
+    """Returns each row's part of its segment's sum of exponentials, or 0 for a dropped row."""
     found = cancelling.share(below(x, take(shift(maxima), ids)), take(totals, ids))
     return cleared(ids < 0, found)
 
@@ -25,6 +26,7 @@ def shares(x: jax.Array, ids: jax.Array, maxima: jax.Array, totals: jax.Array) -
 def logsumexp(
     result: jax.Array, x: jax.Array, ids: jax.Array, maxima: jax.Array, totals: jax.Array
 ) -> jax.Array:
+    """Returns `result`, with each segment's `sum(softmax(x) * dx)` as its tangent."""
     return result
 
 
@@ -37,6 +39,7 @@ def _logsumexp_jvp(primals: Any, tangents: Any) -> Any:
 
 @jax.custom_jvp
 def softmax(result: jax.Array, x: jax.Array, ids: jax.Array, maxima: jax.Array) -> jax.Array:
+    """Returns `result`, y, with the tangent `y * (dx - sum(y * dx))` within each segment."""
     return result
 
 

@@ -1,4 +1,7 @@
-"""The population variance in two passes, so that a large mean costs it no digits."""
+"""Computes each segment's population variance.
+
+It takes two passes, the mean and then the squared deviations, so that a large mean costs no digits.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +18,8 @@ _ROUNDINGS = 256  # twice the error of a long sum, in units of the last place
 
 
 class Moments(NamedTuple):
+    """Holds each segment's variance, its mean as `centres + shifts`, and its number of rows."""
+
     variance: jax.Array
     centres: jax.Array  # the mean as it was rounded, which counts as a constant
     shifts: jax.Array  # what the true mean lies above that
@@ -22,7 +27,10 @@ class Moments(NamedTuple):
 
 
 def moments(reduce: Callable[..., State]) -> Moments:
-    """`reduce(reduction, **fields)` runs a job on the rows, with a wide result."""
+    """Returns each segment's `Moments`.
+
+    `reduce(reduction, **fields)` must run a job on the rows, with a result in float32 or wider.
+    """
     centres = lax.stop_gradient(reduce(reductions.MEAN).value)
     squares, deviations, sizes = reduce(
         reductions.SUM,
@@ -43,7 +51,7 @@ def moments(reduce: Callable[..., State]) -> Moments:
 
 @jax.custom_jvp
 def root(variance: jax.Array) -> jax.Array:
-    """The standard deviation. Its derivatives are 0 where the variance is, or the cotangent."""
+    """Returns the square root. Its derivatives are 0 where the variance or the cotangent is 0."""
     return jnp.sqrt(variance)
 
 

@@ -1,4 +1,12 @@
-"""Launches the kernels that reduce rows into segments."""
+"""Plans and launches the kernels that reduce rows into segments.
+
+A small job takes one launch, in which each segment looks at every id. Any other job is sorted, its
+empty segments are filled, and it is walked level by level: the first level reads the rows, and each
+later one the pieces that the level before it left.
+
+A lane is one row of a tile, which takes a run of consecutive input rows. A band is the set of lanes
+of one program. A group is an equal part of a row's columns, such as a head.
+"""
 
 import dataclasses
 import math
@@ -27,6 +35,8 @@ _LONGEST_SMALL_WALK = 64
 
 @dataclasses.dataclass(frozen=True)
 class WalkPlan:
+    """The constants of one launch of the walk, the small reduce or the fill of empty segments."""
+
     rows: int
     width: int
     segments: int
@@ -43,14 +53,14 @@ class WalkPlan:
     holds_eight: bool  # whether a thread has eight columns
     walk: int  # the rows that one lane reads
     unroll: int
-    # The reader's.
+    # What the reader needs.
     heads: int  # the weights that a row has
     run: int  # of columns that one thread holds and that have one weight
     operand_width: int  # of `per_value`
     skips_zero_weights: bool  # whether such a row is not even loaded
     skips: bool
     of_cotangents: bool
-    # The reduction's.
+    # What the reduction needs.
     weighs: bool
     dtype: Any  # of a state's value
     identity: Any
@@ -64,6 +74,7 @@ class WalkPlan:
 
     @property
     def parts(self) -> int:
+        """The number of blocks of columns that one group is cut into."""
         return cdiv(self.width // self.groups, self.columns)
 
     @property
@@ -72,6 +83,7 @@ class WalkPlan:
 
     @property
     def height(self) -> int:
+        """The number of rows of a tile."""
         return self.lanes * self.held
 
     @property
@@ -98,7 +110,7 @@ class Store(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """A thread holds one vector of one lane's state."""
+    """The shape of a program's tile, in which a thread holds one vector of one lane's state."""
 
     warps: int
     vector: int
@@ -213,7 +225,7 @@ def _level(
 
 
 def _slab_bytes(job: Reduce) -> int:
-    """Of each row, what to read for all the picks before the next bytes, so that L2 holds it.
+    """Returns the bytes of each row to gather before any of the next, so that L2 holds them.
 
     It is 0 if no row is read often, if the whole array is cached anyway, or if no slab would be.
     """
@@ -228,7 +240,7 @@ def _slab_bytes(job: Reduce) -> int:
 
 
 def _first_warps(job: Reduce, row_bytes: int) -> int:
-    """A walk that is bound by instructions needs the fewest with a lone warp."""
+    """Returns the first level's warps. A walk bound by instructions needs the fewest with one."""
     if job.reader.takes_dots:  # its heads share one store
         return 2 if row_bytes >= 2 * 32 * tiling.VECTOR_BYTES else 1
     has_short_loads = row_bytes <= _NARROW_BYTES or row_bytes % tiling.VECTOR_BYTES != 0
@@ -257,7 +269,7 @@ def _first_level(job: Reduce, store: Store) -> WalkPlan:
 
 
 def _later_level(job: Reduce, store: Store, rows: int) -> WalkPlan:
-    """Many lanes of few columns, so that few levels follow."""
+    """Plans a level that reduces pieces, with many lanes of few columns, so that few follow."""
     dtype, warps = _state_dtypes(job).value, setting("pieces.warps", store.warps or 4)
     tile = _Tile.of(
         dataclasses.replace(job, operands={}), dtype, warps, _LINE_BYTES // dtype.itemsize
@@ -305,13 +317,13 @@ def _inputs(job: Reduce) -> dict[str, Any]:
 
 
 def _launch(kernel: Any, plan: WalkPlan, **arguments: Any) -> dict[str, jax.Array]:
-    """What the kernel takes and is not given is None."""
+    """Launches a kernel, with None for each parameter that `arguments` does not have."""
     arguments = dict.fromkeys(kernel.arg_names) | arguments | {"S": plan}
     return launch(kernel, plan.programs, warps=plan.warps, **arguments)
 
 
 def walk(job: Reduce, store: Store) -> dict[str, jax.Array]:
-    """Reduces level by level, and returns the store's arrays. It sees no empty segment.
+    """Reduces level by level, and returns the store's arrays. The store sees no empty segment.
 
     The reader of dot products adds `notes`, with one for each entry and block of columns.
     """
@@ -344,7 +356,7 @@ def _output_types(job: Reduce) -> dict[str, Any]:
 
 
 def _filled_empty(job: Reduce) -> dict[str, Any]:
-    """The outputs of a sorted job, with what the segments without rows hold."""
+    """Returns a sorted job's outputs, with the segments that have no rows already filled."""
     outputs = _output_types(job)
     if job.is_covered:
         return outputs
@@ -362,7 +374,7 @@ def _filled_empty(job: Reduce) -> dict[str, Any]:
 
 
 def _small_reduce_tile(job: Reduce) -> _Tile:
-    """The first with enough lanes for the rows. Fewer columns and more warps both give more."""
+    """Returns the first tile with enough lanes. Fewer columns and more warps both give more."""
     dtype = jnp.dtype(job.loads_like or job.row.dtype)
     shapes = (4, _LINE_BYTES), (4, _NARROW_BYTES), (16, _NARROW_BYTES)
     tiles = [_Tile.of(job, dtype, warps, size // dtype.itemsize) for warps, size in shapes]
@@ -372,7 +384,7 @@ def _small_reduce_tile(job: Reduce) -> _Tile:
 
 
 def _small_reduce(job: Reduce) -> dict[str, jax.Array] | None:
-    """The outputs from one launch, if the job is small enough for each segment to see every id."""
+    """Runs the job in one launch in which each segment sees every id; None if it is too large."""
     rows, tile = len(job.ids), _small_reduce_tile(job)
     ways = min(tile.lanes, ceil_pow2(cdiv(rows, 4)))
     walk, bands = ceil_pow2(cdiv(rows, ways)), cdiv(job.count * ways, tile.lanes)
@@ -391,12 +403,16 @@ def _walked(job: Reduce) -> dict[str, jax.Array]:
 
 
 def reduce(job: Reduce) -> State:
+    """Returns the `State` of each of the job's segments."""
     outputs = _small_reduce(job) or _walked(job)
     return State(*[outputs.get(f"out_{name}") for name in State._fields])
 
 
 def reduce_and_dots(of_rows: Reduce, of_weights: Dots) -> tuple[jax.Array, jax.Array]:
-    """One walk gives both, if a head has enough columns for a program of its own."""
+    """Returns the sums of the first job and the dot products of the second.
+
+    One walk gives both, if a head has enough columns for a program of its own.
+    """
     heads, x = of_weights.heads, of_weights.x
     if of_rows.reader is not readers.ROWS or x.shape[1] // heads * x.dtype.itemsize < 32:
         return reduce(of_rows).value, plans.dots(of_weights)

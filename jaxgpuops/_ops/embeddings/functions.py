@@ -1,4 +1,7 @@
-"""Embedding lookups and bags. The gathered rows of a bag never exist in memory."""
+"""The public `embedding_lookup` and `embedding_bag`, and the checks of their arguments.
+
+A bag combines several rows of a table into one. Its gathered rows never exist in memory.
+"""
 
 from typing import Any, Literal
 
@@ -73,7 +76,7 @@ def embedding_lookup(
     placed = _checked_sharding(out_sharding, table, gather_indices)
     if nominal_size(table.shape[:1]) <= nominal_size(
         gather_indices.shape
-    ):  # then it is less to move
+    ):  # the table is then less to move than the result
         table = jax.reshard(
             table, placed.update(spec=jax.P(None, *placed.spec[gather_indices.ndim :]))
         )

@@ -1,8 +1,11 @@
-"""The two passes of both attentions.
+"""The forward and backward passes of dot-product and additive attention over a graph's edges.
 
 Forward is one walk with an online softmax, which saves two numbers for each node and head. Backward
 makes the edges' weights again from those, and one walk against the edges gives the gradients of
 the values and of the weights. The rest is arithmetic on `[edges, heads]`, which XLA fuses.
+
+A node's mass is the softmax's denominator, `sum(exp(score - maximum))` over its edges. The two
+saved numbers are that maximum and the mass.
 """
 
 import dataclasses
@@ -153,7 +156,7 @@ def _scores(score: Score, joined: jax.Array, factor: jax.Array, bias: Any) -> ja
 
 
 def _read(score: Score, job: Reduce) -> Rows:
-    """The senders' values, with the scores as companions."""
+    """The senders' values, with the scores as the aux."""
     assert job.gather_indices is not None
     joined = score.join(job, job.operands["per_segment"], job.operands["per_value"])
     scores = _scores(score, joined, job.operands["factor"], job.weights)
@@ -180,7 +183,7 @@ def _merge(job: Reduce, own: State, over: Over) -> State:
 
 
 def _divisors(masses: jax.Array) -> jax.Array:
-    """A node has no mass if it has no edges, or if all are masked."""
+    """Returns the masses, with 1 for a node that has none: it has no edges, or all are masked."""
     return jnp.where(masses == 0, 1, masses)
 
 
@@ -293,7 +296,7 @@ def _in_ops(
     implementation: str | None,
     **sides: jax.Array,
 ) -> jax.Array:
-    """The same in three other ops, none of whose derivatives stores a message or sorts."""
+    """Builds attention from three other ops, whose derivatives neither store a message nor sort."""
     how: dict[str, Any] = {"implementation": implementation}
     scores = _scores(score, score.joined_in_ops(graph=graph, **sides, **how), factor, bias)
     # A softmax of nothing but -inf is NaN, so a masked edge gets the lowest finite score. An edge
@@ -338,7 +341,11 @@ _OPS = {PRODUCTS: _define("attention", PRODUCTS), SUMS: _define("additive_attent
 
 
 def attend(score: Score, implementation: str | None, **arguments: Any) -> jax.Array:
-    """Under "xla" JAX differentiates the code itself, which the other ops' code is written for."""
+    """Returns each node's attention over its senders' values, with the given `Score`.
+
+    Under "xla" JAX differentiates the code itself, so it runs the three other ops, whose code is
+    written for that.
+    """
     op = _OPS[score]
     if op.backends.select(implementation) == REFERENCE:
         return _in_ops(score, implementation=REFERENCE, **arguments)

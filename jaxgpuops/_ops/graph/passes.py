@@ -1,4 +1,4 @@
-"""The two passes of the graph ops.
+"""The forward and backward passes of the graph ops `gather`, `edge_dot` and `aggregate`.
 
 `sum(weights[e] * dot(x[senders[e]], y[receivers[e]]))` is linear in each of its three arrays. Its
 derivatives are the sum along the edges, the sum against them, and the edges' dot products, so
@@ -65,6 +65,7 @@ def _node_gradient(
 
 
 def gather(backend: Backend, *, x: jax.Array, segments: Segments, mesh_axes: MeshAxes) -> jax.Array:
+    """Returns `x[segments.ids]`, a row for each edge: 0 for padding, and NaN for a bad id."""
     source = flat(x)
     job = Spread(
         spreads.COPY, segments.ids, source.shape[1], x.dtype, source=source, marks_invalid=True
@@ -84,6 +85,7 @@ def gather_backward(
     segments: Segments,
     mesh_axes: MeshAxes,
 ) -> Arrays:
+    """Returns the gradient of `x`: for each node, the sum of its edges' cotangents."""
     over = mesh_axes.get(ENTRIES, ())
     fields = job_fields(on_one_device(segments, over))
     job = Reduce(reductions.SUM, readers.ROWS, flat(cotangent), dtype=x.dtype, **fields)
@@ -124,6 +126,7 @@ def edge_dot(
     dtype: Any,
     mesh_axes: MeshAxes,
 ) -> jax.Array:
+    """Returns `sum(queries[receivers] * keys[senders], -1)`, as `[edges, *heads]`."""
     heads = queries.shape[1:-1]
     job = dict(source=flat(queries), x=flat(keys), heads=math.prod(heads), dtype=dtype)
     dots = backend.dots(_dots(graph, mesh_axes, slope=slopes.WHOLE, marks_invalid=True, **job))
@@ -144,6 +147,7 @@ def edge_dot_backward(
     mesh_axes: MeshAxes,
     **_: Any,
 ) -> Arrays:
+    """Returns the gradients of `queries` and `keys`: weighted sums along and against the edges."""
     over, weights = mesh_axes.get(ENTRIES, ()), flat_weights(cotangent)
 
     def gradient(own: jax.Array, other: jax.Array, direction: Callable[..., Any]) -> jax.Array:

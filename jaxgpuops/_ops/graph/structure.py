@@ -1,4 +1,4 @@
-"""A graph's edges, checked and sorted once."""
+"""Defines `Graph`: edges that are checked, and sorted by receiver and by sender, only once."""
 
 import dataclasses
 from typing import Any
@@ -106,13 +106,13 @@ def _direction(
 
 
 def along(graph: Graph, over: Over) -> dict[str, Any]:
-    """The fields of a `Reduce` from senders to receivers, on one device's edges."""
+    """Returns the fields of a `Reduce` from senders to receivers, on one device's edges."""
     receivers = on_one_device(graph.by_receiver, over)
     return _direction(receivers, graph.by_sender.ids, graph.senders_by_receiver)
 
 
 def against(graph: Graph, over: Over) -> dict[str, Any]:
-    """The same, from receivers to senders."""
+    """Returns the fields of a `Reduce` from receivers to senders, on one device's edges."""
     senders = on_one_device(graph.by_sender, over)
     return _direction(senders, graph.by_receiver.ids, graph.receivers_by_sender)
 

@@ -1,4 +1,7 @@
-"""Reductions over the segments of an array's rows."""
+"""The public segment ops, such as `segment_sum`, which combine the rows that share a segment.
+
+They check their arguments, and call the ops of `_engines/segment_ops.py`.
+"""
 
 import jax
 from jax.typing import ArrayLike

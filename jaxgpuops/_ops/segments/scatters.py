@@ -1,4 +1,8 @@
-"""XLA's floating-point scatters as segment reductions, for the sealed code of any op."""
+"""Replaces XLA's floating-point scatters with segment reductions, in the opaque code of any op.
+
+On a GPU those scatters use atomics, whose order varies; the reductions are deterministic. `RULES`
+maps each scatter primitive to its replacement, which returns None to keep XLA's own.
+"""
 
 import functools
 import math

@@ -1,6 +1,6 @@
-"""Finds the distinct rows among picks: by marking them in a table that is short, else by a sort.
+"""Finds the distinct rows that gather indices name: by marks in a short table, else by a sort.
 
-Either way the work grows with the picks, and not with the table. A pick that is negative stays so.
+Either way the work grows with the indices, and not with the table. A negative index stays so.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from jaxgpuops._engines.segments.indexing import scatter, take, total
 from jaxgpuops._engines.segments.jobs import DROPPED
 from jaxgpuops._engines.segments.sorting import sort
 
-# Up to this many rows for each pick, a few passes over a number for each row cost less than a sort.
+# Up to this many rows for each index, a few passes over one number per row cost less than a sort.
 _ROWS_PER_INDEX = 8
 
 
@@ -27,7 +27,10 @@ def _listed(ids: jax.Array, slots: jax.Array, is_new: jax.Array, size: Any) -> j
 
 
 def numbered(gather_indices: jax.Array, rows: Any, size: Any) -> tuple[jax.Array, jax.Array]:
-    """The first `size` distinct picks in order, padded with DROPPED, and each pick's rank."""
+    """Returns the first `size` distinct indices, and each index's rank among the distinct ones.
+
+    The distinct indices are in increasing order, and padded with DROPPED.
+    """
     if _is_short(rows, gather_indices):
         is_used = scatter("set", 0, jnp.ones_like(gather_indices), gather_indices, rows)
         slots = jnp.cumsum(is_used, dtype=jnp.int32) - 1
@@ -41,7 +44,7 @@ def numbered(gather_indices: jax.Array, rows: Any, size: Any) -> tuple[jax.Array
 
 
 def is_repeated(gather_indices: jax.Array, rows: Any) -> jax.Array:
-    """Whether another pick names the same row."""
+    """Returns, for each gather index, whether another one names the same row."""
     if _is_short(rows, gather_indices):
         return take(total(jnp.ones_like(gather_indices), gather_indices, rows), gather_indices) > 1
     ordered, order, _ = sort(gather_indices)

@@ -1,4 +1,8 @@
-"""Selects the rows that a batch uses, and puts their gradient back."""
+"""Training steps that touch only the rows of a table that a batch uses.
+
+`select` copies those rows out, so that the gradient is taken of them and not of the whole table.
+`sgd` and `adagrad` then apply that gradient to the table.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -125,7 +129,10 @@ def select(
 def _checked(
     op: str, table: ArrayLike, rows: Rows, gradient: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The table, the gradient, ids within the table or DROPPED, and NaN or 1 for each id."""
+    """Returns the table, the gradient, the ids and a factor for each id.
+
+    An id outside the table becomes DROPPED. The factor is NaN for a repeated id, and otherwise 1.
+    """
     if not isinstance(rows, Rows):
         raise TypeError(f"{op}: rows is a {type(rows).__name__}. Pass what `select` returned.")
     table, gradient = arguments.as_real(op, table), arguments.as_real(op, gradient)

@@ -143,7 +143,7 @@ def _add_rows_backward(
 
 
 def _terms(table: jax.Array, ids: jax.Array) -> tuple[str, str, str]:
-    """Those of the table, the ids and the values."""
+    """Returns the `axes` terms of the table, the ids and the values."""
     if ids.ndim == 1:
         rows, features = table_terms(table)
         return rows, "_", f"_ {features}"

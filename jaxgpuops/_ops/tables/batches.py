@@ -1,6 +1,10 @@
 """Checks a batch, and packs all the features of one buffer into a few arrays.
 
 All later work is on those arrays, so that its launches do not grow with the features.
+
+A buffer is one array that holds several tables (`layout.py`). A feature is dense if its ids are
+`[batch, ...]`, and ragged if they are flat, with lengths or offsets. A slot is one row of an
+example's results. A ragged feature without a combiner is loose: it has a row for each id instead.
 """
 
 import dataclasses
@@ -20,6 +24,7 @@ from jaxgpuops._ops.tables.specs import GREATEST_ID, LEAST_ID, MOST_ROWS, Bags, 
 
 
 def check_names(op: str, what: str, given: Any, kind: str, known: Sequence[str]) -> None:
+    """Raises an error unless `given` is a dict with exactly the `known` names."""
     if not isinstance(given, Mapping):
         raise TypeError(f"{op}: {what} is a {type(given).__name__}. Pass a dict by {kind} name.")
     if unknown := [name for name in given if name not in known]:
@@ -31,7 +36,7 @@ def check_names(op: str, what: str, given: Any, kind: str, known: Sequence[str])
 
 
 def _as_int32(op: str, name: str, ids: Any) -> Any:
-    """Without wrapping around, so that an id which is out of range stays so."""
+    """Casts ids to int32 without wrapping around, so that an id which is out of range stays so."""
     if ids is None:
         return None
     ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
@@ -77,7 +82,7 @@ def _checked_bags(op: str, given: Any) -> tuple[Bags, int]:
 
 
 def checked(op: str, batch: Any, features: Sequence[str]) -> dict[str, Bags]:
-    """Every feature as `Bags` of int32."""
+    """Checks a batch, and returns each feature's input as `Bags` of int32."""
     check_names(op, "batch", batch, "feature", features)
     found = {name: _checked_bags(f"{op}: feature {name!r}", batch[name]) for name in features}
     sizes = [size for _, size in found.values()]
@@ -93,6 +98,7 @@ def checked(op: str, batch: Any, features: Sequence[str]) -> dict[str, Bags]:
 
 
 def batch_size(batch: Mapping[str, Bags]) -> int:
+    """Returns the number of examples in a checked batch."""
     return _checked_bags("", next(iter(batch.values())))[1]
 
 
@@ -126,11 +132,12 @@ class Member:
 
     @property
     def columns(self) -> int:
+        """The number of ids that each example has, if the feature is dense."""
         return math.prod(self.shape[1:])
 
     @property
     def slots(self) -> int:
-        """Its rows of results for each example."""
+        """The number of result rows that each example has; 0 if the feature is loose."""
         return 0 if self.is_loose else math.prod(self.inner_shape)
 
 
@@ -146,7 +153,7 @@ class Packed(NamedTuple):
 
 
 class Results(NamedTuple):
-    """A buffer's results, or their gradients. Bags are numbered through both arrays."""
+    """A buffer's results, or their gradients. Bags are numbered through `slotted`, then `loose`."""
 
     slotted: Any  # [batch, slots, width]
     loose: Any  # [ids of ragged sequences, width]
@@ -164,6 +171,7 @@ class Group:
     def of(
         cls, op: str, buffer: Buffer, features: Mapping[str, Feature], batch: Mapping[str, Bags]
     ) -> "Group":
+        """Collects the features of `batch` whose tables are in `buffer`."""
         members = []
         for name, feature in features.items():
             if feature.table in buffer.starts:
@@ -191,6 +199,7 @@ class Group:
 
     @property
     def bags(self) -> int:
+        """The number of result rows, over all the members and examples."""
         return self.batch * self.slots + sum(m.shape[0] for m in self.members if m.is_loose)
 
     @property
@@ -202,6 +211,7 @@ class Group:
         return leading, *member.inner_shape, self.buffer.width
 
     def pack(self, batch: Mapping[str, Bags]) -> Packed:
+        """Concatenates the members' ids, weights and bounds. Missing weights count as 1."""
         dtype = self.wide_dtype
 
         def ids_and_weights(members: list[Member], flat: Any) -> tuple[Any, Any]:
@@ -226,11 +236,12 @@ class Group:
         )
 
     def results_from(self, rows: jax.Array) -> Results:
-        """From one row for each bag."""
+        """Splits `[bags, width]` rows into the slotted results and the loose ones."""
         slotted, loose = jnp.split(rows, [self.batch * self.slots])
         return Results(slotted.reshape(self.batch, self.slots, self.buffer.width), loose)
 
     def by_feature(self, results: Results) -> dict[str, jax.Array]:
+        """Splits the results into one array for each feature, by name."""
         found = {}
         for is_loose, array, axis in ((False, results.slotted, 1), (True, results.loose, 0)):
             members = [member for member in self.members if member.is_loose == is_loose]
@@ -240,6 +251,7 @@ class Group:
         return found
 
     def pack_gradients(self, op: str, gradients: Mapping[str, Any]) -> Results:
+        """Checks each feature's gradient, and packs them as the inverse of `by_feature`."""
         given = {}
         for member in self.members:
             where, shape = f"{op}: feature {member.name!r}", self.result_shape(member)
@@ -257,5 +269,6 @@ class Group:
         return Results(placement.joined(slotted, 1), placement.joined(loose, 0))
 
     def first_slots(self) -> dict[Member, int]:
+        """Returns the number of each member's first slot within an example."""
         starts = itertools.accumulate((member.slots for member in self.members), initial=0)
         return dict(zip(self.members, starts))

@@ -1,4 +1,9 @@
-"""A collection of embedding tables."""
+"""Defines `Collection`, which looks up many embedding tables and trains them.
+
+Tables of one width and dtype share one array, a buffer (`layout.py`). For each buffer, a batch is
+packed (`batches.py`) and listed as uses of rows (`uses.py`). One op then pools or updates them on
+each device (`placement.py`).
+"""
 
 import dataclasses
 import functools
@@ -202,7 +207,7 @@ class Collection:
 
     @staticmethod
     def _in_order(found: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
-        """As they were declared. `jax.jit` sorts a dict."""
+        """Returns `found` in the declared order of `names`, since `jax.jit` sorts a dict."""
         return {name: found[name] for name in names}
 
 
@@ -316,7 +321,7 @@ def _unstored(collection: Collection, state: State) -> dict[str, jax.Array]:
 
 
 def _pooled(group: Group, place: Placement, implementation: Any, rows: Any, packed: Packed) -> Any:
-    """On one device: pools the rows that it holds, and exchanges the sums."""
+    """Runs on one device: pools the rows that it holds, and exchanges the sums."""
     table, coding, decoded = codings.stored("Collection.lookup", rows)
     dtype, uses = decoded or table.dtype, uses_of(group, packed, implementation)
     lengths = {member.longest_bag for member in group.members}
@@ -367,7 +372,7 @@ def _stepped(
     rates: jax.Array,
     seed: jax.Array,
 ) -> dict[str, jax.Array]:
-    """On one device: updates the rows that it holds."""
+    """Runs on one device, and updates the rows that it holds."""
     packed, gradients = given
     flat = [part.reshape(-1, group.buffer.width) for part in gradients if part is not None]
     uses = uses_of(group, packed, implementation)

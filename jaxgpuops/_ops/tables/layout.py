@@ -2,6 +2,9 @@
 
 `docs/tables.md` describes the format. One that differs needs a new `VERSION`, and a way to read
 this one. Nothing here depends on the devices.
+
+Tables of one width and dtype share one array, a buffer. Its rows are dealt out to equal parts, the
+stripes, so that every table is spread over all the devices.
 """
 
 import dataclasses
@@ -41,16 +44,18 @@ class Buffer:
 
     @functools.cached_property
     def digest(self) -> str:
+        """Eight hex digits that identify the stripes, and the tables' names and sizes."""
         text = json.dumps([self.stripes, self.tables], separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()[:8]
 
     @property
     def key(self) -> str:
-        """Its name in the state, which no buffer that is laid out otherwise has."""
+        """The buffer's name in the state, which no buffer that is laid out otherwise has."""
         return f"v{VERSION}_{self.dtype.name}x{self.width}_{self.digest}"
 
     @functools.cached_property
     def starts(self) -> dict[str, int]:
+        """Each table's first row, when the tables are laid end to end."""
         names, rows = zip(*self.tables)
         return dict(zip(names, np.cumsum([0, *rows]).tolist()))
 
@@ -60,6 +65,7 @@ class Buffer:
 
     @property
     def depth(self) -> int:
+        """The number of rows in one stripe."""
         return -(-self.used_rows // self.stripes)
 
     @property
@@ -76,9 +82,11 @@ class Buffer:
         return row % self.stripes * self.stride % self.stripes
 
     def stored_row(self, row: Any) -> Any:
+        """Maps a row of the tables laid end to end to its row in the stored buffer."""
         return self._stripe_of(row) * self.depth + row // self.stripes
 
     def unstored_row(self, stored: Any) -> Any:
+        """Inverts `stored_row`."""
         inverse = pow(self.stride, -1, self.stripes)
         return stored % self.depth * self.stripes + stored // self.depth * inverse % self.stripes
 
@@ -89,7 +97,7 @@ class Buffer:
         return xp.concatenate([*parts, padding]).reshape(self.depth, self.stripes, self.width)
 
     def dealt(self, joined: Any, rows: slice = slice(None)) -> Any:
-        """Some whole stripes of the buffer."""
+        """Returns the stored `rows`, which must be whole stripes, from the result of `joined`."""
         first_rows = self.unstored_row(np.arange(*rows.indices(self.shape[0])[:2], self.depth))
         return _distinct(joined, (slice(None), first_rows)).swapaxes(0, 1).reshape(-1, self.width)
 
@@ -104,7 +112,10 @@ class Buffer:
 
 
 def buffers_for(tables: Mapping[str, Table], stripes: int) -> tuple[Buffer, ...]:
-    """In the order of the tables' names. A buffer that would overflow int32 starts another."""
+    """Groups tables into buffers by width and dtype, in the order of the tables' names.
+
+    A table that would make a buffer's row numbers overflow int32 starts another buffer.
+    """
     groups: dict[tuple[int, Any], list[list[tuple[str, int]]]] = {}
     for name, table in sorted(tables.items()):
         group = groups.setdefault((table.width, table.dtype), [[]])

@@ -1,4 +1,9 @@
-"""The update of a buffer. A lookup is the op `embedding_bag`, over all the buffer's features."""
+"""Defines the op that applies one optimiser step to the rows of a buffer that a batch uses.
+
+A buffer is one array that holds several tables. A use is one id of the batch: a row of the buffer
+(`targets`), a row of `gradients` (`bags`) and a weight. A lookup needs no op here: it is
+`embedding_bag`, over all the buffer's features.
+"""
 
 import functools
 from collections.abc import Callable
@@ -36,7 +41,7 @@ def _update(
     rule: Rule,
     mesh_axes: MeshAxes,
 ) -> dict[str, jax.Array]:
-    """Keeps the uses of all the devices' rows, so that no sum depends on the mesh."""
+    """Updates this device's rows. It keeps every device's uses, so no sum depends on the mesh."""
     if TABLE in mesh_axes:
         first_row += lax.axis_index(mesh_axes[TABLE]) * buffer["rows"].shape[0]
     job = Update(

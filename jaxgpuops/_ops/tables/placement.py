@@ -1,4 +1,7 @@
-"""A collection on a mesh: rows are split over the devices, and ids and gradients are gathered."""
+"""Runs a collection of tables on a mesh.
+
+The tables' rows are split over the devices, and each device gathers all the ids and gradients.
+"""
 
 import dataclasses
 import itertools
@@ -33,6 +36,7 @@ def joined(arrays: Sequence[jax.Array], axis: int) -> jax.Array | None:
 
 
 def parted(array: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    """Splits `array` along `axis` into parts of the given sizes."""
     if len(sizes) > 1 and axis == 0:
         array = meshes.replicated(array)
     ends = itertools.accumulate(sizes)
@@ -40,7 +44,10 @@ def parted(array: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]
 
 
 def split_as(array: jax.Array, others: Sequence[Any]) -> jax.Array:
-    """Under an explicit mesh, splits the first axis as that of one of the others is, or not."""
+    """Shards the first axis as one of `others` of the same length is sharded, or else not at all.
+
+    It changes nothing unless the mesh is explicit.
+    """
     if not _is_explicit(array):
         return array
     fitting = [other for other in others if other.shape[0] == array.shape[0]]
@@ -51,12 +58,14 @@ def split_as(array: jax.Array, others: Sequence[Any]) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """The mesh, and the mesh axes that a buffer's rows are split over."""
+
     mesh: Any
     axes: tuple[str, ...]  # those that the rows are split over
 
     @classmethod
     def of(cls, op: str, stripes: int, rows: jax.Array | None = None) -> "Placement":
-        """That of a buffer's `rows`; or of new ones, which are split over the whole mesh."""
+        """Returns the placement of a buffer's `rows`. New rows are split over the whole mesh."""
         mesh = meshes.mesh_of([] if rows is None else [jax.typeof(rows)])
         typed = mesh.explicit_axes if rows is None else _names(jax.typeof(rows).sharding.spec[0])
         # One axis of an array cannot be split over both kinds of mesh axis.
@@ -77,15 +86,15 @@ class Placement:
         return P(self.axes or None)
 
     def spec_for(self, size: int) -> P:
-        """For an array with a first axis of this size, which is split only if it divides."""
+        """Returns the spec for a first axis of `size`: split only if the devices divide it."""
         return self.spec if self.devices > 1 and size and size % self.devices == 0 else P()
 
     def first_row(self, held: int) -> Any:
-        """On a device, the first of the rows that it holds."""
+        """Returns the number of this device's first row, if each device holds `held` rows."""
         return lax.axis_index(self.axes) * held if self.axes else jnp.int32(0)
 
     def summed(self, parts: jax.Array) -> jax.Array:
-        """On a device, its share of the sum over all of them, as `spec_for` splits it."""
+        """Sums `parts` over the devices, and returns this one's share, as `spec_for` splits it."""
         if self.spec_for(parts.shape[0]) != P():
             if parts.size == 0:  # which a collective refuses
                 return parts[: parts.shape[0] // self.devices]
@@ -121,7 +130,7 @@ class Placement:
             )(split, gathered, shared)
 
     def computed(self, function: Callable[..., jax.Array], *args: Any, size: int) -> jax.Array:
-        """`function(*args)`, whose first axis has this size, split by rows. XLA finds the way."""
+        """Returns `function(*args)`, split along its first axis of `size`. XLA partitions it."""
         if not self.axes:
             return function(*args)
         spec = self.spec_for(size)

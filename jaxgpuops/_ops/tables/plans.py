@@ -1,4 +1,7 @@
-"""Launches the update of a buffer."""
+"""Launches the optimiser step on a buffer of tables as one segment walk.
+
+The walk sums the gradient of each used row, and its store applies the optimiser to that row.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ from jaxgpuops.extend import setting
 
 
 def update(job: Update) -> dict[str, jax.Array]:
+    """Returns the buffer's rows and moments after the step, updated in place."""
     job = job.sorted()
     rows, is_rowwise = job.buffer["rows"], job.rule.is_rowwise
     names = {name: name for name in job.buffer} | ({"squares": "row_squares"} if is_rowwise else {})

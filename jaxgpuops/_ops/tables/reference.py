@@ -1,4 +1,9 @@
-"""The update of a buffer, in jnp."""
+"""Applies one optimiser step, in jnp, to the rows of a buffer of tables that a batch uses.
+
+A use is one id of the batch. A row's gradient is the sum of `weights * gradients[bags]` over its
+uses. The uses are sorted and taken in chunks. If the average row has `_MANY_USES` or more, all the
+rows' gradients are summed at once instead.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,17 +23,19 @@ from jaxgpuops._engines.update_rules import Rule
 from jaxgpuops._kernels.tables.formulas import Rates, descended
 from jaxgpuops.extend import setting
 
-_MOST_USES = 512  # that are added one by one
-_MANY_USES = 2  # of the average row
+_MOST_USES = 512  # the most uses that are added one by one
+_MANY_USES = 2  # from this many uses of the average row on, every row is summed
 _CHUNK = 2**16  # the elements of the rows that a CPU works on at a time, which stay in its cache
 
 
 class Update(NamedTuple):
+    """The job of one optimiser step on one device's part of a buffer."""
+
     buffer: dict[str, jax.Array]  # "rows", and the rule's moments
     first_row: jax.Array  # of `buffer`, among `all_rows`
     all_rows: int  # with those of the other devices
     targets: jax.Array  # the row of each use. One outside the buffer is dropped.
-    bags: jax.Array  # its row of `gradients`
+    bags: jax.Array  # each use's row of `gradients`
     weights: jax.Array | None
     gradients: jax.Array
     rates: jax.Array
@@ -36,6 +43,7 @@ class Update(NamedTuple):
     rule: Rule
 
     def sorted(self) -> "Update":
+        """Returns the job with its uses sorted by row."""
         if self.weights is None:  # the sort carries the bags, which saves a gather
             targets, bags = sort_by(self.targets, self.bags)
             return self._replace(targets=targets, bags=bags)
@@ -66,7 +74,7 @@ def _compensated(partial: jax.Array, lost: jax.Array, term: jax.Array) -> tuple[
 
 
 def _in_chunks(job: Update, size: Any) -> dict[str, jax.Array]:
-    """Takes `size` uses at a time. The sum of a run that goes on is handed to the next chunk."""
+    """Steps through `size` sorted uses at a time. A row's unfinished sum goes to the next chunk."""
     held, width = job.buffer["rows"].shape
     targets = kept(job.targets, held)
     ends = targets != jnp.append(targets[1:], DROPPED - 1)
@@ -104,7 +112,10 @@ def _in_chunks(job: Update, size: Any) -> dict[str, jax.Array]:
 
 
 def _on_every_row(job: Update) -> dict[str, jax.Array]:
-    """Needs no sort. Every device adds up all the rows, so that no sum depends on the mesh."""
+    """Sums the gradient of every row, which needs no sort, and steps the rows that are used.
+
+    Every device adds up all the rows, so that no sum depends on the mesh.
+    """
     held = len(job.buffer["rows"])
     sums = Reduce(
         reductions.SUM,
@@ -126,6 +137,7 @@ def _on_every_row(job: Update) -> dict[str, jax.Array]:
 
 
 def update(job: Update) -> dict[str, jax.Array]:
+    """Returns the buffer's rows and moments after the step."""
     uses, width = job.targets.size, job.gradients.shape[1]
     if not jax.export.is_symbolic_dim(uses) and (uses == 0 or job.gradients.size == 0):
         return job.buffer

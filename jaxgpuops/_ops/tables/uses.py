@@ -1,4 +1,8 @@
-"""Turns a packed batch into one list of uses: a row of the buffer, its bag and its weight."""
+"""Turns a packed batch into one list of uses: a row of the buffer, its bag and its weight.
+
+A use is one id of the batch. The lookup and the update both work from this list, for all the
+features at once. `batches.py` defines members, slots and loose features.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +21,10 @@ from jaxgpuops._ops.tables.batches import Group, Member, Packed
 
 
 class Uses(NamedTuple):
-    """The uses of one bag stand together, which is all that a walk needs of sorted ids."""
+    """Holds each id's row in the buffer, its bag and its weight.
+
+    The uses of one bag stand together, which is all that a walk needs of sorted ids.
+    """
 
     rows: jax.Array  # DROPPED for an ignored id, and INVALID for one outside its table
     bags: jax.Array
@@ -25,11 +32,12 @@ class Uses(NamedTuple):
     bad: jax.Array | None = None  # for each bag, whether its bounds are wrong
 
     def segments(self, group: Group) -> Segments:
+        """Returns the bags as the `Segments` of the uses."""
         return Segments(self.bags, self.bad, group.bags, is_sorted=True)
 
 
 def _rows(group: Group, members: Sequence[Member], ids: jax.Array, owners: Any) -> jax.Array:
-    """`owners` has the position in `members` of each id's feature."""
+    """Returns each id's stored row. `owners` has the position in `members` of each id's feature."""
     sizes, starts = dict(group.buffer.tables), group.buffer.starts
     features = [member.feature for member in members]
 
@@ -132,6 +140,7 @@ def _normalised(group: Group, uses: Uses, weights: jax.Array, implementation: An
 
 
 def uses_of(group: Group, packed: Packed, implementation: str | None) -> Uses:
+    """Lists the uses of a packed batch: the dense features' first, and then the ragged ones'."""
     parts = [_dense(group, packed)] if group.dense else []
     parts += [_ragged(group, packed, implementation)] if group.ragged else []
     rows, bags = (jnp.concatenate(arrays) for arrays in zip(*[part[:2] for part in parts]))
