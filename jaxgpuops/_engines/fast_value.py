@@ -1,7 +1,7 @@
-"""Gives a value two spellings: one to differentiate, and one that a CPU computes quickly.
+"""Gives a value two forms: one to differentiate, and one that a CPU computes quickly.
 
 On a CPU, XLA sums a formula without storing it only if it has no `where` and no `clip`, and shares
-no part with a gradient. Such a spelling seldom has the right derivatives at every point.
+no part with a gradient. Such a form seldom has the right derivatives at every point.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from jaxgpuops._core import jax_private, meshes
 
 
 def with_fast_value(value: jax.Array, quick: jax.Array) -> jax.Array:
-    """`quick`, which must equal `value` but for rounding, with the derivatives of `value`."""
+    """Returns `quick` with the derivatives of `value`. The two must be equal but for rounding."""
     return _fast_value.bind(*meshes.vary_together([value, lax.stop_gradient(quick)]))
 
 
@@ -25,7 +25,7 @@ def _vmap(arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[jax.Array, int]:
     return with_fast_value(*jnp.broadcast_arrays(*moved)), 0
 
 
-# Inside `scan`, JAX may drop a `custom_jvp` and differentiate the quick spelling.
+# Inside `scan`, JAX may drop a `custom_jvp` and differentiate the quick form.
 _fast_value = jax_private.Primitive("jaxgpuops_respelt")
 _fast_value.def_impl(lambda _value, quick: quick)
 _fast_value.def_abstract_eval(lambda value, _quick: value)

@@ -1,7 +1,10 @@
-"""A whole pass of a cross-entropy on short rows: checks, weighing, the row sweep and the reduction.
+"""One kernel for a whole pass of a cross-entropy on short rows.
 
-`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`. The weights are
-as in `example_weights.weigh`. In a small mean, each program adds up all of them for itself.
+It checks the labels, works out the example weights as `example_weights.weigh` does in jnp, computes
+each row's loss and gradient with the row kernel's functions, and sums the losses. In a small mean,
+each program adds up all the weights for itself.
+
+`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`.
 """
 
 from typing import NamedTuple
@@ -16,7 +19,9 @@ from .formulas import unweighted_loss
 
 
 class _Weighed(NamedTuple):
-    label: tl.tensor  # -1 where there is no class to pick
+    """The checked label and the weights of each row of a tile."""
+
+    label: tl.tensor  # -1 for a label that is ignored or out of range
     class_weight: tl.tensor
     weight: tl.tensor  # 0 if the example is ignored
     is_bad: tl.tensor
@@ -84,6 +89,7 @@ def _walk(
     S: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
+    """Computes the losses and gradients of this program's `S.steps` tiles of rows."""
     if divisor is not None:
         total = tl.load(divisor + tl.zeros((1, 1), tl.int32))
     elif S.rows_block is not None:
@@ -141,7 +147,10 @@ def weighed_rows(
     REBASE: tl.constexpr,
     ADD_LABEL: tl.constexpr,
 ) -> None:
-    """`labels` and `weights` are as the caller gave them. A reduced loss has a part per program."""
+    """Writes whichever of the loss, the rows' statistics and the logits' gradient are not None.
+
+    `labels` and `weights` are as the caller gave them. A reduced loss has a part per program.
+    """
     inputs = Inputs(x, targets, None, class_weights, labels, None, weights, None)
     parts = Stats(row_max, sumexp_minus_one, weighted_sum, total_weight)
     _walk(

@@ -1,8 +1,10 @@
-"""The row formulas of cross-entropy. `R.options` is a `LossOptions`.
+"""The row formulas of cross-entropy and its gradients, in Triton. `R.options` is a `LossOptions`.
 
-`x` holds the logits, `paired` the dense targets if there are any, and `column_weight` the class
-weights. The statistics' weights are the target, and their values are `shift(row_max) - logits`.
-A row's one number, if it has any, multiplies `z_loss`.
+In a piece, `x` holds the logits, `paired` the dense targets if there are any, and `column_weight`
+the class weights. `numbers`, if given, has one number for each row, which multiplies `z_loss`.
+
+A row's `weighted_sum` is `sum(target * (shift(row_max) - logits))`, and its `total_weight` is
+`sum(target)`. `unweighted_loss` makes the loss from those.
 """
 
 import triton
@@ -26,6 +28,7 @@ from ..rows.formulas import (
 
 @triton.jit
 def cap(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Returns `softcap * tanh(x / softcap)`, or `x` if there is no cap."""
     if R.options.softcap is not None:
         x = R.options.softcap * libdevice.tanh(x * (1 / R.options.softcap))
     return x
@@ -74,6 +77,7 @@ def _add_label(stats: Stats, x: tl.tensor, share: tl.tensor, R: tl.constexpr) ->
 
 @triton.jit
 def unweighted_loss(stats: Stats, R: tl.constexpr) -> tl.tensor:
+    """Returns each row's loss, with its z-loss, before the example's weight is applied."""
     loss = stats.weighted_sum + stats.total_weight * libdevice.log1p(
         defined_sumexp_minus_one(stats)
     )
@@ -85,7 +89,7 @@ def unweighted_loss(stats: Stats, R: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _logit_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr) -> tl.tensor:
-    """`factor * (total_weight * softmax - target)`, which does not cancel at a lone peak."""
+    """Returns `factor * (total_weight * softmax - target)`, accurate if one class dominates."""
     weight, share = stats.total_weight, per_row.label_weight
     is_label = piece.column == per_row.label
     capped = cap(piece.x, R)

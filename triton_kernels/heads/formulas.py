@@ -1,6 +1,8 @@
-"""The row formulas of a token's statistics, and of the divergence between two rows of logits.
+"""The row formulas of the language-model heads, in Triton.
 
-`jaxgpuops._ops.heads.formulas` tells what their statistics and each row's numbers are.
+`TOKENS` reduces a row of logits to what its label's log-probability, its logsumexp and its entropy
+need, and emits their gradient. `DIVERGENCE` does so for the divergence between a student's row and
+a teacher's. `jaxgpuops._ops.heads.formulas` tells what their statistics and each row's numbers are.
 """
 
 import triton
@@ -25,7 +27,10 @@ _LEAST_MIXTURE = tl.constexpr(1e-37)
 
 @triton.jit
 def _scaled(x: tl.tensor, piece: Piece) -> tl.tensor:
-    """The mask also has the product rounded before a peak is subtracted from it."""
+    """Returns `x / temperature`, and -inf in the cells that do not count.
+
+    The mask also has the product rounded before a maximum is subtracted from it.
+    """
     return tl.where(piece.counts, x * piece.numbers[0], -float("inf"))
 
 
@@ -76,7 +81,10 @@ def _token_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr
 
 @triton.jit
 def _divergence_terms(piece: Piece, R: tl.constexpr) -> tl.tuple:
-    """The student's probabilities, the terms of the divergence, and their pulls."""
+    """Returns the student's probabilities, the terms of the divergence, and the student's pulls.
+
+    A class's pull is its probability times the divergence's derivative by that probability.
+    """
     _, student_max, student_log_total, teacher_max, teacher_log_total = piece.numbers
     log_student = (_scaled(piece.x, piece) - student_max) - student_log_total
     log_teacher = (_scaled(piece.paired, piece) - teacher_max) - teacher_log_total

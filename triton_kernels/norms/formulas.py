@@ -20,7 +20,7 @@ from ..rows.formulas import row_sum
 
 
 class Moments(NamedTuple):
-    """Of a part of a set."""
+    """The statistics of a part of a set, from which the set's mean and variance are merged."""
 
     count: tl.tensor
     mean: tl.tensor
@@ -29,7 +29,7 @@ class Moments(NamedTuple):
 
 @triton.jit
 def read(array: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """0 outside the mask, and for an array that is absent."""
+    """Loads from `array` as `DTYPE`. It gives 0 outside the mask, and if the array is None."""
     if array is None:
         return tl.full((1, 1), 0, DTYPE)
     else:
@@ -38,6 +38,7 @@ def read(array: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.conste
 
 @triton.jit
 def write(array: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Stores `value` in the array's dtype, unless the array is None."""
     if array is not None:
         tl.store(array + offsets, value.to(array.dtype.element_ty), mask=mask)
 
@@ -46,6 +47,7 @@ def write(array: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tenso
 def factors(
     scale: tl.tensor, feature: tl.tensor, mask: tl.tensor, N: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
+    """Returns `scale + scale_offset` for the given features, or 1 if there is no scale."""
     if scale is None:
         return tl.full((1, 1), 1, DTYPE)
     elif N.scale_offset == 0:
@@ -62,20 +64,23 @@ def sums_exactly(stored: tl.dtype, terms: int) -> bool:
 
 @triton.jit
 def estimated_mean(total: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Adding 0 rounds the quotient once for all its uses, where only some might fuse with it."""
+    """Returns `total / count`.
+
+    Adding 0 rounds the quotient once for all its uses, where only some might fuse with it.
+    """
     return total / count + 0.0
 
 
 @triton.jit
 def mean_of_exact_sum(total: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Corrects the GPU's division, which may be off by two units in the last place."""
+    """Returns `total / count`, corrected for a GPU's division, which may be off by 2 ulp."""
     estimate = estimated_mean(total, count)
     return estimate + tl.fma(-estimate, count, total) / count
 
 
 @triton.jit
 def merged(parts: Moments, SUMS_EXACTLY: tl.constexpr) -> Moments:
-    """From those of parts that lie along the columns, and are all 0 where there is no part."""
+    """Merges the moments of parts that lie along the columns. An absent part is all 0."""
     count = row_sum(parts.count)
     total, divisor = row_sum(parts.count * parts.mean), tl.maximum(count, 1)
     if SUMS_EXACTLY:
@@ -89,5 +94,5 @@ def merged(parts: Moments, SUMS_EXACTLY: tl.constexpr) -> Moments:
 
 @triton.jit
 def inverse_deviation(variance: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """NaN if the sum of squares has overflowed, where the formula would give 0."""
+    """Returns `1 / sqrt(variance + epsilon)`, or NaN, not 0, if the variance has overflowed."""
     return tl.where(variance < float("inf"), libdevice.rsqrt(variance + N.epsilon), float("nan"))

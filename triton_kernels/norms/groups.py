@@ -1,4 +1,7 @@
-"""Group norm, with an activation. `G` is a `norms.group_plans.GroupNormPlan`.
+"""The forward and backward kernels of group norm, with an activation fused in.
+
+`G` is a `norms.group_plans.GroupNormPlan`. A set is one group of one example, at all positions;
+`formulas.py` defines its drift and stretch.
 
 A slab is all of an example's positions in a few whole groups of channels. It is cut into chunks
 of [positions, channels], one for each program, and plays the part of a row in the row engine,
@@ -28,7 +31,7 @@ from .formulas import (
 
 
 class _Chunk(NamedTuple):
-    """Cells are [positions, channels], and what belongs to groups is [groups, 1]."""
+    """Where a chunk lies. Its cells are [positions, channels], and groups' values [groups, 1]."""
 
     offsets: tl.tensor
     mask: tl.tensor
@@ -97,6 +100,7 @@ def _of_members(value: tl.tensor, chunk: _Chunk) -> tl.tensor:
 
 @triton.jit
 def _to_channels(of_groups: tl.tensor, chunk: _Chunk) -> tl.tensor:
+    """Gives each channel its group's value: [groups, 1] becomes [1, channels]."""
     return _column_sum(_of_members(of_groups, chunk))
 
 
@@ -135,7 +139,7 @@ def _task(arrivals: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _parameters(G: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
-    """The activation's."""
+    """Returns the activation's parameters, each as a [1, 1] tensor."""
     found = ()
     for i in tl.static_range(len(G.activation_parameters)):
         found = found + (tl.full((1, 1), G.activation_parameters[i], DTYPE),)
@@ -144,19 +148,20 @@ def _parameters(G: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def quick_silu(x: tl.tensor) -> tl.tensor:
-    """A normalised value is finite, which saves half the instructions of the activation's own."""
+    """Returns SiLU of a normalised value, which is finite and so needs half the instructions."""
     return x * reciprocal(1 + exp(-x))
 
 
 @triton.jit
 def quick_silu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """Returns the cotangent `g` times SiLU's derivative at a finite `x`, in a tuple."""
     gate = reciprocal(1 + exp(-x))
     return (g * gate * (1 + x * (1 - gate)),)
 
 
 @triton.jit
 def _moments(cells: tl.tensor, chunk: _Chunk, DTYPE: tl.constexpr) -> Moments:
-    """Those of each channel first, which then merge as those of chunks do."""
+    """Returns each group's moments in this chunk, merged from those of its channels."""
     values, count = cells.to(DTYPE), tl.full((1, 1), 0, DTYPE) + chunk.positions.to(DTYPE)
     SUMS_EXACTLY: tl.constexpr = sums_exactly(cells.dtype, cells.shape[0] * cells.shape[1])
     if SUMS_EXACTLY:
@@ -188,6 +193,11 @@ def norm_groups(
     DTYPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
+    """Writes `y = activation((x - mean) * inverse * scale + bias)`, and `mean` and `inverse`.
+
+    `counts`, `means` and `squares` take each chunk's moments. The mode "gather" writes only those,
+    and "emit" is given `mean` and `inverse`.
+    """
     task = _task(arrivals, G)
     if G.publishes and task < G.tasks:
         early = _locate(task, G)
@@ -282,7 +292,10 @@ def _sums(
     G: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tl.tuple:
-    """Stores the chunk's share of the parameters' gradients, which give its drift and stretch."""
+    """Stores the chunk's share of the parameters' gradients, and returns two sums for each group.
+
+    They are the chunk's terms of the drift and the stretch, not yet divided by the set's size.
+    """
     apart, cotangent = _pulled_back(stored, G, ACTIVATION)
     by_bias, by_scale = _column_sum(cotangent), _column_sum(cotangent * apart) * stored.spread
     write(d_scales, chunk.partial_sums, by_scale, chunk.is_channel)
@@ -311,7 +324,11 @@ def norm_groups_backward(
     DTYPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """`ACTIVATION` is the activation's gradient."""
+    """Writes `dx`, and partial sums of the parameters' gradients in `d_scales` and `d_biases`.
+
+    `drifts` and `stretches` take each chunk's sums. The mode "emit" is given each set's `drift` and
+    `stretch`. `ACTIVATION` is the activation's gradient.
+    """
     saved, task = _Saved(x, scale, bias, mean, inverse, dy), _task(arrivals, G)
     if G.publishes and task < G.tasks:
         early = _locate(task, G)

@@ -1,10 +1,14 @@
-"""RMS norm and layer norm, on the row engine's cut. `R` is a `norms.row_plans.RowNormPlan`.
+"""The forward and backward kernels of RMS norm and layer norm.
+
+`R` is a `norms.row_plans.RowNormPlan`. Rows are cut into spans as in the row engine, and
+`formulas.py` defines a row's drift and stretch.
 
 A program holds `R.parts` blocks of each of its rows, so that a width need not be a power of two.
 In the mode "resident" that is the whole row. Longer or split rows take two launches: "gather"
 writes the sums of each chunk, and "emit" is given those of the row.
 
 A backward program walks down many rows, and keeps its columns' sums for the parameters' gradients.
+A walk is the rows that one program takes.
 """
 
 from typing import NamedTuple
@@ -28,7 +32,10 @@ from .formulas import (
 
 @triton.jit
 def _rows(walk: tl.tensor, step: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """Rows of odd length are dealt out so that a walk's have their bodies in the same columns."""
+    """Returns the rows, as [rows, 1], of one step of a walk.
+
+    Rows of odd length are dealt out so that those of a walk have their bodies in the same columns.
+    """
     tile = walk // R.alignment * R.steps + step
     in_turn = tile * R.tile_rows + tl.arange(0, R.tile_rows)[:, None]
     return in_turn * R.alignment + walk % R.alignment
@@ -36,7 +43,7 @@ def _rows(walk: tl.tensor, step: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _spans(row: tl.tensor, chunk: tl.tensor, R: tl.constexpr) -> tl.tuple:
-    """The blocks, and then in a row of odd length the edges."""
+    """Returns the spans of a chunk: its blocks, and then in a row of odd length the edges."""
     spans = ()
     for i in tl.static_range(tl.constexpr(R.parts)):
         spans = spans + (cut(row, chunk * R.parts + i, R).spans[0],)
@@ -47,13 +54,13 @@ def _spans(row: tl.tensor, chunk: tl.tensor, R: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _columns(walk: tl.tensor, chunk: tl.tensor, R: tl.constexpr) -> tl.tuple:
-    """The spans of one row that stands for all of a walk's."""
+    """Returns the spans of one row whose columns are those of every row of the walk."""
     return _spans(tl.full((1, 1), 0, walk.dtype) + walk % R.alignment, chunk, R)
 
 
 @triton.jit
 def _total(terms: tl.tuple, R: tl.constexpr) -> tl.tensor:
-    """Each row's sum over one array for each span."""
+    """Returns each row's sum of `terms`, which has one array for each span."""
     body = terms[0]
     for i in tl.static_range(1, tl.constexpr(R.parts)):
         body += terms[i]
@@ -104,6 +111,11 @@ def norm_rows(
     R: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
+    """Writes `y`, each row's `mean` and `inverse` deviation, and `total = x + residual`.
+
+    The mode "gather" writes each chunk's `counts`, `means` and `squares` in place of the first
+    three, and "emit" is given `mean` and `inverse`. An absent array is None.
+    """
     walk, chunk = program(R.huge) // R.chunks, program(R.huge) % R.chunks
     row = _rows(walk, 0, R)
     live, spans = row < R.rows, _spans(row, chunk, R)
@@ -149,6 +161,8 @@ def norm_rows(
 
 
 class _Piece(NamedTuple):
+    """One span's normalised values and cotangent, in float32 or wider."""
+
     normed: tl.tensor
     dy: tl.tensor
 
@@ -181,7 +195,10 @@ def _streamed_sums(
     spread: tl.tensor,
     R: tl.constexpr,
 ) -> tl.tuple:
-    """Each row's drift and stretch, from blocks that are not kept."""
+    """Returns `sum(dy * scale)` and `sum(dy * scale * normed)` for each row, keeping no block.
+
+    The first is 0 for RMS norm.
+    """
     slopes, products = (), ()
     for i in tl.static_range(len(spans)):
         if R.parts > 4 and i == R.parts // 2:
@@ -212,7 +229,12 @@ def norm_rows_backward(
     R: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """`x` is what was normalised. With `R.rereads`, only the columns' sums stay in registers."""
+    """Writes `dx`, and each walk's sums of the parameters' gradients in `d_scales` and `d_biases`.
+
+    `x` is what was normalised. The mode "gather" writes only each chunk's `drifts` and `stretches`,
+    and "emit" is given each row's means of them. With `R.rereads`, only the columns' sums stay in
+    registers.
+    """
     walk, chunk = program(R.huge) // R.chunks, program(R.huge) % R.chunks
     columns = _columns(walk, chunk, R)
     by_scale = ()

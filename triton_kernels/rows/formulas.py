@@ -1,5 +1,8 @@
 """What a formula of the row kernel is, and the parts that formulas are made of.
 
+A formula reduces a `Piece` of some rows to `Stats` ("gathers" them), and computes the piece's new
+values from the whole rows' statistics ("emits" them).
+
 Values for each row are [rows, 1], and `R` is a `jaxgpuops._engines.rows.plans.RowPlan`.
 """
 
@@ -11,7 +14,7 @@ from triton.language.extra import libdevice
 
 from ..common import exp, shift
 
-# A sum of exponentials below this has a single peak, and loses over three bits when 1 is taken off.
+# One term dominates a sum of exponentials below this, and taking 1 off loses over three bits.
 _DOMINATED = tl.constexpr(1.125)
 
 
@@ -20,19 +23,18 @@ class Formula(NamedTuple):
 
     gather: Any  # (piece, R) -> Stats
     emit: Any  # (piece, stats, per_row, R) -> the new piece
-    rebase: Any = None  # (stats, peak) -> `weighted_sum` under that peak, if it depends on one
+    rebase: Any = None  # (stats, row_max) -> `weighted_sum` under that maximum, if it matters
     add_label: Any = None  # (stats, x at the label, its weight, R) -> Stats
-    locate: Any = None  # (piece, stats, R) -> whether each cell holds the peak
+    locate: Any = None  # (piece, stats, R) -> whether each cell holds the maximum
     summarise: Any = None  # (stats) -> the row's result
 
 
 class Stats(NamedTuple):
-    """Of a row or a part of one. Those that a formula does not gather are 0."""
+    """The statistics of a row or a part of one. A field that the formula does not gather is 0."""
 
     row_max: tl.tensor  # the maximum
-    sumexp_minus_one: (
-        tl.tensor
-    )  # sum(exp(x - shift(peak))) - 1, with the digits that the 1 would drown
+    # sum(exp(x - shift(row_max))) - 1, with the digits that adding the 1 would round away.
+    sumexp_minus_one: tl.tensor
     weighted_sum: tl.tensor  # sum(weights * values), both of the formula's choosing
     total_weight: tl.tensor  # sum(weights)
 
@@ -45,11 +47,11 @@ class Piece(NamedTuple):
     column_weight: tl.tensor
     column: tl.tensor
     counts: tl.tensor  # whether a cell is in the row, and `where` keeps it
-    numbers: tl.tuple  # the formula's own for each row, or None
+    numbers: tl.tuple  # the job's `row_numbers`, or None
 
 
 class PerRow(NamedTuple):
-    """What emitting gets for each row. Those that the job lacks are 0."""
+    """The job's values for each row of a tile. A field that the job lacks is 0."""
 
     label: tl.tensor
     label_weight: tl.tensor
@@ -58,7 +60,7 @@ class PerRow(NamedTuple):
 
 
 class _Summands(NamedTuple):
-    """Statistics under a common peak. The total is `ones + rest`."""
+    """A part's statistics under the row's maximum. Its sum of exponentials is `ones + rest`."""
 
     ones: tl.tensor
     rest: tl.tensor
@@ -68,6 +70,7 @@ class _Summands(NamedTuple):
 
 @triton.jit
 def row_sum(x: tl.tensor) -> tl.tensor:
+    """Sums [rows, columns] to [rows, 1]."""
     return tl.sum(x, 1, keep_dims=True)
 
 
@@ -82,6 +85,7 @@ def worth_doing(is_needed: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def exponential_stats(logits: tl.tensor, R: tl.constexpr) -> Stats:
+    """Returns the `row_max` and `sumexp_minus_one` of the rows of `logits`."""
     row_max = tl.max(logits, 1, keep_dims=True)
     terms = exp(logits - shift(row_max))
     total = row_sum(terms)
@@ -97,12 +101,13 @@ def exponential_stats(logits: tl.tensor, R: tl.constexpr) -> Stats:
 
 @triton.jit
 def logsumexp(stats: Stats) -> tl.tensor:
+    """Returns `log(sum(exp(x)))` for each row."""
     return shift(stats.row_max) + libdevice.log1p(stats.sumexp_minus_one)
 
 
 @triton.jit
 def defined_sumexp_minus_one(stats: Stats) -> tl.tensor:
-    """The excess to divide by: NaN for a row that holds +inf, which has no probabilities."""
+    """Returns `sumexp_minus_one`, or NaN for a row that holds +inf, which has no probabilities."""
     return tl.where(stats.row_max == float("inf"), float("nan"), stats.sumexp_minus_one)
 
 
@@ -137,6 +142,7 @@ def _summands(formula: Formula, part: Stats, row_max: tl.tensor, R: tl.constexpr
 
 @triton.jit
 def merge(formula: Formula, first: Stats, second: Stats, R: tl.constexpr) -> Stats:
+    """Merges the statistics of two parts of the same rows."""
     row_max = tl.maximum(first.row_max, second.row_max)
     a, b = _summands(formula, first, row_max, R), _summands(formula, second, row_max, R)
     sumexp_minus_one = (a.ones + b.ones - 1) + (a.rest + b.rest)

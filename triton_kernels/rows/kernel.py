@@ -1,5 +1,6 @@
 """One kernel for every op that reduces a row to statistics and then maps the row with them.
 
+The first step is called gathering, and the second emitting. `R` is the launch's `RowPlan`.
 The array is [outer, length, inner], and a row runs along `length`. A row is cut into chunks of
 `R.block` columns, one per program. `R.mode` says what a program does:
 
@@ -40,7 +41,7 @@ class Inputs(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Where a piece lies."""
+    """Where a piece lies: its cells' offsets in the array, their columns, and which cells exist."""
 
     offsets: tl.tensor
     column: tl.tensor
@@ -48,6 +49,8 @@ class Span(NamedTuple):
 
 
 class Task(NamedTuple):
+    """One chunk of a tile of rows, which is what a program gathers or emits."""
+
     row: tl.tensor  # [rows, 1]
     chunk: tl.tensor
     spans: tl.tuple  # the chunk; and in a row of odd length, the edges
@@ -64,6 +67,7 @@ def _aligned_body(row: tl.tensor, R: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _chunk_of(column: tl.tensor, row: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Returns the chunk that holds a column. A row's edges belong to its first chunk."""
     if R.chunks == 1:
         return tl.zeros_like(row)
     elif R.alignment == 1:
@@ -80,6 +84,7 @@ def _offsets(row: tl.tensor, column: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(number: tl.tensor, R: tl.constexpr) -> Task:
+    """Returns the rows and the chunk of the task with this number."""
     chunk, tile = number % R.chunks, number // R.chunks
     lane = tl.arange(0, R.tile_rows)[:, None]
     if R.plane_tiles is None:
@@ -95,7 +100,7 @@ def locate(number: tl.tensor, R: tl.constexpr) -> Task:
 
 @triton.jit
 def cut(row: tl.tensor, chunk: tl.tensor, R: tl.constexpr) -> Task:
-    """Where one chunk of some rows lies."""
+    """Returns the task for one chunk of the rows `row`, which is [rows, 1]."""
     live = row < R.rows
     place = chunk * R.block + tl.arange(0, R.block)[None, :]
     if R.inner > 1:
@@ -123,7 +128,10 @@ def _read_numbers(
 
 @triton.jit
 def _dealt(cells: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """As [parts, rows, lanes]. Triton gives threads to the last axes first."""
+    """Reshapes [rows, block] to [parts, rows, lanes], where a lane is a column of one load.
+
+    Triton gives threads to the last axes first.
+    """
     return cells.reshape(R.tile_rows, R.block // R.lanes, R.lanes).permute(1, 0, 2)
 
 
@@ -131,7 +139,10 @@ def _dealt(cells: tl.tensor, R: tl.constexpr) -> tl.tensor:
 def _load(
     array: tl.tensor, span: Span, FILL: tl.constexpr, R: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tensor:
-    """The threads that load a row also reduce it, so fewer of them need fewer shuffles."""
+    """Loads a span of `array`, in parts of `R.lanes` columns if that is set.
+
+    The threads that load a row also reduce it, so fewer of them need fewer shuffles.
+    """
     if R.lanes is None:
         return tl.load(array + span.offsets, mask=span.mask, other=FILL, eviction_policy=EVICT)
     else:
@@ -165,6 +176,7 @@ def _read(
 
 @triton.jit
 def read_pieces(inputs: Inputs, task: Task, R: tl.constexpr, EVICT: tl.constexpr) -> tl.tuple:
+    """Loads a `Piece` for each of the task's spans, with the cache hint `EVICT`."""
     return [_read(inputs, task.row, span, R, EVICT) for span in task.spans]
 
 
@@ -188,6 +200,7 @@ def _read_per_row(inputs: Inputs, task: Task, R: tl.constexpr) -> PerRow:
 def gather(
     formula: Formula, inputs: Inputs, task: Task, pieces: tl.tuple, per_row: PerRow, R: tl.constexpr
 ) -> Stats:
+    """Returns the statistics of the task's chunk, with the label's term if the chunk holds it."""
     label = per_row.label
     if inputs.labels is not None:
         is_here = (task.row < R.rows) & (label >= 0) & (label < R.length) & per_row.holds_label
@@ -210,6 +223,7 @@ def emit(
     per_row: PerRow,
     R: tl.constexpr,
 ) -> None:
+    """Computes the new values of the task's chunk from its rows' statistics, and stores them."""
     for i in tl.static_range(len(pieces)):
         value, span = formula.emit(pieces[i], stats, per_row, R), task.spans[i]
         pointers = out + span.offsets
@@ -218,6 +232,7 @@ def emit(
 
 @triton.jit
 def publish(parts: Stats, stats: Stats, task: Task, R: tl.constexpr) -> None:
+    """Stores a chunk's statistics in `parts`, whose arrays are [rows, chunks] or None."""
     for i in tl.static_range(len(parts)):
         if parts[i] is not None:
             tl.store(parts[i] + task.row * R.chunks + task.chunk, stats[i], mask=task.row < R.rows)
@@ -248,6 +263,7 @@ def _load_statistic(
 
 @triton.jit
 def _collect(parts: Stats, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> Stats:
+    """Loads stored statistics. Outside the mask they are those of an empty chunk."""
     return Stats(
         _load_statistic(parts.row_max, offsets, mask, -float("inf"), DTYPE),
         _load_statistic(parts.sumexp_minus_one, offsets, mask, -1, DTYPE),
@@ -300,9 +316,10 @@ def _sweep(
     out: tl.tensor,
     R: tl.constexpr,
 ) -> None:
+    """Does one program's work, as `R.mode` says."""
     number = program(R.huge)
     if arrivals is not None:
-        # It counts each row's gathered chunks, and in its last slot the tasks drawn.
+        # `arrivals` counts each row's gathered chunks, and in its last slot the tasks drawn.
         number = streaming.draw(arrivals + R.rows).to(number.dtype)
 
     if R.mode == "streamed":
@@ -368,6 +385,7 @@ def rows(
     LOCATE: tl.constexpr,
     SUMMARISE: tl.constexpr,
 ) -> None:
+    """The row kernel. An absent array is None. Without `out`, the emitted rows replace `x`."""
     inputs = Inputs(
         x, paired, where, column_weights, labels, label_weights, row_factors, row_numbers
     )

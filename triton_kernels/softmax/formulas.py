@@ -1,4 +1,9 @@
-"""The row formulas of softmax, log-softmax and logsumexp, and of their gradients."""
+"""The row formulas of softmax, log-softmax and logsumexp, and of their gradients, in Triton.
+
+Each pairs a function that reduces a piece of a row to statistics ("gather") with one that computes
+the new values from them ("emit"). In the gradients of softmax and log-softmax, `paired` is the
+cotangent `dy`. `jaxgpuops._ops.softmax.formulas` has the same formulas in jnp.
+"""
 
 import triton
 import triton.language as tl
@@ -43,7 +48,7 @@ def _softmax(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.constexpr) -> t
 
 @triton.jit
 def _gather_softmax_gradient(piece: Piece, R: tl.constexpr) -> Stats:
-    """The weights are softmax's result, and the values are the cotangent."""
+    """Gathers `sum(y * dy)` and `sum(y)`, where `piece.x` is softmax's result `y`."""
     y, dy = _masked(piece.x, piece, 0.0, R), _masked(piece.paired, piece, 0.0, R)
     product = times(dy, y)
     if R.options.was_masked:
@@ -64,7 +69,7 @@ def _softmax_gradient(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.conste
 
 @triton.jit
 def _gather_recomputed_gradient(piece: Piece, R: tl.constexpr) -> Stats:
-    """The weights are the exponentials. `total_weight` tells only if there is any cotangent."""
+    """Also gathers `sum(exponentials * dy)`. `total_weight` only tells if any `dy` is nonzero."""
     stats, dy = _gather_exponentials(piece, R), _masked(piece.paired, piece, 0.0, R)
     weighted_sum = row_sum(times(dy, exp(_shifted(piece, stats, R))))
     return Stats(stats.row_max, stats.sumexp_minus_one, weighted_sum, row_sum(tl.abs(dy)))
@@ -90,7 +95,7 @@ def _log_softmax(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.constexpr) 
 
 @triton.jit
 def _gather_log_softmax_gradient(piece: Piece, R: tl.constexpr) -> Stats:
-    """The weights are the cotangent."""
+    """Gathers the exponentials' statistics, and `sum(dy)` as `total_weight`."""
     stats = _gather_exponentials(piece, R)
     total_weight = row_sum(tl.where(piece.counts, piece.paired, 0))
     return Stats(stats.row_max, stats.sumexp_minus_one, stats.weighted_sum, total_weight)
@@ -119,7 +124,7 @@ def _gather_cotangent(piece: Piece, R: tl.constexpr) -> Stats:
 
 @triton.jit
 def _gradient_from_logs(piece: Piece, stats: Stats, _per_row: PerRow, R: tl.constexpr) -> tl.tensor:
-    """`dy - total * exp(y)`. Near a lone peak the 1 in `exp(y)` is taken off `dy` first."""
+    """Returns `dy - sum(dy) * exp(y)`. Near `y = 0`, the 1 in `exp(y)` is taken off `dy` first."""
     y, dy, total = piece.x, piece.paired, stats.total_weight
     dx = tl.where(y > -0.125, (dy - total) - total * libdevice.expm1(y), dy - total * exp(y))
     return _masked(tl.where(total == 0, dy, dx), piece, 0.0, R)

@@ -1,4 +1,9 @@
-"""What both cross-entropies do with their options, labels and weights."""
+"""Checks a cross-entropy's options, and works out each example's weight in the loss.
+
+`weigh` folds `ignore_index`, the caller's weights and the divisor of a mean into one factor for
+each example, so that the loss is `factors * unweighted_loss`, summed if it is reduced. Both
+`cross_entropy` and the language-model heads use it.
+"""
 
 import dataclasses
 import math
@@ -20,31 +25,37 @@ _STATIC = {"static": True}
 
 
 class ExampleWeights(NamedTuple):
-    labels: jax.Array | None  # int32; -1 where there is no class to pick
-    shares: jax.Array | None  # the target's weight on the label
+    """The labels and weights that a loss's op takes, as `weigh` returns them."""
+
+    labels: jax.Array | None  # int32; -1 for a label that is ignored or out of range
+    shares: jax.Array | None  # the target's weight on the label: class weight * (1 - smoothing)
     factors: jax.Array  # each example's weight in the result: 0 if ignored, NaN for a bad label
     class_weights: jax.Array | None
     divisor: jax.Array | None  # of a mean. It is in `factors` already, and has no gradient.
 
     @property
     def arrays(self) -> dict[str, Any]:
-        """Those that a loss is made of."""
+        """The fields by name, without `divisor`, which is in `factors` already."""
         return {name: array for name, array in self._asdict().items() if name != "divisor"}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """The inputs of `weigh`, for a kernel that does that itself. They have no gradient."""
+    """The caller's labels and weights, for a kernel that does the work of `weigh` itself.
+
+    They have no gradient.
+    """
 
     labels: jax.Array | None
-    weights: jax.Array | None  # of the examples' rank
+    weights: jax.Array | None  # with as many axes as `examples`
     examples: tuple[int, ...] = field(metadata=_STATIC)  # their shape, on all devices together
     ignore_index: int | None = field(metadata=_STATIC)
     reduction: str = field(metadata=_STATIC)
 
 
 def options(op: str, classes: int, smoothing: Any, z_loss: Any, softcap: Any) -> LossOptions:
+    """Checks the loss's static options, and returns them as one record. `op` names it in errors."""
     for name, value, is_valid, remedy in (
         ("label_smoothing", smoothing, lambda v: 0 <= v <= 1, "a number from 0 to 1"),
         ("z_loss", z_loss, lambda v: 0 <= v < math.inf, "a number that is at least 0"),
@@ -66,9 +77,10 @@ def _of_labels(class_weights: jax.Array, labels: jax.Array, implementation: str 
 
 
 def _normalised(factors: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The factors of a mean: 0 if nothing counts, and NaN if the weights that count cancel.
+    """Returns the factors of a mean, `factors / sum(counted)`, and their divisor.
 
-    Then their divisor, which is inf in the former case and 0 in the latter.
+    If nothing counts, the factors are 0 and the divisor is inf. If the weights that count cancel,
+    the nonzero factors become NaN and the divisor is 0.
     """
     total, is_empty = counted.sum(), jnp.all(counted == 0)
     divided = factors / jnp.where(total == 0, jnp.where(is_empty, 1, jnp.nan), total)
@@ -90,7 +102,11 @@ def weigh(
     implementation: str | None,
     traced_smoothing: jax.Array | None = None,
 ) -> ExampleWeights:
-    """With `traced_smoothing`, `loss` must spread the whole target; class weights scale that."""
+    """Checks the weights, and returns the `ExampleWeights` of examples of `shape`, in `dtype`.
+
+    With `traced_smoothing`, `loss.smoothing` must be 1: the class weights that are returned carry
+    the traced value.
+    """
     arguments.one_of(op, "reduction", reduction, REDUCTIONS)
     factors = jnp.ones(shape, dtype)
     if weights is not None:
@@ -126,7 +142,7 @@ def weigh(
 
 @jax.custom_jvp
 def weighted(factors: jax.Array, losses: jax.Array) -> jax.Array:
-    """Their product, with the derivatives that the backward passes give where one is not finite."""
+    """Returns `factors * losses`, with the backward passes' derivatives where one is not finite."""
     return factors * losses
 
 

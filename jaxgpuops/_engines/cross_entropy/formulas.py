@@ -1,8 +1,11 @@
 """The row formulas of cross-entropy, and the loss and gradients that follow from its statistics.
 
-`x` holds the logits, `paired` the dense targets if there are any, and `column_weights` the class
-weights. The statistics' weights are the target, and their values are `shift(row_max) - logits`.
-A row's one number, if it has any, multiplies `z_loss`.
+In the job, `x` holds the logits, `paired` the dense targets if there are any, and `column_weights`
+the class weights. `row_numbers`, if given, has one number for each row, which multiplies `z_loss`.
+
+A row's `weighted_sum` is `sum(target * (shift(row_max) - logits))`, and its `total_weight` is
+`sum(target)`. So its loss is `weighted_sum + total_weight * log1p(sumexp_minus_one)`, plus the
+z-loss. A slope is a derivative of that loss. A void example has no weight and no finite loss.
 """
 
 import dataclasses
@@ -25,6 +28,8 @@ _device = LazyModule("jaxgpuops._kernels.cross_entropy.formulas")
 
 @dataclasses.dataclass(frozen=True)
 class LossOptions:
+    """The static options of a cross-entropy, as `example_weights.options` has checked them."""
+
     classes: int  # on all devices together
     smoothing: float
     z_loss: float
@@ -37,6 +42,7 @@ class LossOptions:
 
 
 def capped(job: Job, x: jax.Array) -> jax.Array:
+    """Returns `x` in float32 or wider, as `softcap * tanh(x / softcap)` if the job has a cap."""
     softcap = job.options.softcap
     return widen(x) if softcap is None else softcap * jnp.tanh(widen(x) / softcap)
 
@@ -59,7 +65,7 @@ def _class_weights(job: Job) -> jax.Array:
 
 
 def _z_loss(job: Job) -> Any:
-    """For each row."""
+    """Returns the coefficient of the z-loss: a constant, or one value for each row."""
     return job.options.z_loss * (1 if job.row_numbers is None else job.row_numbers[..., 0])
 
 
@@ -75,6 +81,7 @@ def _smoothed(job: Job) -> jax.Array:
 
 
 def is_label(job: Job) -> jax.Array:
+    """Returns a mask of `x`'s shape that is true in the column of each row's label."""
     column = lax.broadcasted_iota(jnp.int32, job.x.shape, job.x.ndim + job.axis)
     return column == job.along(job.labels)
 
@@ -90,7 +97,7 @@ def _has_labels(job: Job) -> bool:
 
 
 def _label_gap(job: Job, row_max: jax.Array) -> jax.Array:
-    """How far the label's logit is below the peak."""
+    """How far the label's logit is below the row's maximum."""
     picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
     return -numerics.shifted(capped(job, picked).squeeze(job.axis), row_max)
 
@@ -107,7 +114,11 @@ def _terms_apart(job: Job, row_max: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _exponential_stats(job: Job) -> Stats:
-    """A hard label's loss is near 0 only if it is the peak, so one sum without it will do."""
+    """Returns the `row_max` and `sumexp_minus_one` of the logits.
+
+    A hard label's loss is near 0 only if its logit is the maximum. So one sum, which leaves the
+    label's term out, is exact enough.
+    """
     if _has_soft_target(job) or not _has_labels(job) or not job.has_room:
         return reference.exponential_stats(job, _logits(job), _shifted)
     row_max = reference.max_of(job, _logits(job))
@@ -140,7 +151,10 @@ def _rebase(part: Stats, row_max: jax.Array) -> jax.Array:
 
 
 def _logit_slopes(job: Job, stats: Stats) -> jax.Array:
-    """`total_weight * softmax - target`, spelt so that the two do not cancel at a lone peak."""
+    """Returns `total_weight * softmax - target`, with the terms of the z-loss and the cap.
+
+    In this form the two do not cancel where one class dominates.
+    """
     options = job.options
     sumexp_minus_one, weight = (
         job.along(stats.defined_sumexp_minus_one),
@@ -211,12 +225,13 @@ def _loss_tangent(_loss: jax.Array, job: Job, stats: Stats, tangents: Job) -> ja
 
 
 def _of_label(job: Job, values: jax.Array) -> jax.Array:
+    """Returns each row's entry of `values` at its label, from whichever device holds it."""
     picked = jnp.where(is_label(job), values, 0).sum(job.axis)
     return lax.psum(picked, job.split_over) if job.split_over else picked
 
 
 def _is_void(job: Job, loss: jax.Array) -> jax.Array:
-    """Which examples have no weight and no finite loss. Every derivative of theirs is 0."""
+    """Which examples have no weight and no finite loss. All their derivatives are 0."""
     return (job.row_factors == 0) & ~jnp.isfinite(loss)
 
 
@@ -227,7 +242,7 @@ def unweighted_loss(job: Job, stats: Stats) -> jax.Array:
 
 
 def shielded(backend: Backend, job: Job) -> Job:
-    """`job`, with what a void example holds kept out of the derivatives of a pass.
+    """Returns `job` with the void examples cut out of a pass's derivatives, so they make no NaN.
 
     No value changes, so XLA drops all this from the pass itself.
     """

@@ -1,7 +1,8 @@
 """The row reduction under softmax, logsumexp and cross-entropy, on either backend.
 
-A sweep gathers statistics from each row, merges those of its parts, and emits a new row. A
-`Formula` says what is gathered and emitted; the engine knows none by name.
+A sweep reduces each row to a few statistics, such as its maximum ("gathers" them), merges those of
+the row's parts, and computes a new row from them ("emits" it). A `Formula` says what is gathered
+and emitted; the engine knows no formula by name.
 """
 
 from typing import NamedTuple
@@ -17,8 +18,10 @@ declare_settings("chunks", "tile", "held", "lag", "most_streamed", "most_turning
 
 
 class Backend(NamedTuple):
+    """The sweep that a pass calls: the one in jnp, or the one in Triton."""
+
     sweep: Sweep
-    on_gpu: bool  # which the interpreter stands in for
+    on_gpu: bool  # also true when Triton's interpreter stands in for the GPU
 
 
 JNP = Backend(reference.sweep, on_gpu=False)
@@ -26,6 +29,9 @@ KERNELS = Backend(LazyModule("jaxgpuops._engines.rows.plans").sweep, on_gpu=True
 
 
 def terms(axis: int) -> tuple[str, str]:
-    """The `axes` terms of an array with rows along `axis` (from the end), and of one per row."""
+    """Returns the `axes` terms of an array of rows, and of an array with one value for each row.
+
+    The rows run along `axis`, which counts from the end.
+    """
     inner = axes.spell("inner", -axis - 1)
     return f"... {CLASSES} {inner}", f"... {inner}"

@@ -1,4 +1,9 @@
-"""What a sweep over rows is given, and what it finds."""
+"""The records of the row engine: a sweep takes a `Job` with a `Formula`, and returns `Stats`.
+
+A sweep reduces each row to a few statistics ("gathers" them), and then computes a new row from the
+old one and those statistics ("emits" it). Softmax gathers the maximum and the sum of exponentials,
+and emits the probabilities.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,28 +22,29 @@ _STATIC = {"static": True}
 
 
 class Stats(NamedTuple):
-    """One value for each row. Those that a formula does not gather are 0."""
+    """The statistics of rows, one value for each. A field that the formula does not gather is 0."""
 
     row_max: jax.Array  # the maximum
-    sumexp_minus_one: (
-        jax.Array
-    )  # sum(exp(x - shift(peak))) - 1, with the digits that the 1 would drown
+    # sum(exp(x - shift(row_max))) - 1, with the digits that adding the 1 would round away.
+    sumexp_minus_one: jax.Array
     weighted_sum: jax.Array  # sum(weights * values), both of the formula's choosing
     total_weight: jax.Array  # sum(weights)
-    argmax: jax.Array | None = None  # the peak's first column, if the formula locates it
+    argmax: jax.Array | None = None  # the first column of the maximum, if the formula finds it
     summary: jax.Array | None = None  # the row's result in x's dtype, if a kernel has written it
 
     @property
     def total(self) -> jax.Array:
+        """The sum of exponentials, `sum(exp(x - shift(row_max)))`."""
         return 1 + self.sumexp_minus_one
 
     @property
     def logsumexp(self) -> jax.Array:
+        """`log(sum(exp(x)))` for each row."""
         return shift(self.row_max) + jnp.log1p(self.sumexp_minus_one)
 
     @property
     def defined_sumexp_minus_one(self) -> jax.Array:
-        """The excess to divide by: NaN for a row that holds +inf, which has no probabilities."""
+        """`sumexp_minus_one`, or NaN for a row that holds +inf, which has no probabilities."""
         return self.sumexp_minus_one * jnp.where(self.row_max == jnp.inf, jnp.nan, 1)
 
 
@@ -56,7 +62,7 @@ class Formula:
     device_code: Lazy  # the same record in Triton
     gather: Callable[["Job"], Stats]
     emit: Callable[["Job", Stats], jax.Array]
-    # `weighted_sum` of a part of a row, as if the given peak had been that part's.
+    # `weighted_sum` of a part of a row, as if the given maximum had been that part's.
     rebase: Callable[[Stats, jax.Array], jax.Array] = _unchanged
     has_max: bool = True  # whether it gathers `row_max` and `sumexp_minus_one`
     has_weights: bool = False  # whether it gathers `weighted_sum` and `total_weight`
@@ -76,26 +82,29 @@ class Job:
     axis: int = field(metadata=_STATIC)  # from the end
     # The mesh axes that share each row.
     split_over: tuple[str, ...] = field(default=(), metadata=_STATIC)
-    first_column: Any = None  # of this device, if the rows are split
+    first_column: Any = None  # this device's first column, if the rows are split
     paired: jax.Array | None = None  # a second array of x's shape: a cotangent, or dense targets
     where: jax.Array | None = None
     column_weights: jax.Array | None = None
-    labels: jax.Array | None = None  # the column that each row picks out, if it is in range
+    labels: jax.Array | None = None  # a column for each row; one out of range selects nothing
     label_weights: jax.Array | None = None
     row_factors: jax.Array | None = None  # what each emitted row is multiplied by
-    row_numbers: jax.Array | None = None  # the formula's own, along one more axis at the end
+    # Further numbers that the formula needs for each row, along one more axis at the end.
+    row_numbers: jax.Array | None = None
     # The formula's own constants, in a frozen dataclass.
     options: Any = field(default=None, metadata=_STATIC)
     result_dtype: DTypeLike | None = field(default=None, metadata=_STATIC)  # if it is not x's
     # Whether x is a temporary that the result may replace.
     overwrites: bool = field(default=False, metadata=_STATIC)
-    # Whether there is a result or a gradient, in whose place XLA can store terms.
+    # Whether there is a result or a gradient, in whose buffer XLA can store the exponentials.
     has_room: bool = field(default=False, metadata=_STATIC)
 
     def but(self, **changes: Any) -> "Job":
+        """Returns a copy of the job with the given fields changed."""
         return dataclasses.replace(self, **changes)
 
     def widened(self) -> "Job":
+        """Returns the job with `x` and `paired` in float32 or wider."""
         dtype = wide(self.x.dtype)
         paired = None if self.paired is None else self.paired.astype(dtype)
         return self.but(x=self.x.astype(dtype), paired=paired)
@@ -116,10 +125,13 @@ class Job:
         return jnp.expand_dims(per_column, [axis for axis in range(self.x.ndim) if axis != own])
 
     def masked(self, array: jax.Array, fill: float = 0) -> jax.Array:
+        """Returns `array` with `fill` in the cells that `where` excludes."""
         return array if self.where is None else jnp.where(self.where, array, fill)
 
 
 class Sweep(Protocol):
+    """The signature that the jnp sweep and the Triton sweep share."""
+
     def __call__(
         self, job: Job, stats: Stats | None = None, emits: bool = True
     ) -> tuple[Stats, jax.Array | None]:

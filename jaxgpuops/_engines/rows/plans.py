@@ -1,4 +1,11 @@
-"""Chooses how the row kernel cuts up its rows, and launches it."""
+"""The sweep on a GPU: chooses how the row kernel cuts up a job's rows, and launches it.
+
+`sweep` takes a `Job`, and returns each row's statistics and the new rows. The array is seen as
+[outer, length, inner], with rows along `length`; they are strided if `inner > 1`. A program takes a
+tile of `tile_rows` rows by `block` columns: whole rows if they fit in registers, or else one chunk
+of them. A long row that is no whole number of vectors (16-byte loads) is cut into an aligned body
+and two edges. `triton_kernels/rows/kernel.py` describes the modes.
+"""
 
 import dataclasses
 import math
@@ -47,7 +54,7 @@ _LEAST_PLANE_TILES = 2
 
 @dataclasses.dataclass(frozen=True)
 class RowPlan:
-    """The kernel's constants."""
+    """The row kernel's constants: its mode, the array's sizes, the tile and the options."""
 
     mode: Mode
     rows: int
@@ -75,13 +82,17 @@ class RowPlan:
 
     @property
     def plane_tiles(self) -> int | None:
-        """The tiles across `inner`, if those do not divide it and few lanes idle in the last."""
+        """The number of tiles across `inner`, if each tile stays in one [length, inner] plane.
+
+        Tiles do so where they do not divide `inner`, and the last one's idle rows cost little.
+        """
         is_ragged = self.inner % self.tile_rows != 0
         is_wide = self.inner > _LEAST_PLANE_TILES * self.tile_rows
         return cdiv(self.inner, self.tile_rows) if is_ragged and is_wide else None
 
     @property
     def tasks(self) -> int:
+        """The number of tiles that cover the array."""
         if self.plane_tiles is not None:
             return self.rows // self.inner * self.plane_tiles * self.chunks
         return cdiv(self.rows, self.tile_rows) * self.chunks
@@ -107,7 +118,7 @@ class RowPlan:
 
     @property
     def skips_rare_work(self) -> bool:
-        """Whether a program tests if its chunk holds the label, or a peak that dominates.
+        """Whether a program tests if its chunk holds the label, or a maximum that dominates.
 
         Few chunks of a long row do. Among several rows one usually does, and a resident row has
         no registers to keep its terms in until the test.
@@ -116,11 +127,12 @@ class RowPlan:
 
     @property
     def fill(self) -> float:
+        """The value that is loaded for cells past a row's end."""
         return -math.inf if self.has_max else 0.0
 
 
 def body_alignment(length: int, vector: int) -> int:
-    """That of a contiguous row's body, in elements; 1 if it is not cut into body and edges."""
+    """Returns the alignment of a contiguous row's body, in elements; 1 if the row has no edges."""
     least = setting("rows.body_from", _LEAST_BODY_VECTORS)
     return vector if length % vector and length >= least * vector else 1
 
@@ -160,7 +172,7 @@ class _Extent(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    """What one program takes."""
+    """The tile that one program takes, and how much of it each thread holds."""
 
     tile_rows: int
     block: int
@@ -180,6 +192,7 @@ def _whole_rows(job: Job, extent: _Extent, emits: bool) -> _Cut | None:
 
 
 def _chunks(extent: _Extent) -> _Cut:
+    """Returns tiles that hold one chunk of their rows."""
     per_thread = _CHUNK_BYTES_PER_THREAD // (extent.operands * extent.itemsize)
     share = extent.least_tile_rows * ceil_pow2(extent.body // _PREFERRED_CHUNKS)
     preferred = max(_CHUNK_THREADS * per_thread, share)
@@ -189,7 +202,10 @@ def _chunks(extent: _Extent) -> _Cut:
 
 
 def _lanes(job: Job, extent: _Extent, cut: _Cut) -> int | None:
-    """Fewer threads for each short row, where instructions and not memory would be the bound."""
+    """Returns how many columns of a short row one load takes, or None for the whole block.
+
+    Fewer threads then share a row, which pays where instructions and not memory are the bound.
+    """
     row_bytes, lanes = extent.length * extent.itemsize, cut.block
     is_whole = extent.inner == extent.alignment == 1 and cut.block >= extent.length
     if not is_whole or cut.tile_rows == 1:
@@ -230,14 +246,17 @@ def _plan(job: Job, extent: _Extent, mode: Mode, cut: _Cut, lag: int = 0) -> Row
 
 
 def resident(job: Job) -> RowPlan | None:
-    """Whole rows, a tile for each program, if they fit."""
+    """Returns the plan in which each program holds a tile of whole rows; None if they don't fit."""
     extent = _Extent.of(job)
     cut = _whole_rows(job, extent, emits=True)
     return cut and _plan(job, extent, "resident", cut)
 
 
 def in_tiles(job: Job, cells: int, per_thread: int) -> RowPlan | None:
-    """Whole rows in tiles of about so many cells, for a kernel that walks over them."""
+    """Returns a plan of whole rows in tiles of about `cells` cells; None if the rows don't fit.
+
+    It serves a kernel whose programs loop over tiles.
+    """
     extent = _Extent.of(job)
     if (cut := _whole_rows(job, extent, emits=False)) is None:
         return None
@@ -247,14 +266,14 @@ def in_tiles(job: Job, cells: int, per_thread: int) -> RowPlan | None:
 
 
 def streaming_lag(*, rows: int, chunks: int, chunk_bytes: int) -> int | None:
-    """By how many programs emitting trails gathering; None if rows are too long to stream."""
+    """Returns by how many programs emitting trails gathering; None if rows are too long."""
     if chunks > _MOST_STREAMED_CHUNKS:
         return None
     return min(chunks + setting("chunks.lag", _LAG_BYTES // chunk_bytes), rows * chunks)
 
 
 def _streamed(job: Job, extent: _Extent) -> RowPlan | None:
-    """Or turning, if contiguous rows are too long for that."""
+    """Returns a "streamed" plan, or a "turning" one for longer contiguous rows, or else None."""
     cut = _chunks(extent)
     if extent.inner == 1:
         cut = cut._replace(tile_rows=1)
@@ -337,6 +356,10 @@ def _gather(job: Job, plan: RowPlan) -> tuple[Stats, jax.Array | None]:
 def sweep(
     job: Job, stats: Stats | None = None, emits: bool = True
 ) -> tuple[Stats, jax.Array | None]:
+    """Returns each row's statistics, gathered unless they are given, and the new rows if `emits`.
+
+    One launch does both, unless the rows are split over devices or are too long.
+    """
     extent, out = _Extent.of(job), None
     if stats is None:
         in_one_launch = emits and not job.split_over

@@ -1,4 +1,8 @@
-"""The sweep in jnp, and the parts that its formulas are made of."""
+"""The row engine in jnp, and the parts that its formulas are made of.
+
+`sweep` takes a `Job`, reduces each row to `Stats` ("gathers" them), and computes a new row from
+them ("emits" it). The merges, which join the statistics of a row's parts, serve the kernel too.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +16,12 @@ from jaxgpuops._core.arguments import nominal_size
 from jaxgpuops._core.numerics import shift, zero_with_derivative
 from jaxgpuops._engines.rows.jobs import Job, Stats
 
-# A sum of exponentials below this has a single peak, and loses over three bits when 1 is taken off.
+# One term dominates a sum of exponentials below this, and taking 1 off loses over three bits.
 _DOMINATED = 1.125
 # A CPU stores the exponentials of rows up to this long more slowly than it takes them twice.
 _SHORT_ROW = 32
 
-# From a value, its job and statistics, and the tangents of the job's arrays: the value's tangent.
+# Returns a value's tangent from the value, its job and statistics, and the job's tangents.
 type TangentRule = Callable[[jax.Array, Job, Stats, Job], jax.Array]
 
 
@@ -25,7 +29,8 @@ type TangentRule = Callable[[jax.Array, Job, Stats, Job], jax.Array]
 def with_tangent(rule: TangentRule, value: jax.Array, job: Job, stats: Stats) -> jax.Array:
     """`value`, whose derivative is `rule`'s, so that JAX derives what the backward pass computes.
 
-    That of the plain code would cancel near 0, and turn a zero cotangent into NaN on a bad row.
+    The derivative of the plain code would cancel near 0, and turn a zero cotangent into NaN on a
+    row that is not finite.
     """
     return value
 
@@ -38,7 +43,7 @@ def _apply_rule(rule: TangentRule, primals: Any, tangents: Any) -> tuple[jax.Arr
 
 
 def if_any(is_needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
-    """A value for each row that few arrays need. A CPU gives 0 without the work, if none does.
+    """Returns `compute()`, a value for each row. A CPU skips it and gives 0 if no row `is_needed`.
 
     It has no derivative, so `compute` must read constants. A GPU would stall on the branch.
     """
@@ -50,6 +55,7 @@ def if_any(is_needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Arr
 
 
 def max_of(job: Job, logits: jax.Array) -> jax.Array:
+    """Returns each row's maximum, without a derivative; -inf for an empty row."""
     return lax.stop_gradient(logits).max(job.axis, initial=-jnp.inf)
 
 
@@ -59,9 +65,10 @@ def exponential_stats(
     shifted: Callable[[Job, jax.Array], jax.Array],
     matters: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Stats:
-    """The peak and excess of rows. `shifted(job, row_max)` is `logits - shift(row_max)`.
+    """Returns the `row_max` and `sumexp_minus_one` of the rows of `logits`.
 
-    `matters(row_max)` tells which rows need an exact excess, if few do.
+    `shifted(job, row_max)` is `logits - shift(row_max)`. `matters(row_max)` tells which rows need
+    an exact `sumexp_minus_one`, if few do.
     """
     row_max = max_of(job, logits)
     terms = jnp.exp(shifted(job, row_max))
@@ -75,10 +82,10 @@ def exponential_stats(
         shares = job.has_room and nominal_size([terms.shape[job.axis]]) > _SHORT_ROW
 
         def others() -> jax.Array:
-            """A second sum, in which a lone peak's term is 0.
+            """Sums the exponentials again, with 0 for the term of the dominant maximum.
 
-            It is spelt so that a CPU stores nothing more: no `where`, no constant, and terms that
-            it shares with the first sum only if it has room.
+            In this form a CPU stores nothing more: it has no `where` and no constant, and shares
+            terms with the first sum only if it has room.
             """
             again = (
                 stored if shares else jnp.exp(shifted(fixed, jnp.where(is_dominated, row_max, 0)))
@@ -95,7 +102,11 @@ def exponential_stats(
 def _merged(
     job: Job, parts: Stats, row_max: jax.Array, add: Callable[[Any], Any]
 ) -> tuple[Any, ...]:
-    """The sums of a row's parts under a common peak. The 1 of each top part is counted apart."""
+    """Returns `sumexp_minus_one`, `weighted_sum` and `total_weight` from those of a row's parts.
+
+    `row_max` is the whole row's, and `add` sums over the parts. The 1 of each part that holds the
+    maximum is counted apart, so that it rounds nothing away.
+    """
     is_top = parts.row_max == row_max
     rest = jnp.where(
         is_top, parts.sumexp_minus_one, parts.total * jnp.exp(parts.row_max - shift(row_max))
@@ -107,7 +118,7 @@ def _merged(
 
 
 def _if_top(parts: Stats, row_max: jax.Array) -> jax.Array:
-    """Each part's `argmax`; or if it lacks the row's peak, a column after all others."""
+    """Returns each part's `argmax`, or the largest int32 if the part lacks the row's maximum."""
     assert parts.argmax is not None
     return jnp.where(parts.row_max == row_max, parts.argmax, jnp.iinfo(jnp.int32).max)
 
@@ -124,6 +135,7 @@ def merge_chunks(job: Job, parts: Stats) -> Stats:
 
 
 def merge_devices(job: Job, stats: Stats) -> Stats:
+    """Merges the statistics of the devices that share each row, if the rows are split."""
     if not job.split_over:
         return stats
     row_max = lax.pmax(jnp.where(jnp.isnan(stats.row_max), -jnp.inf, stats.row_max), job.split_over)
@@ -139,9 +151,10 @@ def merge_devices(job: Job, stats: Stats) -> Stats:
 def sweep(
     job: Job, stats: Stats | None = None, emits: bool = True
 ) -> tuple[Stats, jax.Array | None]:
+    """Returns each row's statistics, gathered unless given, and the new rows if `emits`."""
     dtype = job.result_dtype or job.x.dtype
-    # If x is a product, the barrier has it rounded before its peak is subtracted. The `where` of
-    # `numerics.shifted` does that too, but on a CPU it costs a copy of x.
+    # If x is a product, the barrier has it rounded before its maximum is subtracted. The `where`
+    # of `numerics.shifted` does that too, but on a CPU it costs a copy of x.
     # Widened once, so that the derivative does not round to half precision between two uses.
     job = job.but(x=lax.optimization_barrier(job.x), has_room=emits or job.has_room).widened()
     if stats is None:

@@ -1,4 +1,8 @@
-"""The part of each row that one device holds, where a mesh splits the rows' own axis."""
+"""Adapts a job to the columns that one device holds, where a mesh splits the rows' own axis.
+
+Labels are then counted from the device's first column, and the padding of an uneven split is
+masked.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,9 +14,9 @@ from jax import lax
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.rows.jobs import Job
 
-type Uneven = Mapping[str, int]
+type Uneven = Mapping[str, int]  # the whole length of each axis that is not split evenly
 
-CLASSES = "C"  # the label of that axis in an op's signature
+CLASSES = "C"  # the label of the rows' own axis in an op's signature
 
 
 class Columns(NamedTuple):
@@ -24,6 +28,7 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, count: int, mesh_axes: MeshAxes, uneven: Uneven) -> "Columns":
+        """Returns the columns of this device, which holds `count` of them, padding included."""
         over = mesh_axes.get(CLASSES, ())
         first = lax.axis_index(over) * count if over else 0
         is_real = first + jnp.arange(count) < uneven[CLASSES] if CLASSES in uneven else None
@@ -42,5 +47,5 @@ class Columns(NamedTuple):
 
 
 def on_this_device(job: Job, mesh_axes: MeshAxes, uneven: Uneven) -> Job:
-    """From a job as if its rows were whole, and what a pass is told of its share."""
+    """Adapts a job that was written as if its rows were whole to this device's columns."""
     return Columns.of(job.x.shape[job.axis], mesh_axes, uneven).of_job(job)

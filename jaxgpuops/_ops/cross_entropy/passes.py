@@ -1,4 +1,10 @@
-"""The op of cross-entropy. Its labels, weights and class weights are a `ExampleWeights`'s."""
+"""The op of cross-entropy: its two passes, and what the forward pass saves.
+
+It takes `logits`, dense `targets` if there are any, and the fields of an `ExampleWeights`. Beside
+the `loss`, the forward pass can give each example's `unweighted` loss, the rows' statistics, and
+`logits_gradient`, which a reduced loss saves so that backward only has to scale it. On a GPU, a job
+with few logits or classes takes the kernel of `plans.py`; any other takes the row engine.
+"""
 
 from collections.abc import Set
 from typing import Any

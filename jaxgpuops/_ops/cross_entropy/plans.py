@@ -1,4 +1,8 @@
-"""Launches the kernel that takes a whole pass of a cross-entropy with few logits or classes."""
+"""Launches the kernel that takes a whole pass of a cross-entropy with few logits or classes.
+
+That kernel checks the labels, weighs the examples, and computes the loss and the logits' gradient,
+in one launch. `in_one_launch` returns None for any other job, which the row engine then takes.
+"""
 
 import dataclasses
 from typing import Any
@@ -29,7 +33,7 @@ _LONE_CELLS = 2**15
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeighingPlan:
-    """The kernel's constants, beside those of the rows."""
+    """The kernel's constants for labels, example weights and the reduction, beside a `RowPlan`."""
 
     ignore_index: int | None  # None too if the labels' dtype cannot hold it
     weights: tuple[int, ...]  # their strides, in the form of `tiling.terms`
@@ -82,7 +86,7 @@ def _plans(job: Job, given: Given) -> tuple[rows.RowPlan, WeighingPlan] | None:
     if (plan := _row_plan(job)) is None:
         return None
     examples, reduces = _examples(job), given.reduction != "none"
-    # It sees only this device's weights.
+    # The kernel sees only this device's weights.
     can_add_up = _is_small(job) and examples == given.examples and plan.rows <= _MOST_ROWS_OF_A_MEAN
     strides = tiling.strides(() if given.weights is None else given.weights.shape, len(examples))
     return plan, WeighingPlan(
@@ -102,7 +106,9 @@ def in_one_launch(
     emits: bool,
     cotangent: jax.Array | None = None,
 ) -> dict[str, jax.Array] | None:
-    """The `loss`, the logits' `gradient` and a small job's statistics; or None for another job.
+    """Returns the `loss`, the logits' `gradient` and a small job's statistics, by name.
+
+    It returns None if the kernel does not take the job.
 
     It reads `given` in place of the job's labels and factors, so XLA drops the code that makes
     those. With a cotangent, it gives the gradient alone.

@@ -1,4 +1,10 @@
-"""The work of one pass of any head: the products around its loss, in a loop over chunks."""
+"""Runs one pass of any head: the matrix products around its loss, in a loop over chunks of rows.
+
+For each chunk, `Work` computes `logits = x @ kernel + bias`, has a function of `losses.py` turn
+them into losses and the logits' gradient, and multiplies that out to the gradients of `x`, `kernel`
+and `bias`. So only one chunk's logits exist at a time. `kernel` is the linear layer's weight
+matrix.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Set
@@ -45,17 +51,20 @@ def _project_jvp(dot: Callable[..., jax.Array], primals: Any, tangents: Any) -> 
 
 
 def held_dtype(array: jax.Array) -> Any:
-    """That of an array's gradient while a cotangent may still have to lift it from underflow."""
+    """Returns the dtype in which an array's gradient is held until the cotangent has scaled it.
+
+    That is float32 for a float16 array, whose gradient could underflow before then.
+    """
     return jnp.float32 if array.dtype == jnp.float16 else array.dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """All that is static about a pass."""
+    """The static description of one pass of a head, whose `run` computes it."""
 
     backend: Backend
     of_logits: Callable[[Chunk], Arrays]
-    terms: Mapping[str, str]  # of the arguments. Any other array has one value for each row.
+    terms: Mapping[str, str]  # the arguments' `axes` terms. Other arrays have one value per row.
     wanted: Set[str]  # arguments and "logits" for their gradients, and values for each row
     options: Mapping[str, Any]
     mesh_axes: MeshAxes
@@ -63,7 +72,7 @@ class Work:
     vmapped: Vmapped
 
     def run(self, arrays: Arrays, weighs: bool) -> Arrays:
-        """The wanted values. `x`'s gradient is still to be summed over the split classes.
+        """Returns the wanted values. `x`'s gradient is still to be summed over the split classes.
 
         `arrays["is_needed"]` marks the rows that have a weight or a cotangent. The others are left
         out, unless the pass `weighs` (their weights need a gradient), or is itself differentiated.
@@ -142,6 +151,7 @@ class Work:
         return columns._replace(is_real=loops.resized(is_real, 0, plan.classes)), arrays
 
     def _zeros(self, arrays: Arrays) -> loops.Found:
+        """Returns zeros for the wanted arrays: those with values for each row, and the sums."""
         of_rows, sums = {}, {}
         for name in sorted(self.wanted):
             if name in _OF_ROWS:
@@ -163,6 +173,7 @@ class Work:
         return partial(jnp.einsum, spelt, precision=precision, preferred_element_type=dtype)
 
     def _step(self, columns: Columns, whole: Arrays, zeros: loops.Found, rows: Arrays) -> Any:
+        """Computes one chunk: its rows' wanted values, and its terms of the wanted sums."""
         arrays, dtype = whole | rows, self.options["logits_dtype"]
         for name, (x, kernel) in _PRODUCTS.items():
             if x in arrays:

@@ -1,14 +1,15 @@
-"""The row formulas of a token's statistics, and of the divergence between two rows of logits.
+"""The heads' row formulas in jnp: a token's statistics, and the divergence of two rows of logits.
 
-In both, a row's first number is the scale: 1 / temperature.
+In both, the first of a job's `row_numbers` is the scale: 1 / temperature. A slope is a derivative.
 
 `TOKENS` has the cotangents of `log_prob`, `logsumexp` and `entropy` as three more numbers when it
-emits. Its `weighted_sum` is that of the exponentials times `shift(row_max) - logits`, and its
+emits. Its `weighted_sum` is the sum of the exponentials times `shift(row_max) - logits`, and its
 `total_weight` is the label's logit, for which `label_weights` must be the scale too.
 
-`DIVERGENCE` has the student in `x` and the teacher in `paired`, and for each two more numbers: the
-shifted peak, and the log of the total. Its `weighted_sum` is the divergence. A class's pull is its
-probability times the divergence's slope by that probability, and `total_weight` sums the student's.
+`DIVERGENCE` has the student in `x` and the teacher in `paired`, and for each two more numbers:
+`shift(row_max)`, and the log of the sum of exponentials. Its `weighted_sum` is the divergence. A
+class's pull is its probability times the divergence's slope by that probability, and `total_weight`
+sums the student's pulls.
 """
 
 import dataclasses
@@ -29,11 +30,13 @@ from jaxgpuops.extend import LazyModule
 _device = LazyModule("jaxgpuops._kernels.heads.formulas")
 
 DIFFERENTIABLE_STATS = ("log_prob", "logsumexp", "entropy")
-_LEAST_MIXTURE = 1e-37  # of a smaller one, neither part adds anything
+_LEAST_MIXTURE = 1e-37  # where the mixture is smaller, neither model's term adds anything
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadOptions:
+    """The static options of these formulas: the logits' cap, and the divergence's `beta`."""
+
     softcap: float | None = None
     beta: float = 0.0
 
@@ -79,7 +82,7 @@ def _rebase_tokens(part: Stats, row_max: jax.Array) -> jax.Array:
 
 
 def _slopes(job: Job, stats: Stats) -> dict[str, jax.Array]:
-    """Of each statistic, by the scaled logits."""
+    """Returns the derivative of each token statistic by the scaled logits."""
     shifted, sumexp_minus_one = (
         _shifted(job, stats.row_max),
         job.along(stats.defined_sumexp_minus_one),
@@ -97,18 +100,19 @@ def _slopes(job: Job, stats: Stats) -> dict[str, jax.Array]:
 
 
 def _by_x(job: Job, slopes: jax.Array) -> jax.Array:
-    """From slopes by the scaled logits."""
+    """Turns derivatives by the scaled logits into derivatives by `x`."""
     if (softcap := job.options.softcap) is not None:
         slopes *= 1 - jnp.square(capped(job, job.x) / softcap)
     return job.masked(slopes * job.number(0))
 
 
 def _by_scale(job: Job, slopes: jax.Array) -> jax.Array:
+    """Turns derivatives by the scaled logits into each row's derivative by the scale."""
     return _summed(job, times(slopes, capped(job, job.x)))
 
 
 def _cotangent(job: Job, stats: Stats) -> jax.Array:
-    """That of the scaled logits."""
+    """Returns the cotangent of the scaled logits, from those of the three statistics."""
     slopes = _slopes(job, stats)
     parts = [times(job.number(i), slopes[name]) for i, name in enumerate(DIFFERENTIABLE_STATS, 1)]
     return sum(parts[1:], parts[0])
@@ -121,7 +125,7 @@ def _token_gradient(job: Job, stats: Stats) -> jax.Array:
 
 
 def token_scale_gradient(job: Job, stats: Stats) -> jax.Array:
-    """For each row. Few models learn a temperature, so jnp serves."""
+    """Returns each row's gradient of the scale. Few models learn a temperature, so jnp serves."""
     return _by_scale(job.widened(), _cotangent(job.widened(), stats))
 
 
@@ -133,6 +137,7 @@ def _token_tangent(name: str, _value: jax.Array, job: Job, stats: Stats, tangent
 
 
 def token_stats(job: Job, stats: Stats) -> dict[str, jax.Array]:
+    """Returns the fields of `TokenStats` by name; `prediction` only if `stats` has an argmax."""
     log_total = jnp.log1p(stats.defined_sumexp_minus_one)
     values = {
         "log_prob": numerics.shifted(stats.total_weight, stats.row_max) - log_total,
@@ -164,19 +169,19 @@ PREDICTED_TOKENS = dataclasses.replace(TOKENS, finds_argmax=True)
 
 
 class _Side(NamedTuple):
-    """The student or the teacher, for each class."""
+    """The student's or the teacher's values for each class."""
 
     log_probs: jax.Array
     probs: jax.Array
     pulls: jax.Array
 
     def slopes(self, job: Job, total_pull: jax.Array) -> jax.Array:
-        """Of the divergence, by this side's scaled logits."""
+        """Returns the divergence's derivative by this side's scaled logits."""
         return job.masked(self.pulls - self.probs * job.along(total_pull))
 
 
 def normalisers(stats: Stats) -> list[jax.Array]:
-    """The two numbers of one side, from its `TOKENS`."""
+    """Returns the two numbers that `DIVERGENCE` needs of one side, from its `TOKENS` statistics."""
     return [shift(stats.row_max), jnp.log1p(stats.defined_sumexp_minus_one)]
 
 
@@ -212,7 +217,10 @@ def _divergence_slopes(job: Job, stats: Stats) -> jax.Array:
 
 
 def divergence_by_scale(job: Job) -> jax.Array:
-    """For each row. Each side's slopes sum to 0, so log-probabilities may stand for its logits."""
+    """Returns the derivative of each row's divergence by the scale.
+
+    Each side's slopes sum to 0, so log-probabilities may stand for its logits.
+    """
     student, teacher, _ = _sides(job.widened())
     parts = [
         times(side.slopes(job, _summed(job, side.pulls)), side.log_probs)
@@ -228,7 +236,7 @@ def _divergence_tangent(_value: jax.Array, job: Job, stats: Stats, tangents: Job
 
 
 def divergence(job: Job, stats: Stats) -> jax.Array:
-    """Each row's, before its factor; finite wherever that factor is 0."""
+    """Returns each row's divergence before its factor; finite wherever that factor is 0."""
     value = reference.with_tangent(_divergence_tangent, stats.weighted_sum, job.widened(), stats)
     return jnp.where((job.row_factors == 0) & ~jnp.isfinite(value), 0, value)
 

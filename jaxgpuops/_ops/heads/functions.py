@@ -1,4 +1,8 @@
-"""Losses fused with the linear layer before them. None holds all the logits."""
+"""The public heads: losses fused with the linear layer before them. None holds all the logits.
+
+Each takes hidden states `x` and the layer's weight matrix `kernel`, checks its arguments, and calls
+an op of `passes.py`, which computes `x @ kernel` a chunk of rows at a time.
+"""
 
 import numbers
 from collections.abc import Callable
@@ -165,6 +169,7 @@ def _of_tokens(
     loss: TokenLoss | None = None,
     own: Arrays | None = None,
 ) -> tuple[Any, TokenStats]:
+    """Serves `linear_log_probs`, and with a `loss` and its `own` arrays `linear_token_loss`."""
     arrays = operands.layer(op, x, kernel, bias)
     ids, hidden = operands.labels(op, labels, arrays), arrays["x"]
     checked = example_weights.options(op, arrays["kernel"].shape[1], 0, 0, softcap)

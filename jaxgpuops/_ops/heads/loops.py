@@ -1,5 +1,6 @@
-"""Runs a step over the rows that count, a chunk at a time.
+"""The two loops that run a head's step over its rows, a chunk at a time.
 
+A row counts where `per_row["counts"]` is true; a row with an ignored label, say, does not.
 A step gets each per-row array cut to a chunk, with zeros where a row does not count or only fills
 the chunk. It returns values for the chunk's rows, and terms of sums. Both loops take zeros for all
 the rows' values and for the sums, and return them filled in.
@@ -21,13 +22,13 @@ type Step = Callable[[Arrays], Found]
 
 
 def resized(array: jax.Array, axis: int, size: int) -> jax.Array:
-    """Cut short, or padded with zeros."""
+    """Returns `array` with `size` entries along `axis`: cut short, or padded with zeros."""
     edges = [(0, (size - n) * (i == axis), 0) for i, n in enumerate(array.shape)]
     return lax.pad(array, jnp.zeros((), array.dtype), edges)
 
 
 def over_every_row(step: Step, plan: Plan, per_row: Arrays, zeros: Found) -> Found:
-    """Takes the time of all the rows, and can be differentiated."""
+    """Runs `step` on every row, whether it counts or not. This loop can be differentiated."""
     counts = per_row["counts"]
 
     def masked(array: jax.Array) -> jax.Array:
@@ -57,7 +58,7 @@ def over_every_row(step: Step, plan: Plan, per_row: Arrays, zeros: Found) -> Fou
 
 
 def _order(counts: jax.Array, spare: int) -> jax.Array:
-    """The rows that count, and then rising numbers that are no row's."""
+    """Returns the indices of the rows that count, and then rising indices that are out of range."""
     counts = lax.optimization_barrier(counts)  # XLA takes seconds to fold this for constants
     rows = counts.shape[0]
     row, length = lax.iota(jnp.int32, rows), rows + spare
@@ -68,14 +69,20 @@ def _order(counts: jax.Array, spare: int) -> jax.Array:
 
 
 def over_rows_that_count(step: Step, plan: Plan, per_row: Arrays, zeros: Found) -> Found:
-    """Takes only the time of those. Devices that share the classes have the same rows, so agree."""
+    """Runs `step` only on the rows that count, so that the others take no time.
+
+    Devices that share the classes have the same rows, so they agree on the number of steps.
+    """
     order, total = _order(per_row["counts"], plan.size), per_row["counts"].sum(dtype=jnp.int32)
     promises: Arrays = dict(unique_indices=True, indices_are_sorted=True)
 
     def run(
         start: jax.Array, chunks: jax.Array, size: int, found: Found, is_first: bool = False
     ) -> Found:
-        """A lone first chunk sets the sums, which spares a pass over the kernel's gradient."""
+        """Runs `chunks` chunks of `size` rows, from place `start` of `order`.
+
+        A lone first chunk sets the sums, which spares a pass over the kernel's gradient.
+        """
 
         def one(number: jax.Array, found: Found) -> Found:
             indices = lax.dynamic_slice_in_dim(order, start + number * size, size)
@@ -92,14 +99,14 @@ def over_rows_that_count(step: Step, plan: Plan, per_row: Arrays, zeros: Found) 
 
         return lax.fori_loop(jnp.zeros_like(chunks), chunks, one, found)
 
-    # A remainder that nearly fills a chunk is done sooner by one.
+    # A remainder that nearly fills a chunk is done sooner as a whole chunk than as tails.
     spare = min(plan.size // 4, plan.size - plan.tail) if plan.tail else plan.size - 1
     whole = (total + spare) // plan.size
     found, done = zeros, jnp.zeros_like(whole)
     if plan.half:
         halves = (total - whole * plan.size > plan.half - plan.tail).astype(whole.dtype)
         found, done = run(done, halves, plan.half, found, is_first=True), halves * plan.half
-    # Of a single chunk either the half runs or the whole.
+    # If the plan has one chunk, either the half chunk runs or the whole one, so each is the first.
     found = run(done, whole, plan.size, found, is_first=plan.is_one_chunk)
     if not plan.tail:
         return found

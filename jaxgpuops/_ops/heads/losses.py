@@ -1,6 +1,7 @@
-"""What tells the heads apart: the way from a chunk's logits to its losses and their gradients.
+"""One function for each head, which turns a chunk's logits into its losses and their gradients.
 
-Each function returns, by name, the rows' `"unweighted"` losses and their statistics, and the
+A chunk is some of the rows, and `chunks.py` does the matrix products around these functions.
+Each returns, by name, the rows' `"unweighted"` losses and their statistics, and the
 gradient of each wanted array, `"logits"` among them. A gradient that it leaves out is 0.
 If it returns a `"loss_scale"`, the logits' gradient has been multiplied by that.
 """
@@ -26,6 +27,7 @@ type Arrays = dict[str, Any]
 
 
 def cotangent_of(name: str) -> str:
+    """Returns the key in `Chunk.arrays` of a statistic's cotangent."""
     return f"{name}_cotangent"
 
 
@@ -40,6 +42,8 @@ def loss_scale(cotangents: Sequence[jax.Array], exponent: int) -> jax.Array:
 
 
 class Chunk(NamedTuple):
+    """What a head's function gets for one chunk of rows."""
+
     backend: Backend
     columns: Columns
     # The op's arguments, cut to the chunk's rows; `logits`; `counts`, which is false for a row
@@ -59,7 +63,11 @@ class Chunk(NamedTuple):
         return self.columns.of_job(job)
 
     def emitted(self, job: Job, stats: Stats | None, *readers: str) -> tuple[Stats, Any]:
-        """Sweeps; in place, unless one of `readers` is wanted, whose gradients read the logits."""
+        """Returns the job's statistics, and the logits' gradient if that is wanted.
+
+        The gradient overwrites the logits if it has their dtype, unless one of `readers` is wanted,
+        whose gradients read the logits.
+        """
         overwrites = job.x.dtype == job.result_dtype and self.wanted.isdisjoint(readers)
         return self.backend.sweep(job.but(overwrites=overwrites), stats, "logits" in self.wanted)
 
@@ -96,17 +104,19 @@ def _through_statistics(chunk: Chunk, stats: Stats | None, own: Arrays) -> Array
 
 
 def log_probs(chunk: Chunk) -> Arrays:
+    """Returns the tokens' statistics if any is wanted, or else the gradients through them."""
     if chunk.wanted.isdisjoint(TokenStats._fields):
         return _through_statistics(chunk, None, {})
     return _statistics(chunk, predicts="prediction" in chunk.wanted)[1]
 
 
 def cross_entropy(chunk: Chunk) -> Arrays:
+    """Returns the chunk's cross-entropies and gradients, and the statistics if any is wanted."""
     arrays, found = chunk.arrays, log_probs(chunk)
     if "factors" not in arrays:
         return found
     logits = arrays["logits"]
-    if found:  # they are read before they are overwritten, or else XLA would copy them
+    if found:  # the logits must be read before they are overwritten, or XLA would copy them
         logits, found = lax.optimization_barrier((logits, found))
     job = chunk.job(
         cross_entropy_formulas.CROSS_ENTROPY,
@@ -130,6 +140,7 @@ def cross_entropy(chunk: Chunk) -> Arrays:
 
 
 def token_loss(chunk: Chunk) -> Arrays:
+    """Returns the user's loss of each token, the statistics, and the gradients through both."""
     arrays, loss = chunk.arrays, chunk.options["loss"]
     if "factors" not in arrays:
         return log_probs(chunk)
@@ -159,6 +170,7 @@ def token_loss(chunk: Chunk) -> Arrays:
 
 
 def kl_divergence(chunk: Chunk) -> Arrays:
+    """Returns each row's divergence from the teacher, and the student's and scale's gradients."""
     student, teacher = chunk.arrays["logits"], chunk.arrays["teacher_logits"]
     scale, factors = chunk.arrays["scale"], chunk.arrays["factors"]
     numbers = [scale]

@@ -1,4 +1,8 @@
-"""Checks the heads' arguments, and calls their ops."""
+"""Checks the heads' arguments, and calls their ops.
+
+`kernel` is the linear layer's weight matrix, [hidden, classes]. A string `op` is the public
+function's name, for error messages.
+"""
 
 import math
 import numbers
@@ -17,7 +21,10 @@ from jaxgpuops.extend import Op
 
 
 def tables(**kernels: Any) -> tuple[str, ...]:
-    """The kernels that are a table's `.T`. The loop would copy those, so it gets the tables."""
+    """Returns the names of the kernels that are an embedding table's `.T`.
+
+    The loop over chunks would copy such a kernel, so it gets the table itself.
+    """
     return tuple(name for name, kernel in kernels.items() if jax_private.is_transpose(kernel))
 
 
@@ -43,6 +50,7 @@ def layer(
 
 
 def labels(op: str, value: ArrayLike, arrays: Arrays) -> jax.Array:
+    """Checks that there is one integer label for each row of `x`, and returns the labels."""
     given, shape = jnp.asarray(value), arrays["x"].shape[:-1]
     if given.shape == (*shape, arrays["kernel"].shape[1]):
         raise ValueError(
@@ -55,6 +63,7 @@ def labels(op: str, value: ArrayLike, arrays: Arrays) -> jax.Array:
 
 
 def logits_dtype(op: str, asked: DTypeLike | None, x: jax.Array) -> Any:
+    """Returns the logits' dtype: `x`'s by default, or float32 if `asked` for half-precision x."""
     if asked is None:
         return x.dtype
     try:
@@ -70,14 +79,14 @@ def logits_dtype(op: str, asked: DTypeLike | None, x: jax.Array) -> Any:
 
 
 def known_or_traced(value: Any) -> tuple[Any, jax.Array | None]:
-    """An option that may be an array. If it is, 1 stands for it where options are static."""
+    """Returns an option's (static, traced) parts: `(value, None)`, or `(1.0, array)`."""
     return (1.0, value) if isinstance(value, jax.Array) else (value, None)
 
 
 def scalar(
     op: str, name: str, value: Any, x: jax.Array, is_valid: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
-    """An option that is an array, in the dtype of the losses; NaN if its value is bad."""
+    """Returns an option as a scalar array in the dtype of the losses; NaN unless it `is_valid`."""
     array = jnp.asarray(value)
     arguments.same_shape(op, name, array, (), "one number for all the rows")
     array = array.astype(wide(x.dtype))
@@ -85,6 +94,7 @@ def scalar(
 
 
 def check_temperature(op: str, temperature: Any) -> None:
+    """Raises unless the temperature is a finite number above 0, or an array (see `scale`)."""
     is_array = hasattr(temperature, "shape") and not isinstance(temperature, numbers.Real)
     if not is_array and not (
         isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf
@@ -93,13 +103,17 @@ def check_temperature(op: str, temperature: Any) -> None:
 
 
 def scale(op: str, temperature: Any, x: jax.Array) -> jax.Array:
+    """Returns `1 / temperature` as a scalar array; NaN unless the temperature is above 0."""
     return 1 / scalar(op, "temperature", temperature, x, lambda value: value > 0)
 
 
 def call(
     op: Op, arrays: Arrays, *, tables: tuple[str, ...], reports: bool, **options: Any
 ) -> tuple[Any, Any]:
-    """The loss if the op has one, and the statistics if it `reports` them; or else None."""
+    """Calls a head's op, and returns `(loss, TokenStats)`.
+
+    The loss is None if the op has none, and the statistics are None unless it `reports` them.
+    """
     names = op.results if reports else ("loss",)
     values = op(
         **arrays | {name: arrays[name].T for name in tables},

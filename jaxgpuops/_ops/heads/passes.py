@@ -1,8 +1,12 @@
-"""The heads' ops. All take `x`, `kernel` and `factors`, which is 0 for a row that is ignored.
+"""The ops of the four language-model heads, which share one forward and one backward pass.
+
+All take `x`, the weight matrix `kernel`, and `factors`: each row's weight in the loss, which is 0
+for a row that is ignored. `chunks.py` does the work, a chunk of rows at a time.
 
 A summed loss finds its gradients in the forward pass, while it has each chunk's logits. Any other
-result makes them again in the backward pass. With fewer rows than `x` has columns, the gradient of
-the logits is smaller than the kernel's, so that is saved, and the last product waits for backward.
+result computes the logits again in the backward pass. With fewer rows than `x` has columns, the
+gradient of the logits is smaller than the kernel's, so that is saved, and the last product waits
+for backward.
 """
 
 import dataclasses
@@ -35,6 +39,8 @@ _STATS = TokenStats._fields
 
 @dataclasses.dataclass(frozen=True)
 class _Head:
+    """What differs between the heads: the function of a chunk's logits, arguments and results."""
+
     name: str
     of_logits: Callable[[Chunk], Arrays]
     own_terms: Callable[..., dict[str, str]]  # from the op's arguments and options
@@ -43,7 +49,7 @@ class _Head:
     lift: int = 4
 
     def terms(self, *, tables: tuple[str, ...], **inputs: Any) -> dict[str, str]:
-        """Of the arguments. `tables` names the kernels that are stored as [classes, hidden]."""
+        """Returns the arguments' `axes` terms. The kernels in `tables` are [classes, hidden]."""
         terms = {"x": "... ~x", "kernel": f"~kernel {CLASSES}", "factors": _ROW}
         terms |= self.own_terms(**inputs)
         return terms | {name: " ".join(reversed(terms[name].split())) for name in tables}
@@ -93,7 +99,7 @@ def _kernel_gradient(work: Work, inputs: Arrays, dlogits: jax.Array) -> jax.Arra
 
 
 def _invalid(inputs: Arrays) -> jax.Array:
-    """NaN for a row whose label is bad, and else 1."""
+    """Returns NaN for a row whose label is out of range, and 1 for any other."""
     return jnp.where(jnp.isnan(inputs["factors"]) & (inputs["labels"] < 0), jnp.nan, 1)
 
 
@@ -171,6 +177,7 @@ def _signature(head: _Head, *, reduces: bool, **inputs: Any) -> str:
 
 
 def _saves(head: _Head, *, reduces: bool, wanted: Set[str], **inputs: Any) -> Saved:
+    """Saves the arguments, and for a reduced loss the gradients that the forward pass finds."""
     names, shape = list(head.terms(**inputs)), inputs["x"].shape
     if not reduces:
         return Saved(names)
@@ -186,7 +193,10 @@ def _define(head: _Head) -> Op:
     def of_examples(
         mapped: Set[str], *, wanted: Set[str], implementation: Any, **inputs: Any
     ) -> Arrays | None:
-        """Examples that share a kernel are the rows of one call, and each sums its own losses."""
+        """The vmap rule: examples that share a kernel become the rows of one call.
+
+        Each example sums its own losses. It returns None where the rule does not apply.
+        """
         if "x" not in mapped:
             return None
         shape, own = inputs["x"].shape[:-1], []

@@ -1,4 +1,9 @@
-"""Chooses how a head cuts its rows into chunks, and pads its classes."""
+"""Chooses how a head cuts its rows into chunks, and pads its classes.
+
+`plan` takes the sizes of `x @ kernel`, and returns chunks that are large enough for fast matrix
+products and small enough that their logits take bounded memory. `kernel` is the layer's weight
+matrix. Where ignored rows are skipped, smaller chunks ("tails") take the rows that are left over.
+"""
 
 from typing import NamedTuple
 
@@ -11,6 +16,8 @@ declare_settings("linear", "rows", "tail", "half", "pad_from")
 
 
 class _Figures(NamedTuple):
+    """The sizes that differ between a GPU and a CPU."""
+
     logits: int  # in a chunk, if there are few classes
     least_tail: int  # fewer rows take no less time, since the kernel must still be read
 
@@ -28,8 +35,10 @@ _ALIGNED_CLASSES, _PADDED_CLASSES = 8, 128
 
 
 class Plan(NamedTuple):
+    """The number and sizes of a head's chunks, and its padded number of classes."""
+
     chunks: int  # if every row counts
-    size: int  # their rows
+    size: int  # the rows of a chunk
     tail: int  # the rows of the small chunks that take a remainder; 0 if there are none
     classes: int  # with the masked ones that align the products
     half: int = 0  # the rows of one chunk that stands in for several small ones; 0 if there is none
@@ -53,7 +62,7 @@ def plan(
     examples: int,
     shares_kernel: bool,
 ) -> Plan:
-    """The chunks of one example's `rows`, where vmap runs the chunks of all `examples` at once.
+    """Plans the chunks of one example's `rows`. Under vmap, all `examples` run a chunk at once.
 
     `logit_bytes` is what a chunk holds for each logit of each product. `shares_kernel` is false if
     each example has a kernel, or a gradient of it, of its own.

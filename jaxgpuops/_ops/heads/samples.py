@@ -13,6 +13,7 @@ from jaxgpuops._ops.heads.tokens import TokenStats
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """Returns a function and its arguments for each op, by the op's name."""
     rng = np.random.default_rng(0)
     x, kernel = (rng.standard_normal(shape, np.float32) / 2 for shape in [(24, 16), (16, 40)])
     labels = rng.integers(0, 40, 24, np.int32)

@@ -1,4 +1,9 @@
-"""What a head finds for each token, and a user's loss of that."""
+"""The statistics that a head returns for each token, and a user's loss as a function of them.
+
+`TokenLoss` traces the function given to `linear_token_loss` for one token, and maps it over a
+chunk's tokens. Its extras are the user's arrays with a value for each token, and its constants are
+the arrays that it closes over.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,12 +18,12 @@ from jaxgpuops._core.table import REFERENCE
 
 
 class TokenStats(NamedTuple):
-    """Arrays of the labels' shape. All are 0 for an ignored row, whose prediction is -1.
+    """Each token's statistics, in the labels' shape. An ignored row has 0, and a prediction of -1.
 
     Attributes:
       log_prob: The label's log-probability.
-      logsumexp: That of the logits.
-      entropy: That of their softmax, in nats.
+      logsumexp: The logsumexp of the logits.
+      entropy: The entropy of their softmax, in nats.
       prediction: The class of the first maximum, as int32; -1 if a logit is NaN.
     """
 
@@ -30,7 +35,7 @@ class TokenStats(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TokenLoss:
-    """A user's loss of one token, as a static option. The arrays that it reads are the op's."""
+    """A user's loss of one token, as a static option. The op gets the arrays that it reads."""
 
     function: traced.Traced
     inputs: tuple[str, ...]  # the names of its arguments: statistics, extras and constants
@@ -41,7 +46,10 @@ class TokenLoss:
     def of(
         cls, op: str, loss: Callable[..., Any], layer: Sequence[Any], extras: Sequence[Any]
     ) -> tuple["TokenLoss", dict[str, jax.Array]]:
-        """The option, and the arguments by name. `layer` has the arrays that make the logits."""
+        """Traces `loss`, and returns the option with its extras and constants by name.
+
+        `layer` has the arrays that make the logits, which decide the statistics' dtype.
+        """
         if not callable(loss):
             raise TypeError(
                 f"{op}: loss is a {type(loss).__name__}. Pass a function of (stats, *extras) first."
@@ -84,7 +92,7 @@ class TokenLoss:
         operands = [arrays[name] for name in self.inputs]
         if not type_.manual_axis_type.varying:
             return losses(*operands)[0]
-        # The jaxpr's own types do not say what varies inside this shard_map. Sealed code has none.
+        # The jaxpr's own types do not say what varies inside this shard_map. Opaque code has none.
         return opaque.bind(opaque.Code("token_loss", losses, (type_,), REFERENCE), *operands)[0]
 
 

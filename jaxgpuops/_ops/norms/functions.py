@@ -66,7 +66,7 @@ def _over_rows(
     dtype = arguments.promoted(op.name, given, other)
 
     def as_term(array: jax.Array) -> jax.Array:
-        """The kernel widens half precision by itself."""
+        """Casts to the sum's dtype, except half precision to float32, which the kernel does."""
         return array if dtype == jnp.float32 and array.dtype in _HALF else array.astype(dtype)
 
     found = op(x=as_term(x), residual=as_term(other), **named)

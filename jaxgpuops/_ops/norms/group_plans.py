@@ -1,4 +1,11 @@
-"""Cuts an image up into slabs and chunks for the kernels of group norm, and launches those."""
+"""Cuts an image up into slabs and chunks for the kernels of group norm, and launches those.
+
+A set is the values that are normalised together: one group of one example, at all positions. A slab
+is all of an example's positions in a few whole groups. It is cut into chunks of [positions,
+channels], one for each program, and a band is the chunks at the same positions. A slab takes one
+launch if it is one chunk ("resident") or can wait in L2 ("streamed"), and else two ("gather", then
+"emit"). It takes two as well if devices share a set.
+"""
 
 import dataclasses
 import math
@@ -27,12 +34,14 @@ _TABLE_SHARE = 0.5
 
 
 class _Slab(NamedTuple):
-    width: int  # its channels
+    """The number of channels in a slab, and in each of its chunks."""
+
+    width: int  # a slab's channels
     block: int  # a chunk's
 
 
 def _slab(*, channels: int, group_size: int, least: int, most: int, vector: int) -> _Slab:
-    """Whole groups that start at a whole vector, in the block that leaves fewest lanes idle."""
+    """Returns a slab of whole groups that starts at a whole vector, with the least padding."""
     if group_size > most:
         return _Slab(group_size, tiling.block(group_size, most))
     unit = math.lcm(group_size, vector)
@@ -44,7 +53,7 @@ def _slab(*, channels: int, group_size: int, least: int, most: int, vector: int)
 
 
 def _most_overlapped(width: int, size: int, other: int) -> int:
-    """Of a width cut into pieces of `other`, the most that one piece of `size` overlaps."""
+    """Returns the most pieces of length `other` that one of `size` overlaps, within `width`."""
     ends = ((start, min(start + size, width) - 1) for start in range(0, width, size))
     return max(last // other - first // other + 1 for first, last in ends)
 
@@ -57,7 +66,7 @@ def _device_function(activation: Activation, is_backward: bool) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GroupNormPlan:
-    """The kernels' constants."""
+    """The constants of group norm's kernels: the mode, the image's layout, and its cut."""
 
     norm: Norm
     mode: Mode
@@ -81,6 +90,7 @@ class GroupNormPlan:
     def of(
         cls, norm: Norm, read: Sequence[jax.Array], *, is_backward: bool, is_split: bool
     ) -> "GroupNormPlan":
+        """Plans a pass that reads the arrays `read`, `x` first. `is_split`: devices share a set."""
         x, name = read[0], "group_norm_backward" if is_backward else "group_norm"
         groups, group_size = (x.shape[axis] for axis in norm.features)
         positions = math.prod(x.shape[axis] for axis in norm.positions)
@@ -130,7 +140,7 @@ class GroupNormPlan:
         return tiling.warps_for(self.tile_positions * self.block, held)
 
     def _in_lines(self, line: int, tile: int) -> "GroupNormPlan":
-        """With chunks one cache line wide, in slabs that end where a group and a line both do."""
+        """Returns the plan with chunks one cache line wide, in slabs of whole groups and lines."""
         return dataclasses.replace(
             self,
             width=min(math.lcm(self.group_size, line), self.channels),
@@ -139,7 +149,7 @@ class GroupNormPlan:
         )
 
     def _in_one_launch(self, read: Sequence[jax.Array], tile: int) -> "GroupNormPlan":
-        """If a slab is one chunk, or short enough to stream."""
+        """Returns a "resident" or "streamed" plan if the slabs allow one, or else this plan."""
         if self.chunks == 1:
             return dataclasses.replace(self, mode="resident")
         chunk_bytes = self.tile_positions * self.block * sum(a.dtype.itemsize for a in read)
@@ -162,7 +172,7 @@ class GroupNormPlan:
 
     @property
     def slabs(self) -> int:
-        """Of one example."""
+        """The number of slabs in one example."""
         return cdiv(self.channels, self.width)
 
     @property
@@ -181,12 +191,12 @@ class GroupNormPlan:
 
     @property
     def straddles(self) -> bool:
-        """Whether groups may differ in how many they have."""
+        """Whether groups may differ in how many chunks they have along the channels."""
         return self.channel_chunks > 1 and self.slab_groups > 1
 
     @property
     def bands(self) -> int:
-        """The chunks along the positions."""
+        """The number of chunks along the positions."""
         return cdiv(self.positions, self.tile_positions)
 
     @property
@@ -199,7 +209,7 @@ class GroupNormPlan:
 
     @property
     def set_parts(self) -> int:
-        """The slots for what chunks find of one set."""
+        """The number of slots for one set's partial statistics, one for each chunk it may have."""
         return self.bands * self.most_crossed
 
     @property
@@ -212,10 +222,12 @@ class GroupNormPlan:
 
     @property
     def partial_sums(self) -> int:
+        """The number of partial sums of a parameter's gradient: one for each example's band."""
         return self.examples * self.bands
 
     @property
     def publishes(self) -> bool:
+        """Whether programs store their chunks' statistics for others to merge."""
         return self.mode in ("gather", "streamed")
 
     @property
@@ -232,6 +244,7 @@ class GroupNormPlan:
         return tuple(self.norm.activation.defaults.values()) if self.norm.activation else ()
 
     def launch(self, **arrays: Any) -> dict[str, jax.Array]:
+        """Launches the pass's kernel and returns its outputs. An array not given is None."""
         kernel = kernels.norm_groups_backward if self.is_backward else kernels.norm_groups
         given = arrays | {"G": self, "DTYPE": getattr(tl, self.dtype.name)}
         if self.mode == "streamed":

@@ -22,6 +22,8 @@ type Axes = tuple[int, ...]  # counted from the end, since vmap adds axes at the
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Norm:
+    """A norm's static options and axes. `is_centred` says whether the mean is subtracted."""
+
     is_centred: bool
     epsilon: float
     scale_offset: float = 0.0
@@ -31,6 +33,7 @@ class Norm:
 
     @property
     def has_groups(self) -> bool:
+        """Whether this is group norm, whose parameters are [groups, channels of a group]."""
         return len(self.features) == 2
 
     @property
@@ -45,7 +48,7 @@ class Norm:
         return "F" if axis in self.within else "groups"
 
     def inverse_deviation(self, variance: jax.Array) -> jax.Array:
-        """NaN if the sum of squares has overflowed, where the formula would give 0.
+        """Returns `1 / sqrt(variance + epsilon)`, or NaN, not 0, if the variance has overflowed.
 
         `1 * v + 0 * v` is NaN for an infinite v. As a sum over the last axis, which must have size
         1, it uses the variance once, and only then does a CPU keep a whole norm in one fusion.
@@ -54,18 +57,21 @@ class Norm:
         return lax.rsqrt((variance * factors).sum(-1, keepdims=True) + self.epsilon)
 
     def sets_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of an array with one value for each set of an input of `shape`."""
         return tuple(n for axis, n in enumerate(shape, -len(shape)) if axis not in self.within)
 
 
 class Sets(NamedTuple):
     """How the sets of an array lie on this device."""
 
-    size: Any  # with the parts on other devices. Under `jax.export` it may be symbolic.
+    size: Any  # the values in a set, on all devices. Under `jax.export` it may be symbolic.
     split_over: tuple[str, ...]  # the mesh axes that share each set
     positions_split_over: tuple[str, ...]
 
     @classmethod
     def of(cls, norm: Norm, x: jax.Array, mesh_axes: MeshAxes) -> "Sets":
+        """Returns the size and the split of the sets, where `x` is this device's share."""
+
         def over(axes: Axes) -> tuple[str, ...]:
             return tuple(name for axis in axes for name in mesh_axes.get(norm.label(axis), ()))
 

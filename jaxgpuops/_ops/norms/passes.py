@@ -1,6 +1,8 @@
 """The norms' ops, with their passes written once over `reference.py` and `plans.py`.
 
-Beside the results, the forward pass gives each set's `mean` and the `inverse` of its deviation.
+The results are `y`, and with a residual `total = x + residual`. Beside them, the forward pass gives
+each set's `mean` and the `inverse` of its standard deviation. A set is the values that are
+normalised together: a row, or a group of an example's channels.
 """
 
 import dataclasses
@@ -47,7 +49,7 @@ def _signature(*, norm: Norm, residual: jax.Array | None, **_others: Any) -> str
 
 
 def _saves(*, norm: Norm, residual: Any, **_others: Any) -> Saved:
-    """With a residual, the sum stands for both its terms, and the caller keeps it anyway."""
+    """Saves `x`, or with a residual the sum in its place, which the caller keeps anyway."""
     parameters = ["scale"] if norm.activation is None else ["scale", "bias"]
     if residual is None:
         return Saved(args=["x", *parameters], outputs=_statistics(norm))
@@ -55,6 +57,7 @@ def _saves(*, norm: Norm, residual: Any, **_others: Any) -> Saved:
 
 
 def _channels(*, norm: Norm, x: jax.Array, mesh_axes: MeshAxes, **_others: Any) -> Channels:
+    """Tells `layouts.py` where the channels are, and what the options become once they are last."""
     count = len(norm.features)
     positions = tuple(range(-count - len(norm.positions), -count))
     last = dataclasses.replace(norm, features=tuple(range(-count, 0)), positions=positions)

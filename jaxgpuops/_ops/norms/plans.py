@@ -1,4 +1,10 @@
-"""The norms' passes on the kernels, in one launch or in two. `reference.py` has them in jnp."""
+"""The norms' passes on the kernels, in one launch or in two. `reference.py` has them in jnp.
+
+A set is the values that are normalised together. Where one launch cannot see a whole set, a first
+("gather") writes each chunk's statistics, jnp merges them, and a second ("emit") writes the result.
+`row_plans.py` and `group_plans.py` choose the tiles. `triton_kernels/norms/formulas.py` defines the
+two means of the backward pass, drift and stretch.
+"""
 
 import dataclasses
 import math
@@ -20,14 +26,14 @@ _PARTIAL_SUMS = {"scale": "d_scales", "bias": "d_biases"}  # the kernels' names 
 
 
 def _plan(norm: Norm, sets: Sets, *read: Any, is_backward: bool) -> RowNormPlan | GroupNormPlan:
-    """`read` are the arrays of the input's shape that the pass reads, or None."""
+    """Plans a pass. `read` are the arrays of the input's shape that it reads, or None."""
     kind = GroupNormPlan if norm.has_groups else RowNormPlan
     arrays = [array for array in read if array is not None]
     return kind.of(norm, arrays, is_backward=is_backward, is_split=bool(sets.split_over))
 
 
 def _of_chunks(plan: Any, of_sets: Any, *names: str) -> Arrays:
-    """Room for what each chunk finds, where programs have to tell each other."""
+    """Returns the outputs for each chunk's statistics, or none if a program holds whole sets."""
     parts = jax.ShapeDtypeStruct((*of_sets.shape, plan.set_parts), of_sets.dtype)
     return {} if plan.mode == "resident" else dict.fromkeys(names, parts)
 
@@ -41,6 +47,7 @@ def forward(
     scale: jax.Array | None,
     bias: jax.Array | None,
 ) -> Arrays:
+    """Returns `y`, each set's `mean` and `inverse` deviation, and with a residual the `total`."""
     plan = _plan(norm, sets, x, residual, is_backward=False)
     of_sets = jax.ShapeDtypeStruct(norm.sets_shape(x.shape), wide(x.dtype))
     gathering = {"x": x, **_of_chunks(plan, of_sets, "counts", "means", "squares")}
@@ -78,6 +85,7 @@ def backward(
     d_total: jax.Array | None,
     inputs: Arrays,
 ) -> Arrays:
+    """Returns the gradients of `inputs` and the wanted parameters, as `reference.backward` does."""
     plan = _plan(norm, sets, x, dy, d_total, is_backward=True)
     saved: Arrays = {"x": x, "scale": scale, "mean": mean, "inverse": inverse, "dy": dy}
     if norm.activation is not None:

@@ -1,4 +1,11 @@
-"""The norms in jnp. `plans.py` has the same two passes for the kernels."""
+"""The norms in jnp. `plans.py` has the same two passes for the kernels.
+
+A set is the values that are normalised together: a row, or a group of an example's channels.
+Forward, `normed = (x - mean) * inverse`, with `inverse = 1 / sqrt(variance + epsilon)`. Backward,
+with `slope` the cotangent of `normed`, `dx = (slope - drift - normed * stretch) * inverse`, where
+the drift is the set's mean of `slope` and the stretch its mean of `slope * normed`. RMS norm has no
+mean and no drift.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -70,6 +77,7 @@ def forward(
     scale: jax.Array | None,
     bias: jax.Array | None,
 ) -> Arrays:
+    """Returns `y`, the `total` that was normalised, and each set's `inverse` and any `mean`."""
     total = x if residual is None else x + residual
     normed, mean, inverse = _normalised(norm, sets, widen(total))
     found = {"total": total} | ({"mean": mean.squeeze(norm.within)} if norm.is_centred else {})
@@ -93,7 +101,9 @@ def backward(
     d_total: jax.Array | None,
     inputs: Arrays,
 ) -> Arrays:
-    """`x` is what was normalised, and `inputs` are the arguments that it is the sum of.
+    """Returns the gradients of `inputs` and of the wanted parameters, by name.
+
+    `x` is what was normalised, and `inputs` are the arguments that it is the sum of.
 
     The parameters' gradients are over this device's part of the arrays.
     """
@@ -106,7 +116,7 @@ def backward(
         "bias": _over_positions(norm, cotangent),
     }
     slope = _scaled(norm, cotangent, scale)
-    if norm.positions:  # the sums over those serve again
+    if norm.positions:  # the sums over the positions serve again
         drifts, stretches = (_scaled(norm, terms[name], scale) for name in ("bias", "scale"))
     else:  # so that a CPU stores no more than the two factors
         drifts, stretches = slope, slope * normed

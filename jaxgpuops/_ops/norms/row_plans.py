@@ -1,4 +1,9 @@
-"""Cuts rows up for the kernels of RMS norm and layer norm, and launches those."""
+"""Cuts rows up for the kernels of RMS norm and layer norm, and launches those.
+
+A program takes a tile of `tile_rows` rows by `parts * block` columns. That is the whole row
+("resident"), unless the row is too long or is split over devices; then each chunk of it has a
+program. A backward program walks down many tiles, and sums the parameters' gradients as it goes.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -63,6 +68,7 @@ class RowNormPlan:
     def of(
         cls, norm: Norm, read: Sequence[jax.Array], *, is_backward: bool, is_split: bool
     ) -> "RowNormPlan":
+        """Plans a pass that reads the arrays `read`, `x` first. `is_split`: devices share a row."""
         x, name = read[0], "norm_backward" if is_backward else "norm"
         length, dtype = x.shape[-1], wide(x.dtype)
         rows, vector = x.size // length, max(tiling.vector(array.dtype) for array in read)
@@ -98,7 +104,7 @@ class RowNormPlan:
         return plan._walking(read, held, is_lone) if is_backward else plan
 
     def _walking(self, read: Sequence[jax.Array], held: int, is_lone: bool) -> "RowNormPlan":
-        """With as many programs as the GPU runs at once, each of which takes many rows."""
+        """Returns the backward plan: as many programs as run at once, each with many rows."""
         threads, cells = self.warps * _WARP, self.tile_rows * self.parts * self.block
         is_laden = cells > threads * held or self.tile_rows > 1 or self.alignment > 1
         fitting = max((_MOST_LADEN_THREADS if is_laden else _MOST_THREADS) // threads, 1)
@@ -127,19 +133,21 @@ class RowNormPlan:
 
     @property
     def _tiles(self) -> int:
-        """Of the rows whose bodies start in one column."""
+        """The number of tiles among the rows whose aligned bodies start in the same column."""
         return cdiv(cdiv(self.rows, self.alignment), self.tile_rows)
 
     @property
     def set_parts(self) -> int:
+        """The number of slots for one row's partial statistics."""
         return self.chunks
 
     @property
     def partial_sums(self) -> int:
-        """The walks, each of which has its own sums for the parameters' gradients."""
+        """The number of walks, each of which has its own sums for the parameters' gradients."""
         return cdiv(self._tiles, self.steps) * self.alignment
 
     def launch(self, **arrays: Any) -> dict[str, jax.Array]:
+        """Launches the pass's kernel and returns its outputs. An array not given is None."""
         kernel = kernels.norm_rows_backward if self.is_backward else kernels.norm_rows
         given = arrays | {"R": self, "DTYPE": getattr(tl, self.dtype.name)}
         named = {name: given.get(name) for name in kernel.arg_names}
@@ -147,6 +155,6 @@ class RowNormPlan:
 
 
 def _row_threads(columns: int, *, vector: int, held: int) -> int:
-    """The threads that share a row. Each takes up to half as much again, to keep lanes busy."""
+    """Returns how many threads share a row. Each takes up to `1.5 * held` values, so few idle."""
     one_vector_each = min(ceil_pow2(cdiv(columns, vector)), _WARP)
     return min(max(ceil_pow2(cdiv(columns, held * 3 // 2)), one_vector_each), _MOST_THREADS)

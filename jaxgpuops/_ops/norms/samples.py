@@ -9,6 +9,7 @@ from jaxgpuops._ops.norms import functions
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """Returns a function and its arguments for each op, by the op's name."""
     rng = np.random.default_rng(0)
     x, residual = rng.standard_normal((2, 4, 6, 40), np.float32)
     scale, bias = rng.standard_normal((2, 40), np.float32)

@@ -1,4 +1,9 @@
-"""The row formulas of softmax, log-softmax and logsumexp, and of their gradients."""
+"""The row formulas of softmax, log-softmax and logsumexp, and of their gradients, in jnp.
+
+Each `Formula`, at the end of the file, pairs a function that reduces a row to statistics ("gather")
+with one that computes the new row from them ("emit"). In the gradients of softmax and log-softmax,
+`job.paired` is the cotangent `dy`, and `job.x` is either the input or the saved result `y`.
+"""
 
 import dataclasses
 
@@ -22,8 +27,8 @@ _SERIES_RANGE = 1 / 16  # within which four terms give a float32 expm1
 class SavedSoftmax:
     """The options of softmax's gradient, whose `x` is softmax's result."""
 
-    was_masked: bool  # so its zeros must cancel any cotangent
-    is_rounded: bool  # too coarse to be taken to sum to 1
+    was_masked: bool  # whether `where` was given, so that zeros must cancel any cotangent
+    is_rounded: bool  # whether the result is too coarse to be taken to sum to 1
 
 
 def _shifted(job: Job, row_max: jax.Array) -> jax.Array:
@@ -35,12 +40,12 @@ def _gather_exponentials(job: Job) -> Stats:
 
 
 def _is_plain(job: Job) -> bool:
-    """Whether rows are whole and unmasked. An infinite peak then makes its softmax NaN anyway."""
+    """Whether rows are whole and unmasked. An infinite maximum then makes softmax NaN anyway."""
     return job.where is None and not job.split_over
 
 
 def _below(job: Job, row_max: jax.Array) -> jax.Array:
-    """With no `where`, a CPU takes the peak and the exponentials in one pass."""
+    """Returns `x - row_max`. With no `where`, a CPU takes maximum and exponentials in one pass."""
     return job.x - job.along(row_max)
 
 
@@ -51,13 +56,16 @@ def _gather_softmax(job: Job) -> Stats:
 
 
 def _gather_logsumexp(job: Job) -> Stats:
-    """The excess shows in the result only if the peak is near 0, on this device or on another."""
+    """Gathers an exact `sumexp_minus_one` only where it shows: if the row's maximum is near 0.
+
+    A split row always gets one, since its maximum may be on another device.
+    """
     matters = None if job.split_over else lambda row_max: jnp.abs(row_max) < _NEAR_ZERO
     return reference.exponential_stats(job, job.masked(job.x, -jnp.inf), _shifted, matters)
 
 
 def _sumexp_minus_one(job: Job, stats: Stats) -> jax.Array:
-    """The excess to divide by. A row that is all masked gets 0, so that it makes no NaN."""
+    """Returns `sumexp_minus_one` to broadcast. A fully masked row gets 0, so it makes no NaN."""
     sumexp_minus_one = job.along(stats.defined_sumexp_minus_one)
     if job.where is None:
         return sumexp_minus_one
@@ -87,7 +95,7 @@ def _times_softmax(job: Job, value: jax.Array) -> jax.Array:
 
 
 def _gather_softmax_gradient(job: Job) -> Stats:
-    """The weights are softmax's result, and the values are the cotangent."""
+    """Gathers `sum(y * dy)` and `sum(y)`, which is taken as 1 unless `y` is coarsely rounded."""
     y, dy = job.masked(job.x), _cotangent(job)
     weighted_sum = _times_softmax(job.but(x=y), dy).sum(job.axis)
     is_nan, fixed, like = lax.stop_gradient((jnp.isnan(weighted_sum), dy, weighted_sum))
@@ -110,7 +118,7 @@ def _softmax_gradient(job: Job, stats: Stats) -> jax.Array:
 
 
 def _gather_recomputed_gradient(job: Job) -> Stats:
-    """The weights are the exponentials. `total_weight` tells only if there is any cotangent."""
+    """Also gathers `sum(exponentials * dy)`. `total_weight` only tells if any `dy` is nonzero."""
     stats, dy = _gather_exponentials(job), _cotangent(job)
     weighted_sum = times(dy, jnp.exp(_shifted(job, stats.row_max))).sum(job.axis)
     return stats._replace(weighted_sum=weighted_sum, total_weight=jnp.abs(dy).sum(job.axis))
@@ -133,7 +141,10 @@ def _log_softmax(job: Job, stats: Stats) -> jax.Array:
 
 
 def _terms_and_sumexp(job: Job, stats: Stats) -> tuple[jax.Array, jax.Array]:
-    """The exponentials and their excess. Where a row is bad, only the former show it, as NaN."""
+    """Returns the exponentials, and their sum minus one.
+
+    In a row with NaN, +inf or only -inf, the exponentials are NaN and the other result is 0.
+    """
     sumexp_minus_one = _sumexp_minus_one(job, stats)
     is_good = sumexp_minus_one > -1
     terms = jnp.exp(_shifted(job, stats.row_max)) * jnp.where(is_good, 1, jnp.nan)
@@ -148,7 +159,7 @@ def _log_softmax_tangent(_y: jax.Array, job: Job, stats: Stats, tangents: Job) -
 
 
 def _gather_log_softmax_gradient(job: Job) -> Stats:
-    """The weights are the cotangent."""
+    """Gathers the exponentials' statistics, and `sum(dy)` as `total_weight`."""
     return _gather_exponentials(job)._replace(total_weight=_cotangent(job).sum(job.axis))
 
 
@@ -167,7 +178,7 @@ def _gather_cotangent(job: Job) -> Stats:
 
 
 def _gradient_from_logs(job: Job, stats: Stats) -> jax.Array:
-    """`dy - total * exp(y)`. Near a lone peak the 1 in `exp(y)` is taken off `dy` first."""
+    """Returns `dy - sum(dy) * exp(y)`. Near `y = 0`, the 1 in `exp(y)` is taken off `dy` first."""
     y, dy, total = job.x, _cotangent(job), job.along(stats.total_weight)
     is_near = y > -_SERIES_RANGE
     rest = jnp.where(is_near, _small_expm1(jnp.where(is_near, y, 0)), jnp.exp(y))
@@ -194,6 +205,7 @@ def _logsumexp_tangent(_value: jax.Array, job: Job, stats: Stats, tangents: Job)
 
 
 def logsumexp(job: Job, stats: Stats) -> jax.Array:
+    """Returns each row's logsumexp from its statistics, with the softmax as its derivative."""
     return reference.with_tangent(_logsumexp_tangent, stats.logsumexp, job.widened(), stats)
 
 
@@ -206,7 +218,7 @@ SOFTMAX_GRADIENT = Formula(
     has_weights=True,
     needs_exact_sumexp=False,
 )
-# Softmax's gradient again, from its input.
+# Softmax's gradient from its input, where the result was not saved.
 RECOMPUTED_GRADIENT = Formula(
     _device.RECOMPUTED_GRADIENT,
     _gather_recomputed_gradient,
@@ -222,7 +234,7 @@ LOG_SOFTMAX_GRADIENT = Formula(
     _log_softmax_gradient,
     has_weights=True,
 )
-# The same from log-softmax's result, which is then `x`.
+# Log-softmax's gradient from its result, which is then `x`.
 GRADIENT_FROM_LOGS = Formula(
     _device.GRADIENT_FROM_LOGS,
     _gather_cotangent,
@@ -231,5 +243,5 @@ GRADIENT_FROM_LOGS = Formula(
     has_weights=True,
     needs_exact_sumexp=False,
 )
-# Its statistics are the result, and what it emits is the gradient.
+# Logsumexp's result follows from the statistics, and the emitted row is its gradient.
 LOGSUMEXP = Formula(_device.LOGSUMEXP, _gather_logsumexp, _logsumexp_gradient)

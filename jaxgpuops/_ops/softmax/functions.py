@@ -1,4 +1,7 @@
-"""Softmax, log-softmax and logsumexp."""
+"""The public `softmax`, `log_softmax` and `logsumexp`, which check arguments and call the ops.
+
+The ops take one axis, so several axes are merged into one first.
+"""
 
 import math
 

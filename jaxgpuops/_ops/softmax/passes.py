@@ -1,4 +1,8 @@
-"""The ops of the softmax family. `axis` counts from the end."""
+"""The ops of softmax, log-softmax and logsumexp: their passes, and what they save for backward.
+
+Each pass hands the row engine one job, with a formula from `formulas.py`. `axis` counts from the
+end.
+"""
 
 from functools import partial
 from typing import Any
@@ -58,7 +62,7 @@ def _softmax_backward(
 
 
 def _softmax_saves(x: jax.ShapeDtypeStruct, *, axis: int, **_: Any) -> Saved:
-    """The result, unless its mean is subnormal. Then it has too few digits for the gradient."""
+    """Saves the result, or the input if the result's mean is subnormal and has too few digits."""
     length = x.shape[axis]
     is_long = jax.export.is_symbolic_dim(length) or length > _MOST_FLOAT16_COLUMNS
     return (
@@ -87,7 +91,7 @@ def _log_softmax_backward(
 
 
 def _log_softmax_saves(x: jax.ShapeDtypeStruct, **_: Any) -> Saved:
-    """The result, unless it has half precision. Its exp would then be off by several percent."""
+    """Saves the result, or in half precision the input: `exp(y)` would be several percent off."""
     is_rounded = x.dtype.itemsize < 4
     return Saved(args=["x", "where"]) if is_rounded else Saved(args=["where"], outputs=["y"])
 
