@@ -1,4 +1,4 @@
-"""`python -m jaxgpuops`: what runs on this machine and why, and a check of every op."""
+"""`python -m jaxgpuops` prints which backend runs on this machine and why, and checks every op."""
 
 import platform
 import sys
@@ -13,6 +13,7 @@ from jaxgpuops._core.table import INTERPRET, TRITON
 
 
 def main() -> int:
+    """Prints the report, and returns the exit status: 1 if an op disagrees with its reference."""
     print(f"jaxgpuops {jaxgpuops.__version__} on Python {platform.python_version()}")
     for package in ("jax", "jaxlib", "jax-triton", "triton"):
         print(f"{package} {toolchain.version(package) or 'is not installed'}")

@@ -15,7 +15,7 @@ def program(HUGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """Half precision to float32; other types as they are."""
+    """Casts half precision to float32, and leaves other types as they are."""
     if x.dtype == tl.float16 or x.dtype == tl.bfloat16:
         x = x.to(tl.float32)
     return x
@@ -23,6 +23,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Stores `value` where `mask` is true, cast to the pointers' element type."""
     tl.store(pointers, value.to(pointers.dtype.element_ty), mask=mask)
 
 
@@ -34,7 +35,7 @@ def beats(value: tl.tensor, best: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def put(items: tl.tuple, INDEX: tl.constexpr, item: tl.tensor) -> tl.tuple:
-    """A tuple with one item replaced."""
+    """Returns the tuple `items` with the item at `INDEX` replaced."""
     result = ()
     for i in tl.static_range(len(items)):
         result = result + ((item if i == INDEX else items[i]),)
@@ -43,7 +44,7 @@ def put(items: tl.tuple, INDEX: tl.constexpr, item: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def strided(index: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
-    """The offset of a flat index in an array, from `tiling.terms`."""
+    """Returns an array's offset for a flat index. `TERMS` comes from `tiling.terms`."""
     offset = 0
     for i in tl.static_range(0, len(TERMS), 3):
         if TERMS[i + 1] == 0:
@@ -55,7 +56,7 @@ def strided(index: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Unlike Triton's default, keeps NaN."""
+    """Returns the elementwise maximum. Unlike Triton's default, it propagates NaN."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -67,7 +68,7 @@ def instruction(PTX: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    """Two instructions in float32, where it flushes subnormal results to 0."""
+    """Returns e^x. In float32 it takes two instructions, and flushes subnormal results to 0."""
     if x.dtype == tl.float64:
         return tl.exp(x)
     else:
@@ -76,7 +77,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """One instruction in float32, where neither x nor the result may be subnormal."""
+    """Returns 1 / x. In float32 it is one instruction, and neither x nor 1 / x may be subnormal."""
     if x.dtype == tl.float64:
         return 1 / x
     else:
@@ -85,6 +86,7 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
+    """Whether `x` is neither infinite nor NaN."""
     return tl.abs(x) < float("inf")
 
 
@@ -96,5 +98,5 @@ def shift(max_value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def times(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """A product in which a zero weight cancels anything, even inf and NaN."""
+    """Returns `weight * value`, but 0 wherever `weight` is 0, even if `value` is inf or NaN."""
     return tl.where(weight == 0, 0, weight * value)

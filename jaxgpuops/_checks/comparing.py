@@ -1,4 +1,8 @@
-"""Compares results with tolerances that are relative to the right answer."""
+"""Compares results with tolerances that are relative to the right answer.
+
+The `with_*` wrappers make a function return its derivatives too, along fixed pseudo-random
+directions, so that two implementations' derivatives can be compared in the same way.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,9 +35,9 @@ def assert_close(
     slack: float = 1,
     rounded_like: Any = (),
 ) -> None:
-    """Each element is within a tolerance of the expected one's size plus that array's mean size.
+    """Asserts that `|actual - expected| <= tolerance * (|expected| + mean(|expected|))`.
 
-    Integers, infinities and NaN must match exactly.
+    The mean is over each array's finite elements. Integers, infinities and NaN must match exactly.
 
     Args:
       actual: A tree of arrays.
@@ -68,16 +72,17 @@ def cotangent_for(value: Any, seed: int = 0) -> np.ndarray:
 
 
 def directions(values: Sequence[Any]) -> list[jax.Array]:
-    """One such array for each value, each different, and split as that value is."""
+    """Returns a different `cotangent_for` array for each value, sharded as that value is."""
     return [jnp.zeros_like(value) + cotangent_for(value, i) for i, value in enumerate(values)]
 
 
 def floats_of(tree: Any) -> list[Any]:
+    """Returns the floating-point leaves of a pytree."""
     return [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf.dtype)]
 
 
 def of_floats(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
-    """The function as one of `floats_of(args)` alone."""
+    """Returns `function` as a function of `floats_of(args)` alone. The other leaves stay fixed."""
     leaves, structure = jax.tree.flatten(list(args))
     moving = [is_float(leaf.dtype) for leaf in leaves]
     return of_masked(lambda *flat: function(*jax.tree.unflatten(structure, flat)), leaves, moving)
@@ -109,7 +114,11 @@ def with_tangents(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]
 
 
 def with_curvature(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Second derivatives of a function, made curved, by all float arguments in each order."""
+    """Returns a function that gives the second derivatives of `sin(function(*args))`.
+
+    The sine gives a linear op second derivatives too. They are taken by all float arguments, in
+    three ways: reverse over reverse, forward over reverse, and reverse over forward.
+    """
 
     def curved(*args: Any) -> list[jax.Array]:
         values = map(widen, floats_of(function(*args)))

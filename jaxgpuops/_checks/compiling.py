@@ -18,6 +18,8 @@ ARCHITECTURES = (80, 90, 100)
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
+    """A compiled kernel: its PTX, its machine code, and the registers and memory that it uses."""
+
     name: str
     ptx: str
     cubin: bytes
@@ -26,7 +28,7 @@ class Kernel:
     shared_bytes: int
 
     def widest(self, access: str) -> int:
-        """The bytes in the widest global `"ld"` or `"st"`."""
+        """Returns the bytes of the widest global load (`"ld"`) or store (`"st"`) in the PTX."""
         if access == "ld" and re.search(r"cp\.async\.(bulk|cg)", self.ptx):
             return 16
         found = re.findall(rf"{access}\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", self.ptx)
@@ -36,7 +38,7 @@ class Kernel:
 def launches(
     function: Callable[..., Any], *args: Any, architecture: int = 90
 ) -> list[launch.Record]:
-    """The kernel launches of a function. The arguments may be `jax.ShapeDtypeStruct`s."""
+    """Returns a function's kernel launches. The arguments may be `jax.ShapeDtypeStruct`s."""
     with table.use_implementation(table.INTERPRET), launch.recording(architecture) as records:
         jax.jit(lambda *arrays: function(*arrays)).lower(*args)
     return records

@@ -1,4 +1,8 @@
-"""What every op promises, as checks of a function of arrays against its own `"xla"` form."""
+"""The checks that every op must pass: values, derivatives, vmap, scan, sharding and compilation.
+
+Each takes a function that calls the op, its example arguments and an `implementation`. All but
+`compiles` raise AssertionError if the results differ from those under `implementation="xla"`.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -37,12 +41,13 @@ def _agrees(
     args: Sequence[Any],
     other: Function | None = None,
 ) -> None:
+    """Asserts that `function` matches the reference's results for `other`, or else for itself."""
     expected = _run(REFERENCE, other or function, *args)
     assert_close(_run(implementation, function, *args), expected, rounded_like=args)
 
 
 def values(function: Function, args: Sequence[Any], implementation: str | None) -> None:
-    """Eager calls, `eval_shape`, and the same bits twice."""
+    """Checks an eager call's values, that `eval_shape` agrees, and that a rerun is bit-equal."""
     expected = _run(REFERENCE, function, *args)
     with use_implementation(implementation):
         first, second, types = function(*args), function(*args), jax.eval_shape(function, *args)
@@ -53,11 +58,12 @@ def values(function: Function, args: Sequence[Any], implementation: str | None) 
 
 
 def gradients(function: Function, args: Sequence[Any], implementation: str | None) -> None:
+    """Checks the values, and the gradient for each float argument."""
     _agrees(implementation, with_gradients(function), args)
 
 
 def _stacked(array: Any, axis: int) -> np.ndarray:
-    """Three different examples. Ids keep their values, and so stay valid."""
+    """Stacks three different examples along `axis`. Ids keep their values, and so stay valid."""
     array = np.asarray(array)
     if is_float(array.dtype):
         return np.stack([array, np.flip(array), np.roll(array, 1)], axis)
@@ -65,7 +71,7 @@ def _stacked(array: Any, axis: int) -> np.ndarray:
 
 
 def vmap(function: Function, args: Sequence[Any], implementation: str | None) -> None:
-    """Over all arguments and over each alone, outside `grad` and inside it."""
+    """Checks vmap against a loop: over all arguments and each alone, outside `grad` and inside."""
     count = len(args)
     alone = [[-1 if i == j else None for i in range(count)] for j in range(count) if count > 1]
     choices: list[Any] = [[0] * count, *alone] if count else []
@@ -89,6 +95,8 @@ def vmap(function: Function, args: Sequence[Any], implementation: str | None) ->
 def checkpoint_and_scan(
     function: Function, args: Sequence[Any], implementation: str | None
 ) -> None:
+    """Checks the values and gradients of a `scan` whose step is under `jax.checkpoint`."""
+
     def scanned(*stacks: jax.Array) -> Any:
         step = jax.checkpoint(lambda _, arrays: (None, function(*arrays)))
         return lax.scan(step, None, stacks, length=3)[1]
@@ -97,7 +105,7 @@ def checkpoint_and_scan(
 
 
 def forward_mode(function: Function, args: Sequence[Any], implementation: str | None) -> None:
-    """`jvp`, and `linearize` under vmap as `jacfwd` has it."""
+    """Checks `jvp`, and `linearize` under vmap, which is how `jacfwd` works."""
 
     def linearized(*arrays: Any) -> Any:
         floats = floats_of(arrays)
@@ -109,7 +117,7 @@ def forward_mode(function: Function, args: Sequence[Any], implementation: str | 
 
 
 def second_derivatives(function: Function, args: Sequence[Any], implementation: str | None) -> None:
-    """Reverse over reverse, forward over reverse as `jax.hessian` has it, and the other way."""
+    """Checks reverse over reverse, forward over reverse (`jax.hessian`), reverse over forward."""
     if floats_of(args):
         curvature = with_curvature(function)
         expected = _run(REFERENCE, curvature, *args)
@@ -123,7 +131,7 @@ def sharded(
     specs: Sequence[jax.P] | None = None,
     axis_types: Sequence[AxisType] = (AxisType.Auto, AxisType.Explicit),
 ) -> list[str]:
-    """Splits the arguments over the mesh axis "x", and returns the compiled programs.
+    """Checks values and gradients on a mesh with one axis, "x". Returns each compiled program.
 
     By default, each argument is split along its first axis if that is as long as the first
     argument's, over as many devices as divide it.
@@ -148,7 +156,7 @@ def sharded(
 
 
 def compiles(function: Function, args: Sequence[Any], _implementation: str | None) -> None:
-    """Each kernel assembles without spilling, and fits the least shared memory that a GPU has."""
+    """Checks that each kernel assembles without spilling, and fits the smallest shared memory."""
     both = with_gradients(function)
     compiling.check_shared_memory(both, *args, architecture=89)
     for architecture in compiling.ARCHITECTURES:

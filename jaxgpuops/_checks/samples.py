@@ -9,7 +9,7 @@ from jaxgpuops import _ops
 
 
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
-    """From each op's name in the table to a function that calls it, and its arguments."""
+    """Returns a dict from each op's name to a function that calls the op, and its arguments."""
     found: dict[str, tuple[Callable[..., Any], list[Any]]] = {}
     for family in pkgutil.iter_modules(_ops.__path__, f"{_ops.__name__}."):
         found |= importlib.import_module(f"{family.name}.samples").samples()

@@ -1,4 +1,8 @@
-"""What the public functions share: compilation, dtype rules and argument checks."""
+"""What the public functions share: compilation, dtype rules and argument checks.
+
+`@public` jits a function and prepares its arguments. The checks take `op`, the public function's
+name, and often `name`, the argument's, for their error messages.
+"""
 
 import difflib
 import functools
@@ -17,7 +21,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgpuops._core import jax_private
 
 FLOATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
-_SYMBOLIC_SIZE = 1024  # what a size that is not known counts as, in choosing a way
+_SYMBOLIC_SIZE = 1024  # what a symbolic size counts as when an algorithm is chosen by size
 _INT32 = np.iinfo(np.int32)
 # The names under which the public functions take ids.
 _ID_ARGUMENTS = frozenset(("indices", "labels", "location", "rows"))
@@ -32,7 +36,7 @@ def _is_frozen(value: Any) -> bool:
 
 
 def frozen(op: str, name: str, value: Any) -> Any:
-    """A static argument as a value that can be hashed."""
+    """Returns a static argument in hashable form: lists and arrays become tuples or numbers."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{op}: {name}={value} is traced, but it must be known at compile time. "
@@ -53,7 +57,7 @@ def _would_wrap(ids: Any) -> bool:
 
 
 def _narrow_ids(arguments: dict[str, Any]) -> None:
-    """Makes 64-bit ids int32 such that those out of range stay so, and ignored ones stay so."""
+    """Casts 64-bit ids to int32 in `arguments`, keeping which are out of range or ignored."""
     ignored = arguments.get("ignore_index")
     if ignored is not None and not _INT32.min < ignored < _INT32.max:
         arguments["ignore_index"] = int(_INT32.min)
@@ -98,7 +102,11 @@ def _explain_refusal(op: str, known: Sequence[str], static: Collection[str], giv
 
 
 def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
-    """Jits a public function, so that an eager call runs its checks once for each signature."""
+    """Jits a public function, so that an eager call runs its checks once for each signature.
+
+    `static` names the static arguments, besides `implementation`. The wrapper also makes those
+    hashable, and keeps 64-bit NumPy ids from wrapping around.
+    """
 
     def decorate(function: F) -> F:
         takes_implementation = "implementation" in inspect.signature(function).parameters
@@ -146,34 +154,38 @@ def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
 
 
 def wide(dtype: DTypeLike) -> np.dtype:
-    """The dtype that arithmetic on `dtype` is done in."""
+    """Returns the dtype to compute in: float32 for half precision, and otherwise `dtype` itself."""
     dtype = jnp.dtype(dtype)
     return jnp.dtype(jnp.float32) if dtype in FLOATS[1:3] else dtype
 
 
 def widen(x: jax.Array) -> jax.Array:
+    """Casts half precision to float32, and leaves other dtypes as they are."""
     return x.astype(wide(x.dtype))
 
 
 def is_float(dtype: DTypeLike) -> bool:
+    """Whether `dtype` is a floating-point type, bfloat16 included."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def nominal_size(shape: Sequence[Any]) -> int:
+    """Returns the number of elements in `shape`. A symbolic size counts as `_SYMBOLIC_SIZE`."""
     return math.prod(_SYMBOLIC_SIZE if jax.export.is_symbolic_dim(n) else n for n in shape)
 
 
 def nominal_bytes(shape: Sequence[Any], dtype: Any) -> int:
+    """Returns the bytes of an array of this shape and dtype, counted as in `nominal_size`."""
     return nominal_size(shape) * jnp.dtype(dtype).itemsize
 
 
 def lowest(dtype: DTypeLike) -> Any:
-    """The identity of a maximum."""
+    """Returns the identity of a maximum: -inf, or the dtype's smallest integer."""
     return -np.inf if is_float(dtype) else int(jnp.iinfo(dtype).min)
 
 
 def invalid_value(dtype: DTypeLike) -> Any:
-    """What a bad value at run time gives: NaN, or the integer that lies farthest from 0."""
+    """Returns the result for a bad id at run time: NaN, or the integer farthest from 0."""
     if is_float(dtype):
         return np.nan
     return int(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max)
@@ -196,7 +208,7 @@ def promoted(op: str, *values: ArrayLike, integers: bool = False) -> np.dtype:
 
 
 def weak_like(result: jax.Array, *values: ArrayLike | None) -> jax.Array:
-    """The result with a weak type if all the values that decide its dtype have one, as in jnp."""
+    """Gives `result` a weak type if all the values that decide its dtype have one, as jnp does."""
     given = [jax.typeof(value) for value in values if value is not None]
     numeric = [type_ for type_ in given if type_.dtype != jnp.bool_]
     deciding = [type_ for type_ in numeric if is_float(type_.dtype)] or numeric
@@ -205,14 +217,14 @@ def weak_like(result: jax.Array, *values: ArrayLike | None) -> jax.Array:
 
 
 def as_real(op: str, value: ArrayLike, integers: bool = False) -> jax.Array:
-    """A float array; or with `integers`, a float or integer one."""
+    """Returns `value` as a float array. With `integers`, integers stay and bools become int32."""
     array = jnp.asarray(value)
     dtype = promoted(op, array, integers=integers)
     return array.astype(jnp.int32 if dtype == jnp.bool_ else dtype)
 
 
 def as_bias(op: str, bias: ArrayLike) -> jax.Array:
-    """An array that is added. A boolean one is refused, since it is surely meant as a mask."""
+    """Returns a bias as an array. A boolean one is refused, since it is surely meant as a mask."""
     array = jnp.asarray(bias)
     if array.dtype == jnp.bool_:
         raise TypeError(
@@ -223,12 +235,13 @@ def as_bias(op: str, bias: ArrayLike) -> jax.Array:
 
 
 def ready_for(op: str, array: jax.Array, other: jax.Array) -> jax.Array:
-    """Casts `array` to combine with `other`, unless widening it in a kernel does that anyway."""
+    """Casts `array` to its common dtype with `other`, unless a kernel's widening does as much."""
     dtype = promoted(op, array, other, integers=True)
     return array if wide(array.dtype) == wide(dtype) else array.astype(dtype)
 
 
 def as_ids(op: str, name: str, value: ArrayLike) -> jax.Array:
+    """Returns `value` as integer ids. Raises TypeError for another dtype, unless it is empty."""
     if isinstance(value, tuple) and any(getattr(part, "ndim", 0) for part in value):
         raise TypeError(
             f"{op}: {name} is a tuple of {len(value)} arrays. Pass one array of ids, and any "
@@ -267,11 +280,13 @@ def is_integer(value: Any, least: int, most: int) -> bool:
 
 
 def one_of(op: str, name: str, value: Any, choices: Collection[Any]) -> None:
+    """Raises ValueError unless `value` is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{op}: {name}={value!r} is unknown. Pass one of {list(choices)}.")
 
 
 def as_axis(op: str, axis: Any, rank: int) -> int:
+    """Returns `axis` counted from 0. Raises ValueError if there is no such axis at this rank."""
     if not isinstance(axis, numbers.Integral) or not -rank <= int(axis) < rank:
         remedy = f"Pass an integer from {-rank} to {rank - 1}." if rank else "Give it an axis."
         raise ValueError(f"{op}: axis={axis!r} does not fit an input of rank {rank}. {remedy}")
@@ -279,7 +294,7 @@ def as_axis(op: str, axis: Any, rank: int) -> int:
 
 
 def as_axes(op: str, axis: Any, rank: int) -> tuple[int, ...]:
-    """Sorted axes from one axis, a tuple of them, or None for all."""
+    """Returns sorted axes counted from 0, given one axis, a tuple of them, or None for all."""
     given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     found = sorted(as_axis(op, one, rank) for one in given)
     if len(set(found)) != len(found):
@@ -288,11 +303,13 @@ def as_axes(op: str, axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def same_shape(op: str, name: str, array: jax.Array, shape: tuple[int, ...], why: str) -> None:
+    """Raises ValueError unless `array` has `shape`. The message gives `why` as the reason."""
     if array.shape != shape:
         raise ValueError(f"{op}: {name} has shape {array.shape}. Pass shape {shape}: {why}.")
 
 
 def broadcastable(op: str, name: str, array: jax.Array, shape: tuple[int, ...]) -> None:
+    """Raises ValueError unless `array` can be broadcast to `shape`."""
     sizes = zip(array.shape[::-1], shape[::-1])
     if array.ndim > len(shape) or any(n not in (1, full) for n, full in sizes):
         raise ValueError(f"{op}: {name} has shape {array.shape}. Pass one that fits {shape}.")

@@ -1,11 +1,11 @@
-"""A pass under vmap. The first of three ways that applies is taken:
+"""The vmap rule of an op's pass. It takes the first of these three ways that applies:
 
 1. The mapped axis folds into the op's batch axes.
-2. The op's own `vmap` rule spells all the examples as one call.
+2. The op's own `vmap` rule computes all the examples in one call.
 3. The pass itself is mapped, and its kernels get the examples on their grid.
 
-This happens before the op is differentiated, so in the first two a shared parameter gets one
-gradient. `derivatives.py` sees to that in the third.
+The rule runs before the op is differentiated, so in the first two ways a parameter that the
+examples share gets one gradient, not one per example. `derivatives.py` handles the third way.
 """
 
 import inspect
@@ -53,6 +53,7 @@ def _folds(call: Call, arrays: Sequence[Any], is_mapped: Sequence[bool]) -> bool
 def _by_its_own_rule(
     call: Call, arrays: Sequence[Any], is_mapped: Sequence[bool]
 ) -> dict[str, jax.Array] | None:
+    """Returns the outputs of the op's own `vmap` rule, or None if no such rule applies."""
     if call.op.vmap is None or call.direction == "backward" or call.mapped:
         return None
     is_told = "wanted" in inspect.signature(call.op.vmap).parameters

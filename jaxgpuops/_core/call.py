@@ -1,4 +1,9 @@
-"""One pass of one op, with all that is static about it, as a function of flat arrays."""
+"""`Call` describes one pass of one op, and traces that pass as a function of flat arrays.
+
+A `Call` is the static parameter of the op's JAX primitive. Its methods rebuild the named arguments
+from the primitive's operands, call the backend's function or the reference, and return the wanted
+values as a list.
+"""
 
 import contextlib
 import dataclasses
@@ -45,12 +50,15 @@ class Share:
 
 
 def leaves_by_key(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattens named pytrees into one dict, with keys such as `x` and `graph.senders`."""
     pairs = jax.tree.leaves_with_path(dict(arguments))
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in pairs}
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """Everything static about one pass: the op, its options, and the arrays read and computed."""
+
     op: Definition
     direction: Direction
     implementation: str | None
@@ -60,19 +68,20 @@ class Call:
     signature: axes.Axes
     structure: Any  # of the arguments, as a dict of pytrees
     operands: tuple[Slot, ...]
-    wanted: tuple[str, ...]  # the outputs that it computes; backward, the gradients
+    wanted: tuple[str, ...]  # the outputs to compute; in a backward pass, the leaves' gradients
     # Arguments that were not saved for the backward pass. Zeros that nothing reads stand in, to
     # carry their shapes through vmap and sharding.
     stand_ins: frozenset[str] = frozenset()
     # Arguments that are 0, because a linear op is differentiated only to transpose it.
     zeros: frozenset[str] = frozenset()
-    # The vmaps that did not fold into the batch axes, innermost first: the operands of each.
+    # The vmaps that did not fold into the batch axes, innermost first, as the operands each maps.
     mapped: tuple[frozenset[Slot], ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.op.name}.{self.direction}"
 
     def but(self, **changes: Any) -> "Call":
+        """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     @property
@@ -82,10 +91,13 @@ class Call:
 
     @property
     def returns(self) -> axes.Side:
+        """The terms of what the pass returns: the outputs', or for gradients the arguments'."""
         return self.signature.outputs if self.direction == "forward" else self.signature.arguments
 
     @property
     def input_terms(self) -> list[axes.Term]:
+        """Each operand's term, with a leading axis for each vmap that maps the operand."""
+
         def term(slot: Slot) -> axes.Term:
             side = self.signature.arguments if slot.role == "argument" else self.signature.outputs
             return self._mapped_term(slot) + (side.term(slot.key) or ())
@@ -94,6 +106,7 @@ class Call:
 
     @property
     def output_terms(self) -> list[axes.Term]:
+        """Each wanted value's term, with a leading axis for each vmap in `mapped`."""
         return [self._mapped_term(None) + (self.returns.term(key) or ()) for key in self.wanted]
 
     def _mapped_term(self, slot: Slot | None) -> axes.Term:
@@ -101,11 +114,11 @@ class Call:
         return tuple(f"vmap{depth}" for depth, level in levels if slot is None or slot in level)
 
     def by_key(self, role: str, arrays: Iterable[Any]) -> dict[str, Any]:
-        """The operands of one role."""
+        """Returns those of the operands `arrays` that have this role, by key."""
         return {slot.key: a for slot, a in zip(self.operands, arrays) if slot.role == role}
 
     def arguments(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments as the caller gave them, from their leaves."""
+        """Rebuilds the arguments' pytrees from their leaves, as the caller gave them."""
         keys = leaves_by_key(self.structure.unflatten(range(self.structure.num_leaves)))
         return self.structure.unflatten([leaves[key] for key in keys])
 
@@ -116,7 +129,11 @@ class Call:
         *leading: Any,
         **offered: Any,
     ) -> Any:
-        """Calls one of the op's functions. It gets those of `offered` that it declares."""
+        """Calls one of the op's functions with the arguments in `leaves`, and the options.
+
+        The function also gets `leading` by position, and the keywords in `offered` that it
+        declares.
+        """
         declared = inspect.signature(function).parameters
         named = dict(self.options) | {k: v for k, v in offered.items() if k in declared}
         return function(*leading, **named | self.signature.arguments.pack(self.arguments(leaves)))
@@ -128,13 +145,13 @@ class Call:
         return all(parameter in inspect.signature(f).parameters for f in functions if f)
 
     def functions(self, target: Target) -> list[Callable[..., Any]]:
-        """Those that running this pass may call."""
+        """Returns the forward and backward functions of the target's backend and the reference."""
         entries = map(self.op.backends.lookup, (target.backend, REFERENCE))
         found = [entry.load(way) for entry in entries for way in ("forward", "backward")]
         return [function for function in found if function is not None]
 
     def under_its_vmaps(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """From a function of one example's operands to one of this call's."""
+        """Wraps a function of one example's operands in each vmap of `mapped`."""
         for level in self.mapped:
             function = jax.vmap(function, [0 if slot in level else None for slot in self.operands])
         return function
@@ -188,7 +205,7 @@ class Call:
             yield
 
     def _on_backend(self, backend: str, share: Share, *arrays: jax.Array) -> list[jax.Array]:
-        """The backend's pass. Whatever it has not got, or has nothing to do for, is jnp's."""
+        """Runs the backend's pass. The reference computes what it omits, and any empty pass."""
         expected = dict(zip(self.wanted, self.output_types(arrays)))
         function = self.op.backends.lookup(backend).load(self.direction)
         is_empty = any(0 in a.shape for group in (arrays, expected.values()) for a in group)
@@ -211,10 +228,11 @@ class Call:
         return [found[key] for key in self.wanted]
 
     def _finally_in_jnp(self, share: Share, *arrays: jax.Array) -> list[jax.Array]:
+        """Runs the reference, with `is_final` set unless JAX must derive this pass from it."""
         with settings.is_final(self.op.backends.lookup(REFERENCE).load(self.direction) is not None):
             return self._in_jnp(share, *arrays)
 
-    @jax.numpy_rank_promotion("allow")  # sealed code is traced later, outside `_traced_for`
+    @jax.numpy_rank_promotion("allow")  # opaque code is traced later, outside `_traced_for`
     @jax.numpy_dtype_promotion("standard")
     def _in_jnp(self, share: Share, *arrays: jax.Array) -> list[jax.Array]:
         function = self.op.backends.lookup(REFERENCE).load(self.direction)
@@ -231,7 +249,7 @@ class Call:
     def _invoke(
         self, function: Callable[..., Any], share: Share, arrays: Sequence[jax.Array]
     ) -> dict[str, jax.Array]:
-        """Those of the wanted values that a pass's function returns."""
+        """Calls a pass's function, and returns the wanted values that it gave, by key."""
         leading = []
         if self.direction == "backward":
             given = self.by_key("cotangent", arrays)
@@ -252,7 +270,7 @@ class Call:
         return {key: jnp.asarray(found[key]) for key in self.wanted if key in found}
 
     def forward(self, wanted: tuple[str, ...]) -> "Call":
-        """The forward pass that this pass belongs to."""
+        """Returns the `Call` of the same op's forward pass, for the outputs `wanted`."""
         operands = tuple(slot for slot in self.operands if slot.role == "argument")
         return self.but(
             direction="forward",
@@ -264,6 +282,7 @@ class Call:
         )
 
     def _derived_gradients(self, share: Share, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """Returns the wanted gradients, by `jax.vjp` of the reference's forward pass."""
         leaves, cotangents = self.by_key("argument", arrays), self.by_key("cotangent", arrays)
         forward = self.forward(tuple(cotangents))
 

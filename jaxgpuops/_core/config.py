@@ -29,6 +29,7 @@ class Config(NamedTuple):
 
     @classmethod
     def current(cls) -> "Config":
+        """Returns the options as they are set now."""
         return cls(tuple(option.value for option in _OPTIONS))
 
     @contextlib.contextmanager

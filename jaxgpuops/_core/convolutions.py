@@ -7,21 +7,21 @@ from jaxlib.mlir.dialects import stablehlo
 
 
 class Images(NamedTuple):
-    """The input or the output of such a convolution."""
+    """The shape of the input or output of a convolution that XLA runs channels-last."""
 
     spatial: tuple[int, ...]
-    leading_channels: int  # if the program itself puts them before the spatial axes, and else 0
+    leading_channels: int  # the number of channels if the program has them on axis 1, else 0
 
 
 def _runs_channels_last(dtype: str, spatial_rank: int, architecture: int) -> bool:
-    """XLA's choice for a convolution. `dtype` is MLIR's name."""
+    """Whether XLA runs such a convolution channels-last. `dtype` is MLIR's name for the type."""
     if architecture >= 90:
         return dtype in ("bf16", "f16", "f32") and spatial_rank <= 2
     return dtype in ("bf16", "f16") and spatial_rank == 2
 
 
 def stored_channels_last(module: ir.Module, architecture: int) -> tuple[Images, ...]:
-    """The distinct images that a module's channels-last convolutions read and write."""
+    """Returns the distinct shapes that a module's channels-last convolutions read and write."""
     found = set()
 
     def visit(convolution: Any) -> ir.WalkResult:

@@ -14,8 +14,8 @@ class Saved(NamedTuple):
     Attributes:
       args: The arguments that the backward pass reads. The others arrive as zeros.
       outputs: The outputs that it reads. The others arrive as None.
-      gradients: For a scalar first result: from an argument to the output that already is its
-        gradient, which is then only scaled.
+      gradients: For an op whose first result is a scalar. It maps an argument to the output that
+        already holds its gradient, which is then only multiplied by the cotangent.
     """
 
     args: Collection[str] = ()
@@ -40,6 +40,6 @@ class Definition:
         return self.backends.op
 
     def is_linear_in(self, keys: Iterable[str]) -> bool:
-        """Whether each of these leaves is in a group of `linear_in`."""
+        """Whether each leaf in `keys` belongs to an argument that `linear_in` lists."""
         linear = {name for group in self.linear_in for name in group}
         return linear.issuperset(map(argument_of, keys))

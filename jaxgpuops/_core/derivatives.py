@@ -1,11 +1,15 @@
-"""The derivatives of a pass, of every order and in both modes.
+"""The jvp and transpose rules of an op's passes, which give derivatives of every order and mode.
 
-The op's `custom_vjp` says what its derivative is, and forward mode is the transpose of that. A
-transposed backward pass is the primitive `_tangent`. Reverse mode transposes it back, and so ends
-at the backward kernel. Forward mode spells it out: by the forward pass if the op is linear, and
-else by the reference. The derivatives of a backward pass likewise stay on the kernels where the op
-is linear, and are otherwise the reference's, sealed. An op's `backward_in_ops` takes the place of
-the reference in both.
+The op's `custom_vjp` (in `reverse.py`) defines its derivative, and forward mode is the transpose of
+that. A transposed backward pass is the primitive `_tangent`. Reverse mode transposes `_tangent`
+back, and so ends at the backward kernel. Forward mode evaluates `_tangent`: by the forward pass if
+the op is linear, and otherwise by the reference. The derivatives of a backward pass likewise stay
+on the kernels where the op is linear, and otherwise come from the reference, as opaque code. An
+op's `backward_in_ops` takes the place of the reference in both.
+
+An operand is "moving" if it is being differentiated. In a transpose rule, `unknown` holds the types
+of the operands that get a cotangent, `known` the other operands, and `given` the outputs'
+cotangents. A "group" is one entry of the op's `linear_in`.
 """
 
 import dataclasses
@@ -29,7 +33,7 @@ type Operands = dict[Slot, Any]
 
 
 def _total(parts: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
-    """The sum for each key of any of the parts."""
+    """Adds up dicts key by key. A part may lack some of the keys."""
     total: dict[Any, Any] = {}
     for part in parts:
         for key, value in part.items():
@@ -38,6 +42,7 @@ def _total(parts: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
 
 
 def _or_zeros(tangents: Arrays, outputs: Arrays) -> list[Any]:
+    """Lists each output's tangent, with a symbolic zero for an output that has none."""
     return [
         meshes.placed_like(tangents[key], jax.typeof(output))
         if key in tangents
@@ -47,7 +52,7 @@ def _or_zeros(tangents: Arrays, outputs: Arrays) -> list[Any]:
 
 
 def _by_the_reference(call: Call, operands: Operands, tangents: Operands) -> Arrays:
-    """The tangents of a pass's outputs."""
+    """Returns the tangents of a pass's outputs, by differentiating the reference as opaque code."""
     if not call.wanted or not tangents:
         return {}
     primals = list(operands.values())
@@ -57,7 +62,7 @@ def _by_the_reference(call: Call, operands: Operands, tangents: Operands) -> Arr
 
 
 def _with_group(call: Call, operands: Operands, group: Collection[str], new: Operands) -> Operands:
-    """The operands, with a group of arguments replaced. What `new` lacks of it is 0."""
+    """Returns the operands with a group's leaves taken from `new`. Floats that it lacks are 0."""
 
     def replaced(slot: Slot, array: jax.Array) -> jax.Array:
         if slot.role != "argument" or argument_of(slot.key) not in group:
@@ -90,6 +95,7 @@ def _would_be_repeated(call: Call, operands: Operands, slot: Slot) -> bool:
 
 
 def _forward_jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Arrays, Arrays]:
+    """Returns a forward pass's outputs and their tangents, by transposing the `custom_vjp`."""
     leaves = {slot.key: array for slot, array in operands.items()}
     repeated = {s: t for s, t in tangents.items() if _would_be_repeated(call, operands, s)}
     along = {slot.key: tangent for slot, tangent in tangents.items() if slot not in repeated}
@@ -115,7 +121,7 @@ def _forward_jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Ar
 
 
 def _forward_transpose(call: Call, known: Operands, unknown: Operands, given: Arrays) -> Operands:
-    """For `jax.linear_transpose` of a linear op, and for the derivatives below."""
+    """Transposes a linear forward pass, for `jax.linear_transpose` and for higher derivatives."""
 
     def function(run: Any, moving: Operands) -> Arrays:
         operands = known | moving
@@ -135,13 +141,13 @@ def _forward_transpose(call: Call, known: Operands, unknown: Operands, given: Ar
 
 
 def _with_cotangents(call: Call, operands: Operands, cotangents: Operands) -> Arrays:
-    """The backward pass for other cotangents, of which there may be fewer."""
+    """Runs the backward pass with other cotangents, which may be for fewer results."""
     operands = {s: a for s, a in operands.items() if s.role != "cotangent"} | cotangents
     return primitive.bind(call.but(operands=tuple(operands)), *operands.values())
 
 
 def _by_other_ops(call: Call, operands: Operands, tangents: Operands) -> Arrays:
-    """The tangents of the gradients."""
+    """Returns the tangents of a backward pass's gradients, by differentiating `backward_in_ops`."""
     if not call.wanted or not tangents:
         return {}
     primals, moving = list(operands.values()), [slot in tangents for slot in operands]
@@ -154,6 +160,7 @@ def _by_other_ops(call: Call, operands: Operands, tangents: Operands) -> Arrays:
 
 
 def _backward_jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[Arrays, Arrays]:
+    """Returns a backward pass's gradients and their tangents."""
     along = {slot: tangent for slot, tangent in tangents.items() if slot.role == "cotangent"}
     rest = {slot: tangent for slot, tangent in tangents.items() if slot not in along}
     parts = [_with_cotangents(call, operands, along)] if along else []
@@ -172,9 +179,9 @@ def _backward_jvp(call: Call, operands: Operands, tangents: Operands) -> tuple[A
 def _linear_results(
     call: Call, operands: Operands, directions: Arrays, zeros: Collection[Slot] = ()
 ) -> Arrays:
-    """The transpose of a linear op's backward pass: its results with `directions` as arguments.
+    """Transposes a linear op's backward pass, by running forward with `directions` as arguments.
 
-    It goes through vmap again, so that the op's own ways of batching apply.
+    The forward pass goes through vmap again, so that the op's own ways of batching apply.
     """
     slots = {Slot("argument", key): direction for key, direction in directions.items()}
     names = tuple(slot.key for slot in call.operands if slot.role == "cotangent")
@@ -192,7 +199,7 @@ def _linear_results(
 
 
 def _for_the_cotangents(call: Call, known: Operands, unknown: Operands, given: Arrays) -> Operands:
-    """The transpose of any backward pass. It holds on to only what was saved."""
+    """Transposes any backward pass in its cotangents. `_tangent` holds only the saved arrays."""
     arrays = {slot: array for slot, array in known.items() if slot.role != "cotangent"}
     types = {slot: jax.typeof(array) for slot, array in arrays.items()} | unknown
     saved = {s: a for s, a in arrays.items() if s.role == "output" or s.key not in call.stand_ins}
@@ -229,7 +236,11 @@ def _backward_transpose(call: Call, known: Operands, unknown: Operands, given: A
 
 @dataclasses.dataclass(frozen=True)
 class _Transposed:
-    """The operands are what was saved, and then one tangent for each gradient of `backward`."""
+    """The static parameter of `_tangent`, which is the transpose of the pass `backward`.
+
+    The primitive's operands are the saved arrays, and then one tangent for each gradient of
+    `backward`. Its outputs are the tangents of the op's results.
+    """
 
     backward: Call
     types: tuple[Any, ...]  # of the backward pass's operands
@@ -243,7 +254,7 @@ class _Transposed:
         return {s: t for s, t in zip(self.backward.operands, self.types) if s.role == "cotangent"}
 
     def operands(self, arrays: Sequence[Any]) -> Operands:
-        """Those of the backward pass, but for the cotangents."""
+        """Returns the backward pass's operands except the cotangents. Unsaved ones are zeros."""
         saved = dict(zip(self.saved, arrays))
         return {
             slot: saved[slot] if slot in saved else ad.zeros_like_aval(type_)
@@ -252,6 +263,7 @@ class _Transposed:
         }
 
     def spelled_out(self, *arrays: jax.Array) -> list[jax.Array]:
+        """Computes the results' tangents by the forward pass, other ops or the reference."""
         call, types = self.backward, self.cotangents
         operands, tangents = self.operands(arrays), arrays[len(self.saved) :]
         if call.op.is_linear_in(call.wanted):
@@ -265,11 +277,11 @@ class _Transposed:
                 every = known | dict(zip(types, cotangents))
                 return backward(*[every[slot] for slot in call.operands])
 
-            if call.op.backward_in_ops:  # not sealed, so the arrays keep their shardings
+            if call.op.backward_in_ops:  # not opaque, so the arrays keep their shardings
                 zeros = [ad.zeros_like_aval(type_) for type_ in types.values()]
             else:
                 zeros = [jnp.zeros(type_.shape, type_.dtype) for type_ in types.values()]
-            # Not at 0, where a backward pass may cancel a slope that is not finite.
+            # Linearise at cotangents of 1: at 0 a backward pass may cancel a non-finite slope.
             found, pullback = jax.vjp(gradients, *[zero + 1 for zero in zeros])
             along = map(meshes.placed_like, arrays[len(operands) :], map(jax.typeof, found))
             return list(pullback(list(along)))

@@ -21,7 +21,7 @@ from jaxgpuops._core.table import Target
 
 @functools.cache
 def _package() -> bytes:
-    """Our own code, which covers what the built-in ops do only when they are split."""
+    """Hashes our source and the toolchain's versions, to cover code that runs only when split."""
     root = Path(__file__).parent.parent
     files = sorted({*root.rglob("*.py"), *(root / "_kernels").rglob("*.py")})
     versions = repr([toolchain.version(name) for name in ("jax", "jax-triton", "triton")])
@@ -29,7 +29,7 @@ def _package() -> bytes:
 
 
 def _source(function: Callable[..., Any]) -> str:
-    """The same for a user's pass: the file or notebook cell that defines it."""
+    """Returns the text of the file or notebook cell that defines a pass, which may be a user's."""
     while isinstance(function, functools.partial):
         function = function.func
     try:
@@ -39,7 +39,7 @@ def _source(function: Callable[..., Any]) -> str:
 
 
 def _unprinted(jaxpr: Any) -> Iterator[bytes]:
-    """What a jaxpr's text leaves out: its arrays, and its kernels' code."""
+    """Yields what a jaxpr's text leaves out: its arrays' contents, and its kernels' code."""
     literals = [v.val for eqn in jaxpr.eqns for v in eqn.invars if hasattr(v, "val")]
     for array in (*getattr(jaxpr, "consts", ()), *literals):
         yield traced.array_bytes(array)
@@ -59,7 +59,10 @@ def _without_addresses(text: str) -> bytes:
 
 
 def of_pass(call: Call, target: Target, whole: Any, arrays: Sequence[jax.Array]) -> str:
-    """From a pass's settings, its functions' source, and the trace of `whole`, which runs it."""
+    """Hashes a pass's settings, its functions' source, and the jaxpr of `whole`.
+
+    `whole` is a jitted function that runs the pass on the unsplit `arrays`.
+    """
     jaxpr = whole.trace(*arrays).jaxpr
     what = (call, call.options, call.signature, call.operands, call.wanted)
     settings = (*what, call.tuning, call.config, target)

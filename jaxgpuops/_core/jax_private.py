@@ -1,4 +1,7 @@
-"""Every use of JAX's private parts."""
+"""Every use of JAX's private parts, kept in one file because a JAX release may change them.
+
+`context` is always the context that JAX passes to a primitive's lowering rule.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +21,10 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 
 def primitive(name: str) -> Primitive:
-    """One with several results, whose lowering knows the devices, and that an eager call jits."""
+    """Makes a primitive with several results, whose lowering knows the devices.
+
+    An eager call of it is jitted.
+    """
     made = Primitive(name)
     made.multiple_results = True
     made.def_impl(functools.partial(dispatch.apply_primitive, made))
@@ -32,11 +38,12 @@ def weak(array: jax.Array) -> jax.Array:
 
 
 def ignoring_what_varies() -> contextlib.AbstractContextManager[Any]:
-    """As inside a `shard_map` with `check_vma=False`."""
+    """Returns a context that acts as `shard_map`'s `check_vma=False`: varying axes go unchecked."""
     return config._check_vma(False)
 
 
 def is_for_export(context: Any) -> bool:
+    """Whether the program is being lowered by `jax.export`."""
     return context.module_context.lowering_parameters.for_export
 
 
@@ -46,6 +53,7 @@ def module_so_far(context: Any) -> Any:
 
 
 def has_symbolic_sizes(context: Any) -> bool:
+    """Whether an operand or result of the primitive being lowered has a symbolic size."""
     types = (*context.avals_in, *context.avals_out)
     return any(jax.export.is_symbolic_dim(size) for type_ in types for size in type_.shape)
 
@@ -64,17 +72,18 @@ def mesh_to_partition(context: Any) -> Mesh | None:
 
 
 def unpartitioned_axes(context: Any, mesh: Mesh) -> AbstractMesh:
-    """Those of a mesh's axes that no enclosing shard_map has made manual."""
+    """Returns a mesh of the axes of `mesh` that no enclosing shard_map has made manual."""
     manual = getattr(context.module_context.axis_context, "manual_axes", ())
     left = {name: size for name, size in mesh.shape.items() if name not in manual}
     return AbstractMesh(tuple(left.values()), tuple(left))
 
 
 def spec_on(mesh: AbstractMesh, type_: Any) -> PartitionSpec:
-    """The split of an operand that XLA's partitioner hands over, or the nearest that has a name.
+    """Returns the `PartitionSpec` nearest to the sharding that XLA's partitioner gave an operand.
 
-    A reshape can spread one mesh axis over two neighbouring axes, which no `PartitionSpec` can
-    say. The second then gets all of it. Failing that, the operand counts as whole.
+    A reshape can spread one mesh axis over two neighbouring array axes, which no `PartitionSpec`
+    can express. The second axis then gets the whole mesh axis. Failing that, the operand counts as
+    replicated.
     """
     given = type_.sharding._to_xla_hlo_sharding(type_.ndim)
     tiles, candidates = list(given.to_proto().tile_assignment_dimensions), [given]

@@ -7,10 +7,13 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Lazy:
+    """A function or value in a module that is imported only when it is loaded or called."""
+
     module: str
     name: str
 
     def load(self) -> Any:
+        """Imports the module, and returns the named object."""
         return getattr(importlib.import_module(self.module), self.name)
 
     def __call__(self, *args: Any, **named: Any) -> Any:

@@ -1,10 +1,11 @@
-"""Picks values out of a list by a mask, and puts them back."""
+"""Selects values from a list by a boolean mask, and puts them back."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 
 def keep[T](values: Iterable[T], mask: Iterable[bool]) -> list[T]:
+    """Returns the values whose entry in `mask` is true."""
     return [value for value, kept in zip(values, mask, strict=True) if kept]
 
 
@@ -17,7 +18,7 @@ def restore(values: Iterable[Any], mask: Iterable[bool]) -> list[Any]:
 def of_masked(
     function: Callable[..., Any], args: Sequence[Any], mask: Sequence[bool]
 ) -> Callable[..., Any]:
-    """`function` as one of the masked arguments alone. The others keep their values in `args`."""
+    """Returns `function` of only the arguments where `mask` is true. The rest come from `args`."""
 
     def partial(*chosen: Any) -> Any:
         given = restore(chosen, mask)

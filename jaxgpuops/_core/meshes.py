@@ -15,22 +15,30 @@ from jaxgpuops._core import jax_private
 
 
 def mesh_of(types: Sequence[Any]) -> Any:
+    """Returns the first mesh that one of `types` names, or else the current abstract mesh."""
     meshes = [t.sharding.mesh for t in types if not t.sharding.mesh.empty]
     return meshes[0] if meshes else jax.sharding.get_abstract_mesh()
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which no mesh is set."""
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def with_leading_axis(type_: Any, size: int, split: Any, like: Any) -> Any:
-    """The type of a stack of arrays, which is split over `split` on the mesh of `like`."""
+    """Returns `type_` with a new first axis of `size`, split over the mesh axes `split`.
+
+    The mesh is that of `type_`, or else that of the type `like`.
+    """
     placed = NamedSharding(mesh_of([type_, like]), PartitionSpec(split, *type_.sharding.spec))
     return type_.update(shape=(size, *type_.shape), sharding=placed)
 
 
 def left_to_xla(function: Callable[..., Any], types: Sequence[Any]) -> Callable[..., Any]:
-    """Under an explicit mesh, lets XLA split what is inside a function with outputs of `types`."""
+    """Wraps `function` so that XLA chooses the shardings inside it, even under an explicit mesh.
+
+    `types` are the types of its outputs, which keep their shardings.
+    """
     mesh = mesh_of(types)
     if not mesh.explicit_axes:
         return function
@@ -47,7 +55,7 @@ def left_to_xla(function: Callable[..., Any], types: Sequence[Any]) -> Callable[
 
 
 def lower_untyped(function: Callable[..., Any], context: Any, values: Sequence[Any]) -> Any:
-    """Lowers a function. Inside shard_map, the types of what varies have done their work by now."""
+    """Lowers `function` without shard_map's varying-axis types, which only tracing needed."""
     types = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in context.avals_in]
     # A block that enabled x64 around the call has ended by now.
     is_wide = any(t.dtype in (np.float64, np.int64, np.uint64) for t in types)
@@ -69,18 +77,22 @@ def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def placed_like(array: jax.Array, type_: Any) -> jax.Array:
-    """The array, split as an explicit mesh splits one of `type_`."""
+    """Reshards `array` to the sharding of `type_` under an explicit mesh; else returns it as is."""
     return jax.reshard(array, type_.sharding) if type_.sharding.mesh.explicit_axes else array
 
 
 def replicated(array: jax.Array) -> jax.Array:
-    """The array whole on every device, for jnp code that an explicit mesh would refuse to split."""
+    """Replicates `array` under an explicit mesh, for jnp code that refuses a split operand."""
     mesh = jax.typeof(array).sharding.mesh
     return jax.reshard(array, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else array
 
 
 def unflattened(array: jax.Array, axis: int, sizes: tuple[int, int], split: int = 0) -> jax.Array:
-    """One axis as two. An explicit mesh splits the one that `split` picks, or else the other."""
+    """Reshapes `axis` into two axes of `sizes`.
+
+    Under an explicit mesh, the axis's sharding goes to the new axis `split` (0 or 1) if the devices
+    divide its size, or else to the other if they divide that.
+    """
     shape = (*array.shape[:axis], *sizes, *array.shape[axis + 1 :])
     sharding = jax.typeof(array).sharding
     if (entry := sharding.spec[axis]) is None:
@@ -94,7 +106,7 @@ def unflattened(array: jax.Array, axis: int, sizes: tuple[int, int], split: int 
 
 
 def reshaped_like(array: jax.Array, other: jax.Array) -> jax.Array:
-    """The array in another's shape, and split as an explicit mesh splits that."""
+    """Reshapes `array` to the shape of `other`, and under an explicit mesh to its sharding."""
     sharding = jax.typeof(other).sharding
     return array.reshape(
         other.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None

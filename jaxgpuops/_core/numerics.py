@@ -1,4 +1,8 @@
-"""Formulas that several families' references share."""
+"""jnp formulas that several families' references share, to keep inf and NaN from spreading.
+
+Some subtract a maximum before `exp`. The others are products in which a zero "cancels" the other
+factor: 0 * inf and 0 * NaN are 0, in the value and in its derivatives.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,30 +35,31 @@ def below(x: jax.Array, top: jax.Array) -> jax.Array:
 
 
 def shifted(x: jax.Array, max_value: jax.Array) -> jax.Array:
+    """Returns `x - max_value`, ready for `exp`. A maximum that is not finite counts as 0."""
     return below(x, shift(max_value))
 
 
 def times(weight: jax.Array, value: jax.Array) -> jax.Array:
-    """A product in which a zero weight cancels anything, and still has its derivative."""
+    """Returns `weight * value`, but 0 where `weight` is 0. A zero weight keeps its derivative."""
     return weight * slope_by(weight, value)
 
 
 def chain(tangent: jax.Array, slope: jax.Array) -> jax.Array:
-    """`tangent * slope` for a jvp rule: a zero tangent cancels anything, as does a zero cotangent.
+    """Returns `tangent * slope` for a jvp rule. A zero tangent or cotangent gives 0 at any slope.
 
-    No `where` can do the latter, since it would have to see the cotangent. So this is a primitive
-    whose transpose is itself.
+    No `where` can do that for the cotangent, since it would have to see the cotangent. So this is a
+    primitive whose transpose is itself.
     """
     return _bind(tangent, slope, either=False)
 
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """As `chain`, where a zero on either side cancels."""
+    """Returns `left * right` as `chain` does, but a zero on either side gives 0."""
     return _bind(left, right, either=True)
 
 
 def slope_by(factor: jax.Array, other: jax.Array) -> jax.Array:
-    """A product's derivative by a factor that cancels. What it has cancelled counts as 0."""
+    """Returns d(factor * other) / d(factor): `other`, but 0 where `factor` cancels inf or NaN."""
     return jnp.where((factor == 0) & ~jnp.isfinite(other), 0, other)
 
 

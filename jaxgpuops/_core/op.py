@@ -1,4 +1,4 @@
-"""Defines an op, and turns a call of it into its forward pass."""
+"""`define_op` makes an `Op` from a jnp reference and kernels. Calling it binds its forward pass."""
 
 import dataclasses
 import functools
@@ -74,7 +74,7 @@ def define_op(
     `arguments` that differ between them.
 
     Args:
-      name: The op's name in the table. It may be any, and may be used again.
+      name: The op's name in the table. Any name is allowed, even one that is already in use.
       reference: `reference(**arrays, **options)` in jnp. It returns the results, and any values
         to save for the backward pass.
       axes: The arrays' names and which of their axes can be split, such as
@@ -93,13 +93,13 @@ def define_op(
       linear_in: Each argument that the op is linear in while the others stay fixed, or `"x, y"`
         for a sum of terms. Derivatives of every order then stay on the kernels. `saves` must
         hold whatever else the forward pass reads, and saved outputs must not depend on these.
-      vmap: `vmap(mapped, **arrays, **options, implementation)` spells the op for many examples at
-        once, or returns None. `mapped` names the arguments that have the examples as a first
+      vmap: `vmap(mapped, **arrays, **options, implementation)` computes many examples in one
+        call, or returns None. `mapped` names the arguments that have the examples as a first
         axis. It is for mapped axes that cannot join the `...` axes. It returns the results; or if
         it declares `wanted`, those outputs.
-      backward_in_ops: Like `backward`, on whole arrays and in jnp and other ops, to which it
-        passes on the `implementation` that it gets. Forward mode and higher derivatives then come
-        from it, and so run on those ops' kernels, where otherwise they are the reference's.
+      backward_in_ops: Like `backward`, but on whole arrays, and written with jnp and other ops. It
+        gets `implementation`, and passes that on to them. Forward mode and higher derivatives then
+        come from this function and run on those ops' kernels, instead of on the reference.
     """
     if isinstance(axes, str):
         axes_lib.Axes.parse(axes)  # so that a mistake shows where the op is defined
@@ -141,6 +141,7 @@ def _holds_an_array(value: Any) -> bool:
 def _forward_pass(
     op: Op, implementation: str | None, options: dict[str, Any], args: Any, named: dict[str, Any]
 ) -> tuple[Call, list[jax.Array]]:
+    """Checks the arguments against the signature, and returns the forward `Call` and operands."""
     text = op.axes if isinstance(op.axes, str) else op.axes(*args, **named, **options)
     signature = axes_lib.Axes.parse(text)
     side = signature.arguments
@@ -191,7 +192,7 @@ def _apply(
         values = meshes.left_to_xla(call.reference, types)(*arrays)
     else:
         values = list(primitive.bind(call, *arrays).values())
-        if any(array.weak_type for array in arrays):  # the reference says if a result is too
+        if any(array.weak_type for array in arrays):  # the reference says which results are weak
             types = jax.eval_shape(
                 meshes.left_to_xla(call.reference, list(map(jax.typeof, values))), *arrays
             )

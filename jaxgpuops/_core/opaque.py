@@ -1,9 +1,9 @@
 """jnp code that stays one primitive under every transform, and lowers without atomic scatters.
 
-Derivatives that an op has no kernel for come from its reference. In the open, JAX would transpose
-the reference's gathers into scatters, which a GPU adds up in no fixed order. Sealed code and all
-its derivatives are lowered with segment ops in the place of XLA's scatters. XLA then sees plain jnp
-code, which it fuses and splits as any other.
+Derivatives that an op has no kernel for come from its reference. Left to itself, JAX would
+transpose the reference's gathers into scatters, which a GPU adds up in no fixed order. Opaque code
+and all its derivatives are lowered with segment ops in the place of XLA's scatters. XLA then sees
+plain jnp code, which it fuses and splits as any other.
 """
 
 import dataclasses
@@ -20,14 +20,16 @@ from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._core.masks import keep, of_masked, restore
 from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON
 
-# A dict from a scatter primitive to a function that takes what it takes, and `implementation`, and
-# gives its result deterministically; or None where XLA's own scatter does. Those functions are ops,
-# which are built on this module, so they are named here as launch plans are.
+# Maps each scatter primitive to a deterministic replacement, which takes the same arguments and
+# `implementation`. It returns None where XLA's own scatter is deterministic. The replacements call
+# ops, which are built on this module, so they are imported lazily.
 _SCATTER_RULES = Lazy("jaxgpuops._ops.segments.scatters", "RULES")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Code:
+    """A jnp function of flat arrays with its outputs' types: the opaque primitive's parameter."""
+
     name: str
     function: Callable[..., Sequence[jax.Array]]
     types: tuple[Any, ...]  # of the outputs
@@ -38,6 +40,7 @@ class Code:
         return self.name
 
     def derived(self, how: str, function: Callable[..., Any], types: Sequence[Any]) -> "Code":
+        """Returns the `Code` for a transform of this one, named as in `jvp(name)` by `how`."""
         name = f"{how}({self.name})"
         return dataclasses.replace(self, name=name, function=function, types=tuple(types))
 
@@ -47,15 +50,17 @@ _sealed.def_abstract_eval(lambda *_, code: code.types)
 
 
 def bind(code: Code, *arrays: jax.Array) -> list[jax.Array]:
+    """Applies `code.function` to the arrays, as one primitive."""
     return _sealed.bind(*arrays, code=code)
 
 
 def is_moving(tangent: Any) -> bool:
+    """Whether a tangent or cotangent may be nonzero: it is no symbolic zero, and not `float0`."""
     return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
 
 
 def pushed_forward(code: Code, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-    """The tangents of the outputs."""
+    """Returns the tangents of the outputs of `code`, computed by opaque code too."""
     moving = list(map(is_moving, tangents))
     types = [type_.to_tangent_aval() for type_ in code.types]
     is_float = [type_.dtype != jax.dtypes.float0 for type_ in types]

@@ -18,7 +18,7 @@ op_pass = jax_private.primitive("jaxgpuops")
 
 
 def bind(call: Call, *arrays: jax.Array) -> dict[str, jax.Array]:
-    """The values that a pass wants, by key."""
+    """Applies the primitive for `call` to its operands, and returns the wanted values by key."""
     if not call.wanted:
         return {}
     return dict(zip(call.wanted, op_pass.bind(*meshes.vary_together(arrays), call=call)))
@@ -26,6 +26,7 @@ def bind(call: Call, *arrays: jax.Array) -> dict[str, jax.Array]:
 
 @op_pass.def_abstract_eval
 def output_types(*types: Any, call: Call) -> list[Any]:
+    """Returns the shape, dtype and sharding of each wanted value, given the operands' types."""
     split = sharding.Split.of(call, meshes.mesh_of(types), types)
     varying = types[0].manual_axis_type if types else jax.sharding.ManualAxisType()
     return [
@@ -35,7 +36,7 @@ def output_types(*types: Any, call: Call) -> list[Any]:
 
 
 def as_reference(call: Call, arrays: Sequence[jax.Array]) -> opaque.Code:
-    """A pass's jnp code, to take derivatives of."""
+    """Returns a pass's reference as opaque code, to take derivatives of."""
     types = output_types(*map(jax.typeof, arrays), call=call)
     return opaque.Code(repr(call), call.reference, tuple(types), call.implementation)
 

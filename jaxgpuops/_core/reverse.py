@@ -1,4 +1,8 @@
-"""An op's reverse mode: a `jax.custom_vjp` that joins its two passes."""
+"""An op's reverse mode: a `jax.custom_vjp` that joins its two passes.
+
+Its forward rule runs the forward pass, and keeps what the op's `saves` lists. Its backward rule
+runs the backward pass, or only scales a gradient that the forward pass already computed.
+"""
 
 import dataclasses
 import functools
@@ -26,7 +30,7 @@ def _one_example(call: Call, key: str, leaf: jax.Array) -> jax.ShapeDtypeStruct:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reverse:
-    """One use of the reverse mode."""
+    """The static argument of the `custom_vjp`: what is differentiated, and what is saved."""
 
     forward: Call
     types: Mapping[str, Any]  # of the arguments' leaves
@@ -40,6 +44,7 @@ class Reverse:
     def of(
         cls, call: Call, leaves: Arrays, moving: tuple[str, ...], results: tuple[str, ...]
     ) -> "Reverse":
+        """Works out what the forward pass `call` must save for the gradients of `moving`."""
         arguments, outputs = call.signature.arguments, call.signature.outputs
         saved = call.op.saves or Saved(arguments.names, outputs.names)
         if callable(saved):
@@ -63,7 +68,7 @@ class Reverse:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def differentiable(reverse: Reverse, moving: Arrays, fixed: Arrays) -> Arrays:
-    """The outputs of `reverse.forward`. Only `reverse.results` have a gradient."""
+    """Runs the forward pass. Only the outputs in `reverse.results` have a gradient."""
     leaves = moving | fixed
     return primitive.bind(reverse.forward, *[leaves[key] for key in reverse.types])
 
@@ -103,7 +108,7 @@ def _backward_pass(
 # Without the checkpoint, `scan` would widen a half-precision gradient first, and then save it.
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _scaled(gradient: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """The cotangent is a scalar, but for the leading axes of vmaps."""
+    """Returns `cotangent * gradient`. The cotangent is a scalar, apart from vmaps' leading axes."""
     factor = jnp.expand_dims(cotangent, range(cotangent.ndim, gradient.ndim))
     dtype = max(cotangent.dtype, gradient.dtype, key=lambda dtype: dtype.itemsize)
     return chain(factor.astype(dtype), gradient.astype(dtype))
@@ -123,7 +128,7 @@ def _backward_rule(reverse: Reverse, residuals: Any, given: Arrays) -> tuple[Arr
                 gradients[key] += of_the_others[key]
 
     def of_the_argument(key: str) -> jax.Array:
-        """A mapped pass gives each example's gradient, also of an argument that they share."""
+        """Returns a leaf's gradient, summed over the examples of any vmap that shares the leaf."""
         levels = enumerate(reversed(reverse.forward.mapped))
         shared = [axis for axis, level in levels if Slot("argument", key) not in level]
         gradient = gradients[key].sum(shared) if shared else gradients[key]

@@ -1,4 +1,9 @@
-"""What a launch plan may ask while it is traced: its settings, and its target."""
+"""The context that a launch plan reads while it is traced: its settings, and its target.
+
+A setting is a named integer such as `"rows.tile"`. A plan reads it with `setting` and gives a
+default, which a user can override with `tuning`. The target is the backend and the GPU's
+architecture.
+"""
 
 import contextlib
 import contextvars
@@ -27,6 +32,7 @@ def declare_settings(kernel: str, *names: str) -> None:
 
 
 def declared() -> frozenset[str]:
+    """Returns the full names of all the declared settings."""
     return frozenset(_declared)
 
 
@@ -46,11 +52,12 @@ def tuning(overrides: Mapping[str, int]) -> contextlib.AbstractContextManager[An
 
 
 def current_tuning() -> Tuning:
+    """Returns the overrides that are in force, as sorted (name, value) pairs."""
     return _tuning.value
 
 
 def setting(name: str, default: int) -> int:
-    """A launch setting such as `"rows.tile"`: the plan's own choice, unless `tuning` has one."""
+    """Returns a launch setting such as `"rows.tile"`: `default`, unless `tuning` overrides it."""
     overrides = dict(_tuning.value)
     value = overrides.get(name, overrides.get(name.rpartition(".")[2], default))
     if (asked := _asked.get()) is not None:
@@ -70,11 +77,12 @@ def listening() -> Iterator[dict[str, int]]:
 
 
 def current_target() -> Target:
-    """What the pass that is being traced is lowered to."""
+    """Returns the target of the pass that is being traced, or None outside a pass."""
     return _target.value
 
 
 @contextlib.contextmanager
 def lowering_to(target: Target, overrides: Tuning) -> Iterator[None]:
+    """Sets the target and the overrides of settings, for a block in which a pass is traced."""
     with _target(target), _tuning(overrides):
         yield

@@ -1,4 +1,9 @@
-"""Runs a pass shard by shard, split along the axes that its signature allows."""
+"""Runs a pass shard by shard, split along the axes that its signature allows.
+
+`Split` works out from the operands' shardings which mesh axes split each label, and which outputs
+must be summed over devices. `split_pass` applies that with `shard_map` under an explicit mesh, and
+with `custom_partitioning` under an automatic one.
+"""
 
 import dataclasses
 import functools
@@ -31,14 +36,15 @@ class Split:
     over: dict[str, tuple[str, ...]]
     uneven: dict[str, int]  # the length of each label that its devices do not divide
     sums: list[tuple[str, ...]]  # for each output, the mesh axes that it is summed over
-    scatters: list[dict[int, tuple[str, ...]]]  # of those, the ones that then split its own axes
+    scatters: list[dict[int, tuple[str, ...]]]  # per output axis, those to reduce-scatter over
 
     @classmethod
     def of(cls, call: Call, mesh: Any, inputs: Sequence[Any], pads: bool = False) -> "Split":
-        """Follows the inputs' shardings. Where two conflict, the earlier operand stays put.
+        """Chooses the split from the inputs' shardings. In a conflict the earlier operand wins.
 
-        In a signature with `~` axes the larger share stays put, and the other keeps what it can.
-        `pads` says whether the op's functions can take a collective label that does not divide.
+        In a signature with `~` axes, the operand with the larger share wins, and the other keeps
+        the mesh axes that are still free. `pads` says whether the op's functions accept padding on
+        a collective label that its devices do not divide.
         """
         input_labels, output_labels = _labels(call, inputs)
         over: dict[str, tuple[str, ...]] = {}
@@ -60,7 +66,7 @@ class Split:
                     over[label] = names
                     if size % _devices(mesh, names) != 0:
                         uneven[label] = size
-        # Devices that cut their parts short take different branches, where none can exchange.
+        # To cut their padding off, devices take different branches, which cannot hold collectives.
         can_cut = len(uneven) == 1 and not any(map(axes.is_collective, over))
         for label in list(uneven):
             if not (pads if axes.is_collective(label) else can_cut):
@@ -71,10 +77,12 @@ class Split:
 
     @property
     def input_specs(self) -> list[PartitionSpec]:
+        """The sharding that each operand must have when the pass runs."""
         return [self._spec(labels, {}) for labels in self.inputs]
 
     @property
     def output_specs(self) -> list[PartitionSpec]:
+        """The sharding of each output, after its sums and reduce-scatters."""
         return list(map(self._spec, self.outputs, self.scatters))
 
     def _spec(self, labels: axes.Labels, scatter: dict[int, tuple[str, ...]]) -> PartitionSpec:
@@ -82,10 +90,11 @@ class Split:
         return PartitionSpec(*[entry or None for entry in entries])
 
     def shardings(self, specs: Sequence[PartitionSpec]) -> list[NamedSharding]:
+        """Returns each spec as a `NamedSharding` on this mesh."""
         return [NamedSharding(self.mesh, spec) for spec in specs]
 
     def run(self, call: Call, target: Target, *shards: jax.Array) -> list[jax.Array]:
-        """One device's work, and the sums over the parts that an output does not keep apart."""
+        """Runs the pass on one device's shards, and sums the partial outputs over the devices."""
         own = {label: names for label, names in self.over.items() if axes.is_collective(label)}
         share = Share(own, {label: size for label, size in self.uneven.items() if label in own})
         function: Function = functools.partial(call.run, target, share)
@@ -100,7 +109,10 @@ class Split:
         return outputs
 
     def _without_padding(self, function: Function, label: str, *shards: jax.Array) -> Any:
-        """Runs on only the real entries of a label: a full part, the remainder, or none."""
+        """Runs `function` without the padding along `label`, and pads its outputs again.
+
+        A device's real entries are a full part, the remainder, or none.
+        """
         length, names = self.uneven[label], self.over[label]
         part = -(-length // _devices(self.mesh, names))
 
@@ -134,6 +146,10 @@ def _share(mesh: Any, labels: axes.Labels, array: Any) -> int:
 
 
 def _summed_over(over: MeshAxes, term: axes.Term, labels: axes.Labels) -> tuple[str, ...]:
+    """Returns the mesh axes to sum an output over: those of the split labels that it lacks.
+
+    The op itself sums over a collective label, unless the output's term has a `~` axis.
+    """
     is_partial = any(map(axes.is_gathered, term))
     lacking = [k for k in over if k not in labels and (is_partial or not axes.is_collective(k))]
     return tuple(name for label in lacking for name in over[label])
@@ -162,7 +178,7 @@ def _labels(call: Call, inputs: Sequence[Any]) -> tuple[list[axes.Labels], list[
 
 
 def _explicit(call: Call, target: Target, mesh: Any, types: Sequence[Any]) -> Function:
-    """The pass under an explicit mesh, where the arrays' types spell the split out."""
+    """Returns the pass as a `shard_map`, for an explicit mesh, where the types give the split."""
     split = Split.of(call, mesh, types)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
@@ -179,7 +195,7 @@ def _explicit(call: Call, target: Target, mesh: Any, types: Sequence[Any]) -> Fu
 
 
 def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
-    """The pass over automatic axes, where the split is known only to the compiler."""
+    """Returns the pass as a `custom_partitioning`, since only XLA knows an automatic split."""
     left, types = jax_private.unpartitioned_axes(context, mesh), context.avals_in
 
     def partition(_mesh: Any, inputs: Sequence[Any], _outputs: Any) -> tuple[Any, ...]:
@@ -222,7 +238,7 @@ def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
 
 
 def split_pass(call: Call, target: Target, context: Any) -> Function:
-    """The pass as a function of whole arrays, for the devices that a lowering is for."""
+    """Returns the pass as a function of whole arrays, split over the lowering's devices."""
     typed = meshes.mesh_of(context.avals_in)
     is_spelled_out = typed.explicit_axes and all(typed.shape[n] == 1 for n in typed.auto_axes)
     mesh = jax_private.mesh_to_partition(context)

@@ -21,7 +21,7 @@ _OURS = "jaxgpuops."
 
 
 class Target(NamedTuple):
-    """What a pass is lowered to."""
+    """What a pass is lowered for: the backend, the GPU, and the layouts of convolutions."""
 
     backend: str = REFERENCE
     architecture: int = 90  # of the GPU; without one, the plans are an H100's
@@ -36,6 +36,7 @@ class Entry:
     backward: Source | None = None
 
     def load(self, direction: Direction) -> Callable[..., Any] | None:
+        """Returns the function of one pass, imported if it was given by name, or None."""
         source = getattr(self, direction)
         return pkgutil.resolve_name(source) if isinstance(source, str) else source
 
@@ -48,6 +49,7 @@ class Backends:
     entries: dict[str, Entry]
 
     def lookup(self, implementation: str) -> Entry:
+        """Returns an implementation's entry, or raises ValueError. `"interpret"` gets Triton's."""
         backend = TRITON if implementation == INTERPRET else implementation
         if backend in self.entries:
             return self.entries[backend]
@@ -59,7 +61,7 @@ class Backends:
         )
 
     def select(self, implementation: str | None) -> str | None:
-        """The implementation that a call gets. None leaves the choice to lowering."""
+        """Returns the implementation asked for, or the default. None leaves it to lowering."""
         if implementation is None:
             implementation = default_implementation.value
             if implementation not in (TRITON, INTERPRET, *self.entries):
@@ -81,11 +83,12 @@ def enter(row: Backends) -> None:
 
 
 def mark_built_in() -> None:
-    """The ops so far stay listed, as `jaxgpuops.name`, if a user takes their name."""
+    """Marks the ops so far as ours. One whose name a user takes stays as `jaxgpuops.name`."""
     _built_in.update(_rows.values())
 
 
 def built_in() -> list[str]:
+    """Returns the sorted names of the built-in ops."""
     return sorted(row.op for row in _built_in)
 
 
@@ -117,7 +120,7 @@ def register(backend: str, op: str, forward: Source, backward: Source | None = N
             "Choose another backend name or op name."
         )
     if backend in row.entries:
-        jax.clear_caches()  # which hold programs with the one that is replaced
+        jax.clear_caches()  # cached programs still hold the backend that is replaced
     row.entries[backend] = Entry(forward, backward)
 
 

@@ -1,4 +1,7 @@
-"""Chooses what a pass is lowered to. This happens at lowering, so one trace serves any platform."""
+"""Chooses the backend and GPU architecture of a pass.
+
+The choice is made at lowering, so one trace serves any platform.
+"""
 
 import functools
 import warnings
@@ -10,6 +13,7 @@ from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON, Backends, Target
 
 @functools.cache
 def warn_once(problem: str) -> None:
+    """Warns that a GPU runs the jnp code instead of the kernels, once for each problem."""
     warnings.warn(f"jaxgpuops runs its jnp reference code on this GPU: {problem}", stacklevel=1)
 
 
@@ -18,7 +22,10 @@ def _architecture(context: Any) -> int | None:
 
 
 def kernel_problem(context: Any, is_asked_for: bool) -> str | None:
-    """Why a program for CUDA cannot have the kernels; None if it can."""
+    """Returns why a program for CUDA cannot use the kernels, or None if it can.
+
+    `is_asked_for` says whether the caller chose `implementation="triton"`.
+    """
     if jax_private.has_symbolic_sizes(context):
         return "the kernels need concrete sizes. To export symbolic ones, use implementation='xla'."
     if jax_private.is_for_export(context) and not is_asked_for:
@@ -27,6 +34,11 @@ def kernel_problem(context: Any, is_asked_for: bool) -> str | None:
 
 
 def choose(backends: Backends, implementation: str | None, context: Any, for_cuda: bool) -> Target:
+    """Returns a pass's target: by default Triton on CUDA, and the reference elsewhere.
+
+    If the kernels cannot run, an explicit `implementation` raises RuntimeError, and the default
+    warns and takes the reference.
+    """
     backend = implementation or (TRITON if for_cuda and TRITON in backends.entries else REFERENCE)
     problem = None
     if backend == INTERPRET:

@@ -77,10 +77,11 @@ def architecture_problem(architecture: int | None) -> str | None:
 
 
 def architecture_of(device: Any) -> int | None:
-    """90 for an NVIDIA GPU of compute capability 9.0. None for any other kind of device."""
+    """Returns a device's architecture: 90 for compute capability 9.0, None if no NVIDIA GPU."""
     found = re.fullmatch(r"(\d+)\.(\d)[af]?", getattr(device, "compute_capability", ""))
     return int(found[1] + found[2]) if found else None
 
 
 def has_nvidia_gpu() -> bool:
+    """Whether JAX's first local device is an NVIDIA GPU."""
     return architecture_of(jax.local_devices()[0]) is not None

@@ -24,7 +24,10 @@ _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A function of flat arrays, as a static option. It holds no tracer."""
+    """A user's function as a jaxpr of flat arrays. It holds no tracer, so it can be static.
+
+    Two compare equal by `identity`, which describes what the jaxpr computes.
+    """
 
     jaxpr: Any = dataclasses.field(compare=False)
     identity: Hashable = dataclasses.field(repr=False)
@@ -63,6 +66,7 @@ def _on_one_device() -> Iterator[None]:
 
 
 def is_key(array: Any) -> bool:
+    """Whether `array` holds typed PRNG keys."""
     return jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
 
 
@@ -83,7 +87,10 @@ def _with_constants(jaxpr: Any, *arrays: jax.Array) -> list[jax.Array]:
 
 
 def _structure_of_gradient(function: Traced, types: Sequence[Any]) -> Hashable:
-    """Tells functions apart by their custom derivatives, and has JAX trace those now."""
+    """Returns the `_structure` of a function's gradient, which tells custom derivatives apart.
+
+    It also makes JAX trace those rules now, before what they close over can change.
+    """
     moving = [is_float(type_.dtype) for type_ in types]
 
     def gradient(*arrays: jax.Array) -> Any:

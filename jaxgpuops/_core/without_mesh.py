@@ -11,7 +11,7 @@ import jax
 
 
 def evaluate(jaxpr: Any, constants: Any, *arrays: jax.Array) -> list[jax.Array]:
-    """As `jax.core.eval_jaxpr`, with every sharding left out."""
+    """Evaluates a jaxpr as `jax.core.eval_jaxpr` does, but with every sharding left out."""
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arrays)))
 
     def read(variable: Any) -> Any:
@@ -54,6 +54,7 @@ def _custom_rule(equation: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 
 def _bare(parameter: Any) -> Any:
+    """Returns an equation's parameter without shardings. A jaxpr in it is traced again."""
     if isinstance(parameter, jax.NamedSharding):
         return None
     if hasattr(parameter, "eqns"):

@@ -1,7 +1,8 @@
-"""Runs a kernel in Triton's interpreter, on NumPy arrays. Every use of Triton's private parts.
+"""Runs a kernel in Triton's interpreter, on NumPy arrays, by patching Triton's private parts.
 
-Outputs start poisoned, so a cell that no program writes shows. Guard zones lie between the
-arrays, and any access outside an array, or any store to an input, is an error.
+Outputs start as NaN, or as bytes of 0xA5 if they are not floats, so a cell that no program writes
+shows. Guard zones lie between the arrays, and any access outside an array, or any store to an
+input, is an error.
 """
 
 import contextlib
@@ -61,7 +62,7 @@ def _as_tf32(x: np.ndarray) -> np.ndarray:
     return (x.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
 
 
-# Nor has it inline assembly. These instructions take one float32 and give one.
+# The interpreter has no inline assembly either. These instructions map one float32 to another.
 _INSTRUCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ex2.approx.ftz.f32 $0, $1;": lambda x: _flushed(np.exp2(x)),
     "rcp.approx.ftz.f32 $0, $1;": lambda x: _flushed(1 / _flushed(x)),
@@ -132,7 +133,7 @@ class _Memory:
 
 
 def _numpy_type(type_: Any) -> np.dtype:
-    """Unlike Triton's own mapping, this one holds bfloat16 as a float, so that it rounds."""
+    """Returns a Triton type's NumPy dtype. Unlike in Triton, bfloat16 is a float, so it rounds."""
     return np.dtype(np.uint64) if type_.scalar.is_ptr() else _NUMPY_TYPES[type_.scalar.name]
 
 
@@ -141,12 +142,12 @@ def _cast(value: Any, type_: Any, *_rounding: Any) -> Any:
 
 
 def _splat(type_: Any, scalar: Any) -> Any:
-    """Triton's own would give the result of a comparison the type of what was compared."""
+    """Broadcasts a scalar. Triton's own would give a comparison's result its operands' type."""
     return TensorHandle(np.full(type_.shape, scalar.data, _numpy_type(type_)), type_.scalar)
 
 
 def _dot(a: Any, b: Any, accumulator: Any, precision: Any, *_options: Any) -> Any:
-    """As on tensor cores, TF32 reads only the upper 19 bits of a float32."""
+    """Returns `a @ b + accumulator`. As on tensor cores, TF32 reads a float32's upper 19 bits."""
     left, right, dtype = a.data, b.data, accumulator.data.dtype
     if precision.name == "TF32" and left.dtype == np.float32:
         left, right = _as_tf32(left), _as_tf32(right)
@@ -168,7 +169,7 @@ def _libdevice(function: Callable[..., Any], x: Any, *rest: Any) -> Any:
 
 
 def _with_constant(constant: Any, operator: Callable[..., Any], other: Any) -> Any:
-    """`constant * tensor` and the like are tensors, as they are when compiled."""
+    """Makes `constant * tensor` and the like return tensors, as they do when compiled."""
     result = operator(constant, other)
     return result.value if isinstance(other, tl.tensor) else result
 
@@ -184,6 +185,7 @@ def _call(kernel: Any, *args: Any, **named: Any) -> Any:
 
 @contextlib.contextmanager
 def _patched(memory: _Memory) -> Iterator[None]:
+    """Makes Triton's functions run on NumPy arrays in `memory`, for the length of a block."""
     builder = interpreter.interpreter_builder
     with contextlib.ExitStack() as stack:
         # _patch_lang patches the modules that a function can see: `tl` here, `tl.core` in tl.sum.
@@ -250,5 +252,5 @@ def run(
 
 
 def pointer_name(dtype: np.dtype) -> str:
-    """How a kernel's signature spells a pointer to `dtype`."""
+    """Returns the name of a pointer to `dtype` in a kernel's signature, such as `*fp32`."""
     return "*" + triton._utils.canonicalize_dtype(dtype.name)

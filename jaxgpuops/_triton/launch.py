@@ -1,4 +1,8 @@
-"""Launches a Triton kernel, on the GPU or in the interpreter, with or without vmap."""
+"""Launches a Triton kernel, on the GPU or in the interpreter, with or without vmap.
+
+`launch` binds a JAX primitive. Its vmap rule puts the examples on grid axes 1 and 2. Its lowering
+calls jax-triton, or for `implementation="interpret"` runs the interpreter in a host callback.
+"""
 
 import contextlib
 import contextvars
@@ -29,7 +33,7 @@ _recording: contextvars.ContextVar[list["Record"] | None] = contextvars.ContextV
 
 
 def architecture() -> int:
-    """That of the GPU which the running pass is lowered for: 90 for sm_90."""
+    """Returns the architecture of the GPU that the current pass is lowered for: 90 for sm_90."""
     return _recorded_architecture.value or settings.current_target().architecture
 
 
@@ -45,7 +49,7 @@ class InPlace:
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """A launch as Triton gets it."""
+    """One launch as Triton gets it: the kernel, its grid, its arrays' types and its constants."""
 
     kernel: Any
     grid: tuple[int, int, int]
@@ -70,6 +74,8 @@ def recording(architecture: int) -> Iterator[list[Record]]:
 
 @dataclasses.dataclass(frozen=True)
 class _Launch:
+    """The static parameter of the launch primitive: all of a launch but its input arrays."""
+
     kernel: Any
     grid: int
     warps: int
@@ -85,7 +91,7 @@ class _Launch:
         return f"{self.kernel.__name__}[{self.grid}]"
 
     def described(self) -> str:
-        """All that decides the device code. A kernel's `cache_key` is a hash of its source."""
+        """Returns all that decides the device code, as text. `cache_key` hashes the source."""
         constants = {name: getattr(value, "cache_key", value) for name, value in self.constants}
         return repr((self.kernel.cache_key, self.warps, self.stages, constants))
 
@@ -170,11 +176,11 @@ def _vmap(arrays: Sequence[Any], dims: Sequence[int | None], *, spec: _Launch) -
 
 
 def _adapted(spec: _Launch, sizes: Mapping[str, int]) -> tuple[Any, tuple[int, int, int]]:
-    """The kernel and grid that the runtime gets.
+    """Returns the kernel and the 3-D grid to give the runtime. `sizes` counts each array's cells.
 
-    It hands out the inputs' pointers and then the outputs' by position, whatever the parameters
-    are called, so a kernel that declares them in another order is wrapped. So is one under vmap,
-    where grid axes 1 and 2 pick the example.
+    The runtime passes the inputs' pointers and then the outputs' by position, whatever the
+    parameters are called, so a kernel that declares them in another order is wrapped. So is a
+    kernel under vmap, where grid axes 1 and 2 select the example.
     """
     names = tuple(spec.kernel.arg_names)
     handed = list(dict.fromkeys([*spec.inputs, *dict(spec.outputs)]))
@@ -204,7 +210,11 @@ def _adapted(spec: _Launch, sizes: Mapping[str, int]) -> tuple[Any, tuple[int, i
 def _wrapped(
     kernel: Any, declared: tuple[str, ...], passed: tuple[str, ...], total: int, height: int
 ) -> Any:
-    """A kernel that calls this one for each example. Triton compiles only from source text."""
+    """Generates a kernel with parameters `declared`, which calls `kernel` with `passed`.
+
+    Under vmap it does so for each of `total` examples, `height` of them along grid axis 1. It is
+    built as source text, because Triton compiles nothing else.
+    """
     import triton
 
     constexprs = {p.name for p in kernel.params if p.is_constexpr}
@@ -230,7 +240,10 @@ def _interpreted(
     outputs: Mapping[str, jax.ShapeDtypeStruct],
     constants: Mapping[str, Any],
 ) -> list[jax.Array]:
-    """A callback's thread may not have x64 on, so 64-bit arrays travel as pairs of words."""
+    """Runs a kernel in the interpreter, through a host callback.
+
+    The callback's thread may not have x64 on, so 64-bit arrays travel as pairs of uint32.
+    """
     from jaxgpuops._triton import interpreter
 
     types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in inputs.items()}

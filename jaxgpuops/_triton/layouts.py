@@ -25,14 +25,15 @@ settings.declare_settings("layout", "channels_last")
 class Channels(NamedTuple):
     """Where the arrays of a pass have their channels. The spatial axes are those that follow."""
 
-    like: jax.Array  # the arrays of this one's rank have them
+    like: jax.Array  # every array of the same rank as this one has channel axes
     axes: tuple[int, ...]  # counted from the end
     options_if_last: dict[str, Any]  # what the pass gets instead, once the channels are last
     # What a convolution's images must have in common with `like`, to be taken for the same arrays.
-    # An op that is not only used on images needs more.
+    # An op that is also used on other data than images needs more evidence than the rank.
     evidence: Literal["rank", "spatial shape", "shape"] = "rank"
 
     def are_stored_last(self, images: Images) -> bool:
+        """Whether a convolution's `images` match `like`, so that XLA stores it channels-last."""
         channels, *spatial = self.like.shape[self.axes[-1] :]
         if self.evidence == "rank":
             return len(images.spatial) == len(spatial)
@@ -41,13 +42,17 @@ class Channels(NamedTuple):
 
 
 def follows_convolutions(describe: Callable[..., Channels | None]) -> Callable[[Pass], Pass]:
-    """Decorates a pass. `describe` gets its named arguments, and may decline with None."""
+    """Makes a pass move its channels last if the program's convolutions store them so.
+
+    `describe` gets the pass's named arguments and returns its `Channels`, or None to leave the
+    layout alone.
+    """
 
     def decorator(function: Pass) -> Pass:
         @functools.wraps(function)
         def in_their_layout(*args: Any, **named: Any) -> Any:
             channels, target = describe(**named), settings.current_target()
-            is_jnp = target is None or target.backend == REFERENCE  # whose layout XLA chooses
+            is_jnp = target is None or target.backend == REFERENCE  # XLA lays out jnp code
             if is_jnp or channels is None or channels.axes[-1] == -1:
                 return function(*args, **named)
             is_stored_last = any(map(channels.are_stored_last, target.channels_last))

@@ -1,4 +1,9 @@
-"""From a Triton kernel to PTX that the GPU can launch, and that its assemblers get right."""
+"""Compiles a Triton kernel to PTX, and works around faults of the toolchain on the way.
+
+Under `mended`, packed 16-bit instructions are unpacked, a product is rounded before a warp's
+threads add it up, and a kernel that needs too much shared memory is refused. "Lane" here has CUDA's
+meaning: a thread of a warp.
+"""
 
 import contextlib
 import re
@@ -16,14 +21,14 @@ _ONE_BY_ONE = (
     r"mov.b32 word, \4; mov.b32 {a0, a1}, word; mov.b32 word, \5; mov.b32 {b0, b1}, word; "
     r"\1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
 )
-# A reduction's read of another lane, the steps that join two such words into 64 bits, and a*b + c.
+# These match a read from another lane, the steps that join two such words into 64 bits, and a*b+c.
 _SHUFFLED = re.compile(r"\bshfl\.sync\.bfly\.b32\s+(%\w+)")
 _JOINED = re.compile(r"\b(?:mov\.b64|cvt\.u64\.u32|shl\.b64|or\.b64)\s+(%\w+),([^;]+);")
 _MULTIPLY_ADD = re.compile(r"\bfma\.rn\.(f32|f64|f32x2)\s+(%\w+),\s*([^,]+,[^,]+),\s*(%\w+);")
 
 
 def options(architecture: int) -> dict[str, Any]:
-    """The options of Triton's CUDA backend."""
+    """Returns the options that we give Triton's CUDA backend for an architecture."""
     return {
         "ptx_version": PTX_VERSIONS[architecture],
         "enable_fp_fusion": True,
@@ -95,7 +100,7 @@ def mended() -> contextlib.AbstractContextManager[None]:
 
 
 def compile_source(source: Any, architecture: int, warps: int, stages: int) -> tuple[str, int]:
-    """An `ASTSource`'s PTX and its bytes of shared memory, by the steps that jax-triton takes.
+    """Returns an `ASTSource`'s PTX and bytes of shared memory, compiled as jax-triton does.
 
     `triton.compile` would answer from a cache on disk, whose key knows nothing of `mended`.
     """

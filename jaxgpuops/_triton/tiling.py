@@ -1,4 +1,4 @@
-"""Arithmetic for launch plans."""
+"""Integer arithmetic for launch plans: block sizes, warps, vector widths and strides."""
 
 import math
 from collections.abc import Sequence
@@ -13,19 +13,22 @@ VECTOR_BYTES = 16
 
 
 def cdiv(a: int, b: int) -> int:
+    """Returns `a / b`, rounded up."""
     return -(-a // b)
 
 
 def ceil_pow2(n: int) -> int:
+    """Returns the smallest power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
 
 
 def floor_pow2(n: int) -> int:
+    """Returns the largest power of two that is at most `n`, or 1 if `n` is below 1."""
     return 1 << (max(n, 1).bit_length() - 1)
 
 
 def vector(dtype: DTypeLike, *sizes: int) -> int:
-    """The most elements per load that divide all of `sizes`."""
+    """Returns the most elements that fit one 16-byte load and that divide all of `sizes`."""
     return math.gcd(VECTOR_BYTES // jnp.dtype(dtype).itemsize, *sizes)
 
 
@@ -38,20 +41,25 @@ def block(size: int, limit: int) -> int:
 
 
 def warps_for(elements: int, per_thread: int, most: int = 16) -> int:
+    """Returns the warps, a power of two up to `most`, that give each thread about `per_thread`.
+
+    `elements` is the size of the tile. The number of warps is rounded down, but is at least 1.
+    """
     return min(floor_pow2(elements // (32 * per_thread)), most)
 
 
 def is_huge(*sizes: int) -> bool:
-    """Whether offsets need 64 bits. The margin is for masked lanes past the end."""
+    """Whether offsets need 64 bits. The margin is for a tile's masked elements past the end."""
     return max(sizes) >= 2**31 - 2**24
 
 
 def like(array: Any, dtype: DTypeLike | None = None) -> jax.ShapeDtypeStruct:
+    """Returns a `launch` output with the shape of `array`, and its dtype unless one is given."""
     return jax.ShapeDtypeStruct(array.shape, array.dtype if dtype is None else dtype)
 
 
 def strides(shape: Sequence[int], rank: int) -> list[int]:
-    """Row-major strides of an array that is broadcast to `rank` axes."""
+    """Returns an array's row-major strides when broadcast to `rank` axes: 0 on a broadcast axis."""
     own = [math.prod(shape[i + 1 :]) * (size != 1) for i, size in enumerate(shape)]
     return [0] * (rank - len(shape)) + own
 
@@ -59,7 +67,10 @@ def strides(shape: Sequence[int], rank: int) -> list[int]:
 def collapse(
     shape: Sequence[int], layouts: Sequence[Sequence[int]]
 ) -> tuple[list[int], list[list[int]]]:
-    """Drops axes of size 1, and merges neighbours that every array's strides treat as one."""
+    """Drops axes of size 1, and merges neighbours that every array's strides treat as one.
+
+    `layouts` has each array's strides over `shape`. Returns the new shape and the new strides.
+    """
     sizes: list[int] = []
     columns: list[Sequence[int]] = []
     for size, *column in zip(shape, *layouts):
@@ -74,7 +85,12 @@ def collapse(
 
 
 def terms(shape: Sequence[int], layout: Sequence[int]) -> tuple[int, ...]:
-    """(divisor, modulus or 0, stride) for each axis, flattened, to turn an index into an offset."""
+    """Returns the constants with which `common.strided` turns a flat index into an offset.
+
+    `layout` is the array's strides over `shape`. The result is a flat tuple of (divisor, modulus,
+    stride) triples, and the offset is the sum of `index // divisor % modulus * stride` over them. A
+    modulus of 0 means that none is taken.
+    """
     sizes, (merged,) = collapse(shape, [layout])
     triples = [(math.prod(sizes[i + 1 :]), sizes[i] * (i > 0), s) for i, s in enumerate(merged)]
     return tuple(number for triple in triples if triple[2] for number in triple)
