@@ -45,13 +45,13 @@ class Code:
         return dataclasses.replace(self, name=name, function=function, types=tuple(types))
 
 
-_sealed = jax_private.primitive("jaxgpuops_sealed")
-_sealed.def_abstract_eval(lambda *_, code: code.types)
+_opaque = jax_private.primitive("jaxgpuops_opaque")
+_opaque.def_abstract_eval(lambda *_, code: code.types)
 
 
 def bind(code: Code, *arrays: jax.Array) -> list[jax.Array]:
     """Applies `code.function` to the arrays, as one primitive."""
-    return _sealed.bind(*arrays, code=code)
+    return _opaque.bind(*arrays, code=code)
 
 
 def is_moving(tangent: Any) -> bool:
@@ -122,8 +122,8 @@ def _lower(context: Any, *values: Any, code: Code, for_cuda: bool) -> Any:
         return meshes.lower_untyped(meshes.left_to_xla(code.function, code.types), context, values)
 
 
-ad.primitive_jvps[_sealed] = _jvp
-ad.primitive_transposes[_sealed] = _transpose
-batching.primitive_batchers[_sealed] = _vmap
-mlir.register_lowering(_sealed, functools.partial(_lower, for_cuda=False))
-mlir.register_lowering(_sealed, functools.partial(_lower, for_cuda=True), platform="cuda")
+ad.primitive_jvps[_opaque] = _jvp
+ad.primitive_transposes[_opaque] = _transpose
+batching.primitive_batchers[_opaque] = _vmap
+mlir.register_lowering(_opaque, functools.partial(_lower, for_cuda=False))
+mlir.register_lowering(_opaque, functools.partial(_lower, for_cuda=True), platform="cuda")

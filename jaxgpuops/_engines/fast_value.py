@@ -26,7 +26,7 @@ def _vmap(arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[jax.Array, int]:
 
 
 # Inside `scan`, JAX may drop a `custom_jvp` and differentiate the quick form.
-_fast_value = jax_private.Primitive("jaxgpuops_respelt")
+_fast_value = jax_private.Primitive("jaxgpuops_fast_value")
 _fast_value.def_impl(lambda _value, quick: quick)
 _fast_value.def_abstract_eval(lambda value, _quick: value)
 ad.defjvp(_fast_value, lambda tangent, _value, _quick: tangent, None)

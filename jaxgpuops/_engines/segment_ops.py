@@ -57,7 +57,7 @@ type Arrays = Mapping[str, Any]
 _ROWS = "N"
 
 
-class _Share:
+class _LocalRows:
     """One device's rows, and the engine's two operations on them."""
 
     def __init__(self, backend: Backend, data: jax.Array, segments: Segments, mesh_axes: MeshAxes):
@@ -76,7 +76,9 @@ class _Share:
 
     def blame(self, argument: str) -> Blame:
         """A bad segment may have no rows at all, so the data's last row takes the NaN too."""
-        return faults.last_row(self.over, entries=True) if argument == "data" else faults.ENTRIES
+        return (
+            faults.last_row(self.over, entries=True) if argument == "data" else faults.BAD_ENTRIES
+        )
 
     def shaped(self, **arrays: jax.Array | None) -> Arrays:
         """Reshapes each [rows, width] array to the data's feature axes, and leaves out None."""
@@ -100,16 +102,16 @@ def _define(
     by_row: bool = False,
     **options: Any,
 ) -> Op:
-    """Defines an op whose passes get a `_Share` in place of the backend, data and segments.
+    """Defines an op whose passes get a `_LocalRows` in place of the backend, data and segments.
 
     The result has a row for each segment, or `by_row` for each row of the data.
     """
 
-    def faults_of(share: _Share) -> Faults:
+    def faults_of(share: _LocalRows) -> Faults:
         ids, bad = share.segments.ids, share.segments.bad
         return Faults(gather_indices=ids) if by_row else Faults(ids, bad=bad)
 
-    def checked_forward(share: _Share, *, weights: Any, **rest: Any) -> Arrays:
+    def checked_forward(share: _LocalRows, *, weights: Any, **rest: Any) -> Arrays:
         outputs = forward(share, weights=weights, **rest)
         if share.segments.bad is None:
             return outputs
@@ -118,7 +120,9 @@ def _define(
         result = share.backend.tied(flat(outputs["result"]), faults_of(share), blamed)
         return {**outputs, **share.shaped(result=result)}
 
-    def checked_backward(share: _Share, cotangent: jax.Array, *saved: Any, **rest: Any) -> Arrays:
+    def checked_backward(
+        share: _LocalRows, cotangent: jax.Array, *saved: Any, **rest: Any
+    ) -> Arrays:
         gradients = backward(share, cotangent, *saved, **rest)
         if share.segments.bad is None:
             return gradients
@@ -138,7 +142,7 @@ def _define(
             wanted: Collection[str],
             mesh_axes: MeshAxes,
         ) -> Arrays:
-            share = _Share(backend, data, segments, mesh_axes)
+            share = _LocalRows(backend, data, segments, mesh_axes)
             return function(share, *leading, weights=weights, wanted=wanted)
 
         return run
@@ -150,7 +154,9 @@ def _define(
 # Sums and means.
 
 
-def _sum(reduction: Reduction, share: _Share, *, weights: Any, wanted: Collection[str]) -> Arrays:
+def _sum(
+    reduction: Reduction, share: _LocalRows, *, weights: Any, wanted: Collection[str]
+) -> Arrays:
     dtype = share.dtype if weights is None else jnp.result_type(share.dtype, weights)
     state = share.reduce(
         reduction, dtype, weights=flat_weights(weights), wants_count="sizes" in wanted
@@ -159,7 +165,12 @@ def _sum(reduction: Reduction, share: _Share, *, weights: Any, wanted: Collectio
 
 
 def _sum_backward(
-    share: _Share, cotangent: jax.Array, outputs: Arrays, *, weights: Any, wanted: Collection[str]
+    share: _LocalRows,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    weights: Any,
+    wanted: Collection[str],
 ) -> Arrays:
     arrays = dict(source=flat(cotangent), weights=flat_weights(weights))
     gradients: dict[str, jax.Array] = {}
@@ -236,7 +247,7 @@ def _define_with_state(
     `maxima` names the output that holds the state's value.
     """
 
-    def backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
+    def backward(share: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
         state = dict(maxima=flat(outputs[maxima]), divisors=flat(outputs["divisors"]))
         found = share.spread(reduction.gradient, source=flat(cotangent), x=share.x, **state)
         return share.shaped(data=found)
@@ -250,12 +261,14 @@ def _define_with_state(
     )
 
 
-def _extreme(reduction: Reduction, share: _Share, *, wanted: Collection[str], **_: Any) -> Arrays:
+def _extreme(
+    reduction: Reduction, share: _LocalRows, *, wanted: Collection[str], **_: Any
+) -> Arrays:
     state = share.reduce(reduction, share.dtype, wants_aux="divisors" in wanted)
     return share.shaped(result=state.value, divisors=state.aux)
 
 
-def _log_of_total(reduction: Reduction, share: _Share, *, averages: bool, **_: Any) -> Arrays:
+def _log_of_total(reduction: Reduction, share: _LocalRows, *, averages: bool, **_: Any) -> Arrays:
     maxima, totals, sizes = share.reduce(reduction, wide(share.dtype), wants_count=averages)
     total = totals / jnp.maximum(sizes, 1).astype(totals.dtype) if averages else totals
     result = jnp.where(jnp.isnan(maxima), maxima, shift(maxima) + jnp.log(total))
@@ -278,13 +291,15 @@ def _product_of(state: State) -> jax.Array:
     return jnp.where((state.aux > 0) & ~jnp.isnan(state.value), 0, state.value)
 
 
-def _product(share: _Share, **_: Any) -> Arrays:
+def _product(share: _LocalRows, **_: Any) -> Arrays:
     result = _product_of(share.reduce(reductions.PRODUCT, wide(share.dtype)))
     result = products.with_tangent(result, share.x, share.segments.ids, share.segments.is_sorted)
     return share.shaped(result=result.astype(share.dtype))
 
 
-def _product_backward(share: _Share, cotangent: jax.Array, _outputs: Arrays, **_: Any) -> Arrays:
+def _product_backward(
+    share: _LocalRows, cotangent: jax.Array, _outputs: Arrays, **_: Any
+) -> Arrays:
     cotangent, where = flat(cotangent), job_fields(dataclasses.replace(share.segments, bad=None))
     if share.over:
         own = Reduce(reductions.PRODUCT, readers.ROWS, share.x, dtype=wide(share.dtype), **where)
@@ -304,14 +319,16 @@ PROD = _define(
 )
 
 
-def _variance(share: _Share, **_: Any) -> Arrays:
+def _variance(share: _LocalRows, **_: Any) -> Arrays:
     """Returns the variance in float32 or wider, so that its root is taken before it is rounded."""
     moments = variances.moments(functools.partial(share.reduce, dtype=wide(share.dtype)))
     shaped = share.shaped(result=moments.variance, centres=moments.centres, shifts=moments.shifts)
     return {**shaped, "sizes": moments.sizes}
 
 
-def _variance_backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
+def _variance_backward(
+    share: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any
+) -> Arrays:
     source = 2 * flat(cotangent) / jnp.maximum(outputs["sizes"], 1)
     mean = dict(maxima=flat(outputs["centres"]), shifts=flat(outputs["shifts"]))
     return share.shaped(data=share.spread(spreads.BY_DEVIATION, source=source, x=share.x, **mean))
@@ -327,7 +344,7 @@ VAR = _define(
 )
 
 
-def _argmax(share: _Share, **_: Any) -> Arrays:
+def _argmax(share: _LocalRows, **_: Any) -> Arrays:
     return share.shaped(result=share.reduce(reductions.ARGMAX, share.dtype).aux)
 
 
@@ -339,7 +356,7 @@ ARGMAX = _define(
 )
 
 
-def _softmax(share: _Share, **_: Any) -> Arrays:
+def _softmax(share: _LocalRows, **_: Any) -> Arrays:
     x, (maxima, totals, _sizes) = share.x, share.reduce(reductions.LOGSUMEXP, wide(share.dtype))
     result = share.spread(
         spreads.SHARES, dtype=x.dtype, divisors=totals, maxima=maxima, x=x, marks_invalid=True
@@ -378,7 +395,7 @@ def softmax_gradient(
     return spreader.spread(Spread(spreads.CENTRED, segments.ids, width, dtype, **arrays))
 
 
-def _softmax_backward(share: _Share, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
+def _softmax_backward(share: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
     arrays = flat(outputs["result"]), flat(cotangent)
     found = softmax_gradient(share.backend, share.segments, *arrays, share.over, share.backend)
     return share.shaped(data=found)

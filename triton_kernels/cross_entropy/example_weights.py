@@ -4,7 +4,7 @@ It checks the labels, works out the example weights as `example_weights.weigh` d
 each row's loss and gradient with the row kernel's functions, and sums the losses. In a small mean,
 each program adds up all the weights for itself.
 
-`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeighingPlan`.
+`R` is a `RowPlan` of whole rows, and `S` a `cross_entropy.plans.WeightsPlan`.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from ..common import is_finite, program, store, strided
-from ..rows.formulas import Formula, PerRow, Stats
+from ..rows.formulas import DeviceFormula, PerRow, Stats
 from ..rows.kernel import Inputs, Task, emit, gather, locate, publish, read_pieces
 from .formulas import unweighted_loss
 
@@ -78,7 +78,7 @@ def _times_cotangent(
 
 @triton.jit
 def _walk(
-    formula: Formula,
+    formula: DeviceFormula,
     inputs: Inputs,
     divisor: tl.tensor,
     cotangent: tl.tensor,
@@ -154,7 +154,7 @@ def weighed_rows(
     inputs = Inputs(x, targets, None, class_weights, labels, None, weights, None)
     parts = Stats(row_max, sumexp_minus_one, weighted_sum, total_weight)
     _walk(
-        Formula(GATHER, EMIT, REBASE, ADD_LABEL),
+        DeviceFormula(GATHER, EMIT, REBASE, ADD_LABEL),
         inputs,
         divisor,
         cotangent,

@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 
 from ..common import exp, shift, times
 from ..rows.formulas import (
-    Formula,
+    DeviceFormula,
     PerRow,
     Piece,
     Stats,
@@ -128,5 +128,5 @@ def _target_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexp
     return times(per_row.factor, times(piece.column_weight * (1 - R.options.smoothing), surprise))
 
 
-CROSS_ENTROPY = Formula(_gather, _logit_gradient, _rebase, _add_label)
+CROSS_ENTROPY = DeviceFormula(_gather, _logit_gradient, _rebase, _add_label)
 TARGET_GRADIENT = CROSS_ENTROPY._replace(emit=_target_gradient)

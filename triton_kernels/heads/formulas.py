@@ -12,7 +12,7 @@ from triton.language.extra import libdevice
 from ..common import exp, shift, times
 from ..cross_entropy.formulas import cap
 from ..rows.formulas import (
-    Formula,
+    DeviceFormula,
     PerRow,
     Piece,
     Stats,
@@ -117,5 +117,5 @@ def _divergence_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.cons
     return tl.where(piece.counts & (per_row.factor != 0), gradient, 0.0)
 
 
-TOKENS = Formula(_gather_tokens, _token_gradient, _rebase_tokens, _add_label, _holds_max)
-DIVERGENCE = Formula(_gather_divergence, _divergence_gradient)
+TOKENS = DeviceFormula(_gather_tokens, _token_gradient, _rebase_tokens, _add_label, _holds_max)
+DIVERGENCE = DeviceFormula(_gather_divergence, _divergence_gradient)

@@ -18,8 +18,8 @@ from ..common import exp, shift
 _DOMINATED = tl.constexpr(1.125)
 
 
-class Formula(NamedTuple):
-    """The device functions of a `jaxgpuops._engines.rows.jobs.Formula`."""
+class DeviceFormula(NamedTuple):
+    """The device functions of a `jaxgpuops._engines.rows.jobs.DeviceFormula`."""
 
     gather: Any  # (piece, R) -> Stats
     emit: Any  # (piece, stats, per_row, R) -> the new piece
@@ -124,7 +124,9 @@ def residual(
 
 
 @triton.jit
-def _summands(formula: Formula, part: Stats, row_max: tl.tensor, R: tl.constexpr) -> _Summands:
+def _summands(
+    formula: DeviceFormula, part: Stats, row_max: tl.tensor, R: tl.constexpr
+) -> _Summands:
     ones, rest, weighted_sum = (
         tl.zeros_like(part.sumexp_minus_one),
         part.sumexp_minus_one,
@@ -141,7 +143,7 @@ def _summands(formula: Formula, part: Stats, row_max: tl.tensor, R: tl.constexpr
 
 
 @triton.jit
-def merge(formula: Formula, first: Stats, second: Stats, R: tl.constexpr) -> Stats:
+def merge(formula: DeviceFormula, first: Stats, second: Stats, R: tl.constexpr) -> Stats:
     """Merges the statistics of two parts of the same rows."""
     row_max = tl.maximum(first.row_max, second.row_max)
     a, b = _summands(formula, first, row_max, R), _summands(formula, second, row_max, R)
@@ -152,7 +154,7 @@ def merge(formula: Formula, first: Stats, second: Stats, R: tl.constexpr) -> Sta
 
 
 @triton.jit
-def merge_columns(formula: Formula, parts: Stats, R: tl.constexpr) -> Stats:
+def merge_columns(formula: DeviceFormula, parts: Stats, R: tl.constexpr) -> Stats:
     """Merges the statistics of a row's chunks, which lie along its columns."""
     row_max = tl.max(parts.row_max, 1, keep_dims=True)
     summands = _summands(formula, parts, row_max, R)

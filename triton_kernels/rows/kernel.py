@@ -24,7 +24,7 @@ import triton.language as tl
 
 from ..common import program, store, strided, widen
 from . import streaming
-from .formulas import Formula, PerRow, Piece, Stats, merge, merge_columns
+from .formulas import DeviceFormula, PerRow, Piece, Stats, merge, merge_columns
 
 
 class Inputs(NamedTuple):
@@ -198,7 +198,12 @@ def _read_per_row(inputs: Inputs, task: Task, R: tl.constexpr) -> PerRow:
 
 @triton.jit
 def gather(
-    formula: Formula, inputs: Inputs, task: Task, pieces: tl.tuple, per_row: PerRow, R: tl.constexpr
+    formula: DeviceFormula,
+    inputs: Inputs,
+    task: Task,
+    pieces: tl.tuple,
+    per_row: PerRow,
+    R: tl.constexpr,
 ) -> Stats:
     """Returns the statistics of the task's chunk, with the label's term if the chunk holds it."""
     label = per_row.label
@@ -215,7 +220,7 @@ def gather(
 
 @triton.jit
 def emit(
-    formula: Formula,
+    formula: DeviceFormula,
     out: tl.tensor,
     task: Task,
     pieces: tl.tuple,
@@ -240,7 +245,12 @@ def publish(parts: Stats, stats: Stats, task: Task, R: tl.constexpr) -> None:
 
 @triton.jit
 def _publish_argmax(
-    formula: Formula, out: tl.tensor, task: Task, pieces: tl.tuple, stats: Stats, R: tl.constexpr
+    formula: DeviceFormula,
+    out: tl.tensor,
+    task: Task,
+    pieces: tl.tuple,
+    stats: Stats,
+    R: tl.constexpr,
 ) -> None:
     first = tl.full(task.row.shape, R.length, tl.int32)
     for i in tl.static_range(len(pieces)):
@@ -274,7 +284,7 @@ def _collect(parts: Stats, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.conste
 
 @triton.jit
 def _merged_chunks(
-    formula: Formula, parts: Stats, task: Task, DTYPE: tl.constexpr, R: tl.constexpr
+    formula: DeviceFormula, parts: Stats, task: Task, DTYPE: tl.constexpr, R: tl.constexpr
 ) -> Stats:
     chunk = tl.arange(0, R.chunks_block)[None, :]
     mask = (task.row < R.rows) & (chunk < R.chunks)
@@ -284,7 +294,7 @@ def _merged_chunks(
 
 @triton.jit
 def _gather_ahead(
-    formula: Formula,
+    formula: DeviceFormula,
     inputs: Inputs,
     parts: Stats,
     arrivals: tl.tensor,
@@ -307,7 +317,7 @@ def _gather_ahead(
 
 @triton.jit
 def _sweep(
-    formula: Formula,
+    formula: DeviceFormula,
     inputs: Inputs,
     parts: Stats,  # pointers, to [rows, chunks]
     argmax: tl.tensor,
@@ -391,7 +401,7 @@ def rows(
     )
     parts = Stats(row_max, sumexp_minus_one, weighted_sum, total_weight)
     _sweep(
-        Formula(GATHER, EMIT, REBASE, ADD_LABEL, LOCATE, SUMMARISE),
+        DeviceFormula(GATHER, EMIT, REBASE, ADD_LABEL, LOCATE, SUMMARISE),
         inputs,
         parts,
         argmax,

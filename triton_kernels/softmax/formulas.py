@@ -11,7 +11,7 @@ from triton.language.extra import libdevice
 
 from ..common import exp, shift, times
 from ..rows.formulas import (
-    Formula,
+    DeviceFormula,
     PerRow,
     Piece,
     Stats,
@@ -136,12 +136,12 @@ def _logsumexp_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.const
     return tl.where(cotangent == 0, 0, exp(shifted) * (cotangent / (1 + stats.sumexp_minus_one)))
 
 
-SOFTMAX = Formula(_gather_exponentials, _softmax)
-SOFTMAX_GRADIENT = Formula(_gather_softmax_gradient, _softmax_gradient)
-RECOMPUTED_GRADIENT = Formula(
+SOFTMAX = DeviceFormula(_gather_exponentials, _softmax)
+SOFTMAX_GRADIENT = DeviceFormula(_gather_softmax_gradient, _softmax_gradient)
+RECOMPUTED_GRADIENT = DeviceFormula(
     _gather_recomputed_gradient, _recomputed_gradient, _rebase_exponentials
 )
-LOG_SOFTMAX = Formula(_gather_exponentials, _log_softmax)
-LOG_SOFTMAX_GRADIENT = Formula(_gather_log_softmax_gradient, _log_softmax_gradient)
-GRADIENT_FROM_LOGS = Formula(_gather_cotangent, _gradient_from_logs)
-LOGSUMEXP = Formula(_gather_exponentials, _logsumexp_gradient, summarise=logsumexp)
+LOG_SOFTMAX = DeviceFormula(_gather_exponentials, _log_softmax)
+LOG_SOFTMAX_GRADIENT = DeviceFormula(_gather_log_softmax_gradient, _log_softmax_gradient)
+GRADIENT_FROM_LOGS = DeviceFormula(_gather_cotangent, _gradient_from_logs)
+LOGSUMEXP = DeviceFormula(_gather_exponentials, _logsumexp_gradient, summarise=logsumexp)

@@ -20,7 +20,7 @@ from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.numerics import chain, shift, times
 from jaxgpuops._engines.fast_value import with_fast_value
 from jaxgpuops._engines.rows import Backend, reference
-from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
+from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops.extend import LazyModule
 
 _device = LazyModule("jaxgpuops._kernels.cross_entropy.formulas")
@@ -188,7 +188,7 @@ def _target_slopes(job: Job, stats: Stats) -> jax.Array:
     return times(_class_weights(job) * (1 - job.options.smoothing), _surprise(job, stats))
 
 
-CROSS_ENTROPY = Formula(
+CROSS_ENTROPY = RowFormula(
     _device.CROSS_ENTROPY,
     _gather,
     lambda job, stats: times(job.along(job.row_factors), _logit_slopes(job, stats)),

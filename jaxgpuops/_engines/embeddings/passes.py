@@ -173,7 +173,7 @@ def _bag(
     state = shards.reduce(backend, job, mesh_axes.get(TABLE, ()) + mesh_axes.get(_ENTRIES, ()))
     features = job.row.shape if coding and coding.needs_whole_rows else table.shape[1:]
     factors = weights if weights is None else flat(weights, indices.ndim)
-    blamed = [(job.values, faults.last_row()), (factors, faults.ENTRIES)]
+    blamed = [(job.values, faults.last_row()), (factors, faults.BAD_ENTRIES)]
     result = backend.tied(
         state.value, Faults(segments.ids, job.gather_indices, segments.bad), blamed
     )
@@ -240,7 +240,7 @@ def _bag_backward(
         dots = Dots(
             segments.ids, slopes.WHOLE, dtype=weights.dtype, heads=heads_of(factors), **arrays
         )
-        own = backend.marked(backend.dots(dots), *evidence, faults.ENTRIES)
+        own = backend.marked(backend.dots(dots), *evidence, faults.BAD_ENTRIES)
         total = shards.summed(own, mesh_axes.get(TABLE, ()))
         gradients["weights"] = total.reshape(weights.shape)
     return gradients

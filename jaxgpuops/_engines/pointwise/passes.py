@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._engines.pointwise import plans
 from jaxgpuops._engines.pointwise.formula import Arrays, Use, full_shape
-from jaxgpuops._engines.pointwise.plans import Code, Input, Result, ShareOf
+from jaxgpuops._engines.pointwise.plans import Code, Input, InverseTotalOf, Result
 
 # Up to these sizes, adding up the weights for every tile takes less time than a launch.
 _MOST_SELF_AVERAGED, _MOST_SELF_AVERAGED_WEIGHTS = 2**15, 2**12
@@ -45,7 +45,7 @@ def _inputs(use: Use, operands: Arrays) -> dict[str, Input]:
     weights, size = operands["weights"], math.prod(full_shape(operands))
     is_small = size <= _MOST_SELF_AVERAGED and weights.size <= _MOST_SELF_AVERAGED_WEIGHTS
     if is_small and weights.shape == use.averaged.shape:  # this device holds all the weights
-        inputs["share"] = ShareOf(weights, use.averaged.repeats)
+        inputs["share"] = InverseTotalOf(weights, use.averaged.repeats)
     return inputs
 
 

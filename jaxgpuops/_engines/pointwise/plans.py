@@ -19,7 +19,7 @@ import triton.language as tl
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.pointwise import tiles as tilings
 from jaxgpuops._engines.pointwise.spaces import COLUMNS, Space
-from jaxgpuops._engines.pointwise.tiles import Access, Mode, Share, Tiles
+from jaxgpuops._engines.pointwise.tiles import Access, InverseTotal, Mode, Tiles
 from jaxgpuops._kernels.pointwise import kernel as pointwise
 from jaxgpuops._kernels.primitives import arithmetic
 from jaxgpuops._triton import tiling
@@ -53,20 +53,20 @@ class Result:
         return math.prod(self.shape)
 
 
-class ShareOf(NamedTuple):
+class InverseTotalOf(NamedTuple):
     """A scalar input that the kernel works out by itself: 1 over the total of some weights."""
 
     weights: jax.Array
     repeats: int
 
 
-type Input = jax.Array | ShareOf | None
+type Input = jax.Array | InverseTotalOf | None
 
 
 def _input(given: Input, access: Access) -> Access:
-    if not isinstance(given, ShareOf):
+    if not isinstance(given, InverseTotalOf):
         return access
-    return dataclasses.replace(access, share=Share(given.weights.size, given.repeats))
+    return dataclasses.replace(access, share=InverseTotal(given.weights.size, given.repeats))
 
 
 def _mode(space: Space, results: Sequence[Result | None]) -> Mode:
@@ -168,8 +168,8 @@ def apply(
     `first_factor`. Each result is summed over the axes along which it would have to be broadcast.
     An input that is None is not read, and a result that is None is not written.
     """
-    broadcast = [None if isinstance(given, ShareOf) else given for given in inputs]
-    read = [given.weights if isinstance(given, ShareOf) else given for given in inputs]
+    broadcast = [None if isinstance(given, InverseTotalOf) else given for given in inputs]
+    read = [given.weights if isinstance(given, InverseTotalOf) else given for given in inputs]
     arrays = [array for array in (*broadcast, *results) if array is not None]
     largest = max(arrays, key=lambda array: (array.size, array.dtype.itemsize)).dtype
     space = Space.of(shape, _shapes(broadcast), _shapes(results), order)
@@ -214,11 +214,6 @@ def _of_one(
     [array] = apply(code, shape=shape, dtype=dtype, inputs=[x], results=[result], order=order)
     assert array is not None
     return array
-
-
-def filled(value: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Broadcasts `value` to `shape`. XLA's own fill of 16-bit arrays runs at half the bandwidth."""
-    return _of_one(value, Result(shape, value.dtype), shape=shape)
 
 
 def total(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:

@@ -53,7 +53,7 @@ MAP_AND_SUM_COLUMNS = Mode("map_and_sum", tile_bytes=2048, waves=128)
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class InverseTotal:
     """Marks an input as weights, which the kernel reads as one scalar: 1 over their total."""
 
     size: int
@@ -76,7 +76,7 @@ class Access:
     sums_columns: bool = False
     accumulates: bool = False  # summed along the axis that a program steps along
     limit: float | None = None  # the magnitude that an output saturates at
-    share: Share | None = None
+    share: InverseTotal | None = None
 
     @classmethod
     def of(cls, sizes: Sequence[int], strides: Sequence[int], column_axes: int = 1) -> "Access":

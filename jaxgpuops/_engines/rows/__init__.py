@@ -1,7 +1,7 @@
 """The row reduction under softmax, logsumexp and cross-entropy, on either backend.
 
 A sweep reduces each row to a few statistics, such as its maximum ("gathers" them), merges those of
-the row's parts, and computes a new row from them ("emits" it). A `Formula` says what is gathered
+the row's parts, and computes a new row from them ("emits" it). A `RowFormula` says what is gathered
 and emitted; the engine knows no formula by name.
 """
 

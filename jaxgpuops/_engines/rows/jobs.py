@@ -1,4 +1,4 @@
-"""The records of the row engine: a sweep takes a `Job` with a `Formula`, and returns `Stats`.
+"""The records of the row engine: a sweep takes a `Job` with a `RowFormula`, and returns `Stats`.
 
 A sweep reduces each row to a few statistics ("gathers" them), and then computes a new row from the
 old one and those statistics ("emits" it). Softmax gathers the maximum and the sum of exponentials,
@@ -56,7 +56,7 @@ def _unchanged(stats: Stats, _row_max: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Formula:
+class RowFormula:
     """What to gather from a row, and what to emit. Its functions get a job in the wide dtype."""
 
     device_code: Lazy  # the same record in Triton
@@ -78,7 +78,7 @@ class Job:
     """A sweep's inputs. Those with one value for each row have `x`'s shape less `axis`."""
 
     x: jax.Array
-    formula: Formula = field(metadata=_STATIC)
+    formula: RowFormula = field(metadata=_STATIC)
     axis: int = field(metadata=_STATIC)  # from the end
     # The mesh axes that share each row.
     split_over: tuple[str, ...] = field(default=(), metadata=_STATIC)

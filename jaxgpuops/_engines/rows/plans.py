@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core.arguments import wide
-from jaxgpuops._engines.rows.jobs import GATHERED, Formula, Job, Stats
+from jaxgpuops._engines.rows.jobs import GATHERED, Job, RowFormula, Stats
 from jaxgpuops._engines.rows.reference import merge_chunks, merge_devices
 from jaxgpuops._kernels.rows import kernel as kernels
 from jaxgpuops._triton import tiling
@@ -328,7 +328,7 @@ def _launch(job: Job, plan: RowPlan, stats: dict[str, Any]) -> tuple[dict[str, A
     return results, results.get("x" if in_place else "out")
 
 
-def _gathered(formula: Formula) -> list[str]:
+def _gathered(formula: RowFormula) -> list[str]:
     """The names of the statistics that a formula has."""
     of_max = ["row_max", "sumexp_minus_one"] if formula.has_max else []
     return of_max + (["weighted_sum", "total_weight"] if formula.has_weights else [])

@@ -4,7 +4,7 @@
 its segment's values, and `dots` takes the dot product of each row with its segment's row. `JNP` has
 these operations in jnp, and `KERNELS` in Triton.
 
-The records in `jobs.py` say what they compute: a `Reduction`, a `Reader`, a `Formula` and a
+The records in `jobs.py` say what they compute: a `Reduction`, a `Reader`, a `SpreadFormula` and a
 `Slope`. The engine knows none of them by name.
 """
 

@@ -26,7 +26,7 @@ def last_row(over: Over = (), entries: bool = False) -> Blame:
     return Blame(entries=entries, last_row=True, owns_last_row=owns_it)
 
 
-ENTRIES = Blame(entries=True, last_row=False)
+BAD_ENTRIES = Blame(entries=True, last_row=False)
 
 
 def _bad_entries(faults: Faults) -> jax.Array:

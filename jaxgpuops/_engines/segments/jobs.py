@@ -75,7 +75,7 @@ class Rows(NamedTuple):
     gather_indices: jax.Array | None = None  # for a reduction that gathers from `values` itself
 
 
-class Formula(NamedTuple):
+class SpreadFormula(NamedTuple):
     """Computes the value that a spread gives each row, in jnp and in Triton."""
 
     reference: Callable[["Spread"], jax.Array]
@@ -96,7 +96,7 @@ class Reduction(NamedTuple):
     reference: Callable[[Rows, int], tuple[Any, ...]]  # (rows, segments) -> (value, aux)
     merge: Callable[["Reduce", State, Over], tuple[Any, ...]]  # (value, aux) over all devices
     device_code: Lazy
-    gradient: Formula | None  # spreads a cotangent, with the state as maxima and divisors
+    gradient: SpreadFormula | None  # spreads a cotangent, with the state as maxima and divisors
     finish: Finish | None = None  # with one, a segment without rows is 0
     is_a_sum: bool = False  # whether the value is the sum of the rows
     needs_aux: bool = False  # whether the result is made from the aux
@@ -171,7 +171,7 @@ class Reduce:
 class Spread:
     """Gives each row a `formula` of its own arrays and its segment's. Dropped rows get 0."""
 
-    formula: Formula
+    formula: SpreadFormula
     ids: jax.Array
     width: int
     dtype: Any

@@ -15,7 +15,7 @@ from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import below, chain, product
 from jaxgpuops._engines.segments import tangents
 from jaxgpuops._engines.segments.indexing import take
-from jaxgpuops._engines.segments.jobs import Formula, Spread, by_heads
+from jaxgpuops._engines.segments.jobs import Spread, SpreadFormula, by_heads
 from jaxgpuops._engines.segments.row_masks import cleared
 from jaxgpuops.extend import LazyModule
 
@@ -74,14 +74,14 @@ def _by_deviation(job: Spread) -> jax.Array:
 
 
 # `source / divisors * weights`
-COPY = Formula(_copy, _KERNELS.copy)
+COPY = SpreadFormula(_copy, _KERNELS.copy)
 # `source / divisors` where `x` equals `maxima`
-TO_THE_MAXIMA = Formula(_to_the_maxima, _KERNELS.to_the_maxima)
+TO_THE_MAXIMA = SpreadFormula(_to_the_maxima, _KERNELS.to_the_maxima)
 # `exp(x - shift(maxima)) / divisors`, or NaN if that is infinite
-SHARES = Formula(_softmax, _KERNELS.shares)
+SHARES = SpreadFormula(_softmax, _KERNELS.shares)
 # `source` times those shares
-BY_SHARES = Formula(_by_shares, _KERNELS.by_shares)
+BY_SHARES = SpreadFormula(_by_shares, _KERNELS.by_shares)
 # `x * (weights - source)`, with a weight for each value
-CENTRED = Formula(_centred, _KERNELS.centred)
+CENTRED = SpreadFormula(_centred, _KERNELS.centred)
 # `source * (x - maxima - shifts)`
-BY_DEVIATION = Formula(_by_deviation, _KERNELS.by_deviation)
+BY_DEVIATION = SpreadFormula(_by_deviation, _KERNELS.by_deviation)

@@ -32,7 +32,7 @@ _LONE_CELLS = 2**15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WeighingPlan:
+class WeightsPlan:
     """The kernel's constants for labels, example weights and the reduction, beside a `RowPlan`."""
 
     ignore_index: int | None  # None too if the labels' dtype cannot hold it
@@ -80,7 +80,7 @@ def _steps(plan: rows.RowPlan, reduces: bool) -> int:
     return plan.tasks if is_lone else cdiv(plan.tasks, 2 * tiling.MULTIPROCESSORS)
 
 
-def _plans(job: Job, given: Given) -> tuple[rows.RowPlan, WeighingPlan] | None:
+def _plans(job: Job, given: Given) -> tuple[rows.RowPlan, WeightsPlan] | None:
     if job.split_over or not all(map(_is_readable, (given.labels, given.weights))):
         return None
     if (plan := _row_plan(job)) is None:
@@ -89,7 +89,7 @@ def _plans(job: Job, given: Given) -> tuple[rows.RowPlan, WeighingPlan] | None:
     # The kernel sees only this device's weights.
     can_add_up = _is_small(job) and examples == given.examples and plan.rows <= _MOST_ROWS_OF_A_MEAN
     strides = tiling.strides(() if given.weights is None else given.weights.shape, len(examples))
-    return plan, WeighingPlan(
+    return plan, WeightsPlan(
         ignore_index=_ignore_index(given),
         weights=tiling.terms(examples, strides),
         reduces=reduces,
@@ -115,10 +115,10 @@ def in_one_launch(
     """
     if (plans := _plans(job, given)) is None:
         return None
-    plan, example_weights = plans
-    programs, dtype = cdiv(plan.tasks, example_weights.steps), wide(job.x.dtype)
+    plan, weights_plan = plans
+    programs, dtype = cdiv(plan.tasks, weights_plan.steps), wide(job.x.dtype)
     of_rows = jax.ShapeDtypeStruct(_examples(job), dtype)
-    losses = jax.ShapeDtypeStruct((programs,), dtype) if example_weights.reduces else of_rows
+    losses = jax.ShapeDtypeStruct((programs,), dtype) if weights_plan.reduces else of_rows
     outputs: dict[str, Any] = dict.fromkeys(GATHERED, of_rows if _is_small(job) else None)
     outputs["loss"] = losses
     formula = job.formula.device_code.load()
@@ -131,18 +131,18 @@ def in_one_launch(
         labels=given.labels,
         weights=given.weights,
         class_weights=job.column_weights,
-        divisor=None if example_weights.rows_block else divisor,
+        divisor=None if weights_plan.rows_block else divisor,
         cotangent=cotangent,
         **(outputs if cotangent is None else dict.fromkeys(outputs)),
         gradient=tiling.like(job.x) if emits else None,
         R=plan,
-        S=example_weights,
+        S=weights_plan,
         DTYPE=getattr(tl, dtype.name),
         GATHER=formula.gather,
         EMIT=formula.emit,
         REBASE=formula.rebase,
         ADD_LABEL=formula.add_label,
     )
-    if example_weights.reduces and "loss" in found:
+    if weights_plan.reduces and "loss" in found:
         found["loss"] = found["loss"].sum()
     return found

@@ -252,7 +252,7 @@ def _aggregate(
 
     outputs = dict(how.forward(reduce, wanted))
     factors = weights if weights is None else flat(weights)
-    blamed = [(messages["values"], faults.last_row()), (factors, faults.ENTRIES)]
+    blamed = [(messages["values"], faults.last_row()), (factors, faults.BAD_ENTRIES)]
     outputs["result"] = backend.tied(outputs["result"], _faults(graph), blamed)
     return {name: outputs[name].reshape(graph.num_nodes, *x.shape[1:]) for name in wanted}
 
@@ -304,7 +304,7 @@ def _aggregate_backward(
         gradients["x"] = whole(sums)
     else:
         dots = backend.dots(of_weights)
-    dots = backend.marked(dots, *evidence, faults.ENTRIES)
+    dots = backend.marked(dots, *evidence, faults.BAD_ENTRIES)
     return gradients | {"weights": dots.reshape(weights.shape)}
 
 

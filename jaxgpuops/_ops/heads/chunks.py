@@ -168,9 +168,9 @@ class Work:
 
     def _dot(self, subscripts: str, kernel: str, dtype: Any) -> Callable[..., jax.Array]:
         """A product, in whose subscripts `K` stands for the axes of a kernel as it is stored."""
-        spelt = subscripts.replace("K", "hc" if self._class_axis(kernel) else "ch")
+        explicit = subscripts.replace("K", "hc" if self._class_axis(kernel) else "ch")
         precision = self.options["precision"]
-        return partial(jnp.einsum, spelt, precision=precision, preferred_element_type=dtype)
+        return partial(jnp.einsum, explicit, precision=precision, preferred_element_type=dtype)
 
     def _step(self, columns: Columns, whole: Arrays, zeros: loops.Found, rows: Arrays) -> Any:
         """Computes one chunk: its rows' wanted values, and its terms of the wanted sums."""

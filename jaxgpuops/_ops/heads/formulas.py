@@ -24,7 +24,7 @@ from jaxgpuops._core import numerics
 from jaxgpuops._core.numerics import chain, shift, times
 from jaxgpuops._engines.cross_entropy.formulas import capped, is_label
 from jaxgpuops._engines.rows import reference
-from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
+from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops.extend import LazyModule
 
 _device = LazyModule("jaxgpuops._kernels.heads.formulas")
@@ -153,7 +153,7 @@ def token_stats(job: Job, stats: Stats) -> dict[str, jax.Array]:
     return found | {"prediction": jnp.where(jnp.isnan(stats.logsumexp), -1, stats.argmax)}
 
 
-TOKENS = Formula(
+TOKENS = RowFormula(
     _device.TOKENS,
     _gather_tokens,
     _token_gradient,
@@ -241,7 +241,7 @@ def divergence(job: Job, stats: Stats) -> jax.Array:
     return jnp.where((job.row_factors == 0) & ~jnp.isfinite(value), 0, value)
 
 
-DIVERGENCE = Formula(
+DIVERGENCE = RowFormula(
     _device.DIVERGENCE,
     _gather_divergence,
     lambda job, stats: times(job.along(job.row_factors), _divergence_slopes(job, stats)),

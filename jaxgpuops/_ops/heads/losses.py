@@ -17,7 +17,7 @@ from jaxgpuops._core.arguments import is_float, wide
 from jaxgpuops._core.numerics import times
 from jaxgpuops._engines.cross_entropy import formulas as cross_entropy_formulas
 from jaxgpuops._engines.rows import Backend
-from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
+from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops._engines.rows.shards import Columns
 from jaxgpuops._ops.heads import formulas
 from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
@@ -53,7 +53,7 @@ class Chunk(NamedTuple):
     wanted: Set[str]
     options: Mapping[str, Any]  # the op's
 
-    def job(self, formula: Formula, x: jax.Array, *numbers: Any, **fields: Any) -> Job:
+    def job(self, formula: RowFormula, x: jax.Array, *numbers: Any, **fields: Any) -> Job:
         """A job that emits in the products' dtype. `numbers` are scalars, or one for each row."""
         if numbers:
             each = [jnp.broadcast_to(n, x.shape[:1]).astype(wide(x.dtype)) for n in numbers]
@@ -72,7 +72,7 @@ class Chunk(NamedTuple):
         return self.backend.sweep(job.but(overwrites=overwrites), stats, "logits" in self.wanted)
 
 
-def _token_job(chunk: Chunk, formula: Formula, *cotangents: Any) -> Job:
+def _token_job(chunk: Chunk, formula: RowFormula, *cotangents: Any) -> Job:
     logits, scale = chunk.arrays["logits"], chunk.arrays.get("scale", 1)
     scales = jnp.broadcast_to(scale, logits.shape[:1]).astype(wide(logits.dtype))
     labels = chunk.arrays["labels"]

@@ -1,8 +1,8 @@
 """The row formulas of softmax, log-softmax and logsumexp, and of their gradients, in jnp.
 
-Each `Formula`, at the end of the file, pairs a function that reduces a row to statistics ("gather")
-with one that computes the new row from them ("emit"). In the gradients of softmax and log-softmax,
-`job.paired` is the cotangent `dy`, and `job.x` is either the input or the saved result `y`.
+Each `RowFormula`, at the end of the file, pairs a function that reduces a row to statistics
+("gather") with one that computes the new row from them ("emit"). In the gradients of softmax and
+log-softmax, `job.paired` is the cotangent `dy`, and `job.x` is the input or the saved result `y`.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from jax import lax
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, shift, times
 from jaxgpuops._engines.rows import reference
-from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
+from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops.extend import LazyModule
 
 _device = LazyModule("jaxgpuops._kernels.softmax.formulas")
@@ -209,8 +209,8 @@ def logsumexp(job: Job, stats: Stats) -> jax.Array:
     return reference.with_tangent(_logsumexp_tangent, stats.logsumexp, job.widened(), stats)
 
 
-SOFTMAX = Formula(_device.SOFTMAX, _gather_softmax, _softmax, needs_exact_sumexp=False)
-SOFTMAX_GRADIENT = Formula(
+SOFTMAX = RowFormula(_device.SOFTMAX, _gather_softmax, _softmax, needs_exact_sumexp=False)
+SOFTMAX_GRADIENT = RowFormula(
     _device.SOFTMAX_GRADIENT,
     _gather_softmax_gradient,
     _softmax_gradient,
@@ -219,7 +219,7 @@ SOFTMAX_GRADIENT = Formula(
     needs_exact_sumexp=False,
 )
 # Softmax's gradient from its input, where the result was not saved.
-RECOMPUTED_GRADIENT = Formula(
+RECOMPUTED_GRADIENT = RowFormula(
     _device.RECOMPUTED_GRADIENT,
     _gather_recomputed_gradient,
     _recomputed_gradient,
@@ -227,15 +227,15 @@ RECOMPUTED_GRADIENT = Formula(
     has_weights=True,
     needs_exact_sumexp=False,
 )
-LOG_SOFTMAX = Formula(_device.LOG_SOFTMAX, _gather_exponentials, _log_softmax)
-LOG_SOFTMAX_GRADIENT = Formula(
+LOG_SOFTMAX = RowFormula(_device.LOG_SOFTMAX, _gather_exponentials, _log_softmax)
+LOG_SOFTMAX_GRADIENT = RowFormula(
     _device.LOG_SOFTMAX_GRADIENT,
     _gather_log_softmax_gradient,
     _log_softmax_gradient,
     has_weights=True,
 )
 # Log-softmax's gradient from its result, which is then `x`.
-GRADIENT_FROM_LOGS = Formula(
+GRADIENT_FROM_LOGS = RowFormula(
     _device.GRADIENT_FROM_LOGS,
     _gather_cotangent,
     _gradient_from_logs,
@@ -244,4 +244,4 @@ GRADIENT_FROM_LOGS = Formula(
     needs_exact_sumexp=False,
 )
 # Logsumexp's result follows from the statistics, and the emitted row is its gradient.
-LOGSUMEXP = Formula(_device.LOGSUMEXP, _gather_logsumexp, _logsumexp_gradient)
+LOGSUMEXP = RowFormula(_device.LOGSUMEXP, _gather_logsumexp, _logsumexp_gradient)

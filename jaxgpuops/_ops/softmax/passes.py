@@ -14,7 +14,7 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines import rows
 from jaxgpuops._engines.rows import Backend
-from jaxgpuops._engines.rows.jobs import Formula, Job, Stats
+from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops._engines.rows.shards import Uneven, on_this_device
 from jaxgpuops._ops.softmax import formulas
 from jaxgpuops._triton.layouts import classes_follow_convolutions
@@ -27,7 +27,7 @@ _MOST_FLOAT16_COLUMNS = 2**14
 
 @classes_follow_convolutions
 def _normalise(
-    formula: Formula,
+    formula: RowFormula,
     backend: Backend,
     x: jax.Array,
     where: jax.Array | None,

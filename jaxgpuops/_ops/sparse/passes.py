@@ -21,7 +21,7 @@ from jaxgpuops.extend import Saved, define_op_over
 _BLOCKS = "B"
 
 
-class _Share:
+class _LocalTable:
     """One device's rows of a table, as `[rows, width]`."""
 
     def __init__(self, table: jax.Array, ids: jax.Array, mesh_axes: MeshAxes) -> None:
@@ -62,7 +62,7 @@ class _Share:
 def _take_rows(
     backend: Backend, *, table: jax.Array, ids: jax.Array, mesh_axes: MeshAxes
 ) -> jax.Array:
-    rows = _Share(table, ids, mesh_axes).taken(backend)
+    rows = _LocalTable(table, ids, mesh_axes).taken(backend)
     return rows.reshape(*ids.shape, *table.shape[2:])
 
 
@@ -90,7 +90,7 @@ def _add_rows(
     seed: jax.Array | None,
     mesh_axes: MeshAxes,
 ) -> jax.Array:
-    share = _Share(table, ids, mesh_axes)
+    share = _LocalTable(table, ids, mesh_axes)
     if seed is not None:
         first_row = lax.axis_index(share.over) * share.rows.shape[0] if share.over else 0
         seed = rounding.from_row(seed, first_row)
@@ -114,7 +114,7 @@ def _add_rows_backward(
     mesh_axes: MeshAxes,
     **_: Any,
 ) -> dict[str, jax.Array]:
-    share = _Share(cotangent, ids, mesh_axes)
+    share = _LocalTable(cotangent, ids, mesh_axes)
     source, gather_indices = share.rows, share.gather_indices(share.ids)
     if share.ring:
         source = share.taken(backend)

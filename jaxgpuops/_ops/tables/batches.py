@@ -20,7 +20,7 @@ import numpy as np
 from jaxgpuops._core import arguments
 from jaxgpuops._ops.tables import placement
 from jaxgpuops._ops.tables.layout import Buffer
-from jaxgpuops._ops.tables.specs import GREATEST_ID, LEAST_ID, MOST_ROWS, Bags, Feature
+from jaxgpuops._ops.tables.specs import GREATEST_ID, LEAST_ID, MOST_TABLE_ROWS, Bags, Feature
 
 
 def check_names(op: str, what: str, given: Any, kind: str, known: Sequence[str]) -> None:
@@ -181,8 +181,10 @@ class Group:
         members.sort(key=lambda member: (member.bounds is not None, member.is_loose))
         group = cls(buffer, batch_size(batch), tuple(members))
         count = sum(math.prod(member.shape) for member in members) + group.bags
-        if not jax.export.is_symbolic_dim(count) and count > MOST_ROWS:
-            raise ValueError(f"{op}: the batch has {count} ids and bags. Pass under {MOST_ROWS}.")
+        if not jax.export.is_symbolic_dim(count) and count > MOST_TABLE_ROWS:
+            raise ValueError(
+                f"{op}: the batch has {count} ids and bags. Pass under {MOST_TABLE_ROWS}."
+            )
         return group
 
     @property

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgpuops._ops.tables.specs import MOST_ROWS, Table
+from jaxgpuops._ops.tables.specs import MOST_TABLE_ROWS, Table
 
 VERSION = 1
 
@@ -119,7 +119,7 @@ def buffers_for(tables: Mapping[str, Table], stripes: int) -> tuple[Buffer, ...]
     groups: dict[tuple[int, Any], list[list[tuple[str, int]]]] = {}
     for name, table in sorted(tables.items()):
         group = groups.setdefault((table.width, table.dtype), [[]])
-        if sum(rows for _, rows in group[-1]) + table.rows > MOST_ROWS:
+        if sum(rows for _, rows in group[-1]) + table.rows > MOST_TABLE_ROWS:
             group.append([])
         group[-1].append((name, table.rows))
     return tuple(

@@ -11,7 +11,7 @@ from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import is_integer
 
 COMBINERS = ("sum", "mean", "sqrtn", None)
-MOST_ROWS = 2**31 - 2**25  # of a table and of a buffer, before that is padded
+MOST_TABLE_ROWS = 2**31 - 2**25  # of a table and of a buffer, before that is padded
 # Ids of 64 bits are clipped to this range, so its ends cannot mean anything else.
 LEAST_ID, GREATEST_ID = -(2**31) + 1, 2**31 - 1
 
@@ -26,10 +26,10 @@ class Table:
 
     def checked(self, name: str) -> "Table":
         for field, value in (("rows", self.rows), ("width", self.width)):
-            if not is_integer(value, 1, MOST_ROWS):
+            if not is_integer(value, 1, MOST_TABLE_ROWS):
                 raise ValueError(
                     f"Collection: table {name!r} has {field}={value!r}. "
-                    f"Pass an integer from 1 to {MOST_ROWS}."
+                    f"Pass an integer from 1 to {MOST_TABLE_ROWS}."
                 )
         if (dtype := jnp.dtype(self.dtype)) not in arguments.FLOATS:
             raise TypeError(
