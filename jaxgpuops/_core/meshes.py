@@ -63,6 +63,15 @@ def lower_untyped(function: Callable[..., Any], context: Any, values: Sequence[A
         return mlir.lower_fun(function)(context.replace(avals_in=types), *values)
 
 
+def lowering_of(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """Returns the lowering rule of a primitive whose one output is `function`, in jnp."""
+
+    def rule(context: Any, *values: Any, **params: Any) -> Any:
+        return lower_untyped(lambda *arrays: [function(*arrays, **params)], context, values)
+
+    return rule
+
+
 def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Inside shard_map, marks each array as varying wherever any of them does.
 

@@ -103,4 +103,4 @@ _product.def_abstract_eval(_type)
 ad.defjvp(_product, _by_left, _by_right)
 ad.primitive_transposes[_product] = _transpose
 batching.primitive_batchers[_product] = _vmap
-mlir.register_lowering(_product, mlir.lower_fun(_evaluate, multiple_results=False))
+mlir.register_lowering(_product, meshes.lowering_of(_evaluate))

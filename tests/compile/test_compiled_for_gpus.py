@@ -58,6 +58,8 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
         assert kernel.spilled_bytes <= (16 if is_a_trade else 0)
         if kernel.name == "unpool_settle":  # it scatters the indices that lie outside their boxes
             continue
+        if kernel.name.startswith("product_"):  # a thread's registers hold many rows of one column
+            continue
         largest = max(reversed(record.arrays), key=lambda name: record.arrays[name].size)
         # Rows of 49, 3 or 4 elements are not aligned.
         if not re.search(r"7, 7\] NCHW|, 3\] into|edge_softmax", workload.name):

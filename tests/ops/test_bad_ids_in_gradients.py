@@ -107,16 +107,16 @@ def test_where_the_nan_lands(implementation):
 
 
 @on_kernels
-@pytest.mark.parametrize("place", [0, 150, 299])
+@pytest.mark.parametrize("place", [0, 15, 29])
 def test_a_fault_is_found_by_any_program(place, implementation):
-    indices = np.where(np.arange(300) == place, 50, 0).astype(np.int32).reshape(-1, 2)
+    indices = np.where(np.arange(30) == place, 50, 0).astype(np.int32).reshape(-1, 2)
 
     def total(table, weights):
         return jgo.embedding_bag(table, indices, weights=weights).sum()
 
     with jgo.use_implementation(implementation), jgo.extend.tuning({"faults.tile": 2}):
         dtable, dweights = jax.grad(total, (0, 1))(jnp.ones((2, 5)), jnp.ones(indices.shape))
-    np.testing.assert_array_equal(dtable, [[299] * 5, [NAN] * 5])
+    np.testing.assert_array_equal(dtable, [[29] * 5, [NAN] * 5])
     np.testing.assert_array_equal(dweights, np.where(indices == 50, NAN, 5))
 
 

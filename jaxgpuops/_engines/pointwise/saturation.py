@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import jax_private
+from jaxgpuops._core import jax_private, meshes
 from jaxgpuops._core.arguments import is_float
 
 
@@ -40,4 +40,4 @@ _saturate.def_impl(_saturated)
 _saturate.def_abstract_eval(lambda x, *, is_on: x)
 ad.deflinear2(_saturate, _transposed)
 batching.defvectorized(_saturate)
-mlir.register_lowering(_saturate, mlir.lower_fun(_saturated, multiple_results=False))
+mlir.register_lowering(_saturate, meshes.lowering_of(_saturated))

@@ -1,5 +1,6 @@
 """One small call of each op, for `python -m jaxgpuops`."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,8 @@ from jaxgpuops._ops.segments import functions
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
     rng = np.random.default_rng(0)
     x, ids = rng.standard_normal((24, 40), np.float32), rng.integers(0, 24, 24, np.int32)
-    names = [name for name in vars(functions) if name.startswith("segment_")]
+    public = inspect.getmembers(functions, inspect.isfunction)
+    names = [name for name, _ in public if name.startswith("segment_")]
     found: dict[str, Any] = {
         name: (partial(getattr(functions, name), num_segments=24), [x, ids]) for name in names
     }

@@ -141,7 +141,7 @@ def test_long_sums_under_transforms():
 
     weighted = jax.linear_transpose(lambda rows: total(rows, ids, weights=x[:, 0]), x)
     same(weighted(jnp.ones((4, 3)))[0], x * (ids >= 0)[:, None])
-    lookups = jax.vmap(jgo.embedding_lookup, (None, 0))
+    lookups = jax.vmap(partial(jgo.embedding_lookup, ignore_index=-1), (None, 0))
     gradient = pull(lambda t: lookups(t, both), x[:4], cotangent=[x, x])[1]
     same(gradient[:, 0], 0.2 * sizes)
 

@@ -138,6 +138,7 @@ def test_a_small_sum_takes_one_launch_a_pass(where, checks):
         *checks,
         "segment_small_reduce",
         "segment_spread",
+        *["mark_faults" for _ in checks],
     ]
 
 
