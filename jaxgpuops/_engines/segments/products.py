@@ -6,7 +6,6 @@ JAX can differentiate it again to any order.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,26 +28,34 @@ def _multiply(left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.where(has_nan, jnp.nan, numerics.product(left, right))
 
 
-def _by_a_loop(x: jax.Array, ids: jax.Array, reverse: bool) -> jax.Array:
-    """For each row, the product of its segment's rows before it; with `reverse`, after it."""
+def _by_loops(x: jax.Array, ids: jax.Array) -> jax.Array:
+    """For each row, the product of the other rows of its segment: one loop down, and one up."""
 
-    def step(run: Run, row: Run) -> tuple[Run, jax.Array]:
-        earlier = jnp.where(run[1] == row[1], run[0], 1)
-        return (_multiply(earlier, row[0]), row[1]), earlier
+    def step(run: Run, row: tuple[jax.Array, ...]) -> tuple[Run, jax.Array]:
+        value, segment, *from_above = row
+        passed = jnp.where(run[1] == segment, run[0], 1)
+        run = _multiply(passed, jnp.where(segment >= 0, value, 1)), segment
+        return run, functools.reduce(_multiply, from_above, passed)
 
-    return lax.scan(step, (jnp.ones_like(x[0]), ids[0]), (x, ids), reverse=reverse)[1]
+    start = jnp.ones_like(x[0]), ids[0]
+    _, above = lax.scan(step, start, (x, ids))
+    return lax.scan(step, start, (x, ids, above), reverse=True)[1]
 
 
-def _by_a_tree(x: jax.Array, ids: jax.Array, reverse: bool) -> jax.Array:
-    """Computes `_by_a_loop` in parallel, for a device on which each step of a loop is a launch."""
+def _by_trees(x: jax.Array, ids: jax.Array) -> jax.Array:
+    """Computes `_by_loops` in parallel, for a device on which each step of a loop is a launch."""
+    x = jnp.where(ids >= 0, x, 1)
 
     def joined(run: Run, later: Run) -> Run:
         return jnp.where(run[1] == later[1], _multiply(run[0], later[0]), later[0]), later[1]
 
-    edges = [(-1, 1, 0) if reverse else (1, -1, 0), (0, 0, 0)]
-    follows = lax.pad(ids, jnp.int32(DROPPED), edges) == ids
-    previous = jnp.where(follows, lax.pad(x, jnp.ones((), x.dtype), edges), 1)
-    return lax.associative_scan(joined, (previous, ids), reverse)[0]
+    def passed(reverse: bool) -> jax.Array:
+        edges = [(-1, 1, 0) if reverse else (1, -1, 0), (0, 0, 0)]
+        follows = lax.pad(ids, jnp.int32(DROPPED), edges) == ids
+        previous = jnp.where(follows, lax.pad(x, jnp.ones((), x.dtype), edges), 1)
+        return lax.associative_scan(joined, (previous, ids), reverse)[0]
+
+    return _multiply(passed(reverse=False), passed(reverse=True))
 
 
 def _of_other_rows(x: jax.Array, ids: jax.Array, order: jax.Array | None) -> jax.Array:
@@ -59,14 +66,9 @@ def _of_other_rows(x: jax.Array, ids: jax.Array, order: jax.Array | None) -> jax
         return jnp.zeros_like(x).at[order].set(found, **promises)
     if x.shape[0] == 0:
         return x
-    x, ids = jnp.where(ids[:, None] >= 0, x, 1), ids[:, None]
-
-    def by(scan: Callable[..., jax.Array]) -> jax.Array:
-        return _multiply(scan(x, ids, reverse=False), scan(x, ids, reverse=True))
-
     if jax.export.is_symbolic_dim(x.shape[0]):
-        return by(_by_a_loop)
-    return lax.platform_dependent(cpu=lambda: by(_by_a_loop), default=lambda: by(_by_a_tree))
+        return _by_loops(x, ids[:, None])
+    return lax.platform_dependent(x, ids[:, None], cpu=_by_loops, default=_by_trees)
 
 
 def gradient(job: ProductGradient) -> jax.Array:

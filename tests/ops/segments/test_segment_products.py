@@ -80,12 +80,10 @@ def test_segments_that_cross_blocks_and_levels(seed, is_sorted, implementation):
     )
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_the_scan_of_a_gpu_equals_that_of_a_cpu(reverse):
+def test_the_scan_of_a_gpu_equals_that_of_a_cpu():
     x, ids, _ = problem(0)
-    args = x, np.sort(ids + 1)[:, None], reverse
-    tree, loop = (jax.jit(f, static_argnums=2) for f in (products._by_a_tree, products._by_a_loop))
-    assert_close(tree(*args), loop(*args))
+    args = x, np.sort(ids + 1)[:, None]
+    assert_close(jax.jit(products._by_trees)(*args), jax.jit(products._by_loops)(*args))
 
 
 @needs_devices
