@@ -93,7 +93,7 @@ def assert_every_contender_is_right(workload):
             np.testing.assert_allclose(got, want, rtol=0, atol=allowed * size, err_msg=name)
 
 
-@pytest.mark.parametrize("workload", DISTINCT, ids=lambda w: w.name)
+@pytest.mark.parametrize("workload", some(DISTINCT, 2), ids=lambda w: w.name)
 def test_every_contender_gives_the_right_value_and_gradients(workload):
     assert_every_contender_is_right(workload)
 

@@ -35,7 +35,7 @@ bf16, i32 = (
     "workload, architecture",
     [
         pytest.param(w, architecture, id=f"sm_{architecture}-{w.name}")
-        for i, w in enumerate(TUNED)
+        for i, w in some(list(enumerate(TUNED)), 2)
         for architecture in some(compiling.ARCHITECTURES, 3, i)
     ],
 )

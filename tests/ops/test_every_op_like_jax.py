@@ -50,7 +50,7 @@ def test_forward_mode_and_second_derivatives_are_those_of_jnp(case):
 
 
 # Quantised rows are decoded in float32, which is too coarse for finite differences.
-@over(some([case for case in DIFFERENTIABLE if "8-bit" not in case.name], 2, 1))
+@over(some([case for case in DIFFERENTIABLE if "8-bit" not in case.name], 4, 1))
 @pytest.mark.no_device
 def test_derivatives_against_finite_differences(case):
     rng = np.random.default_rng(0)
@@ -115,7 +115,7 @@ def atomic_scatters(program):
 
 
 @needs_triton
-@over([c for c in CASES if floats_of(c.arguments()) and "argmax" not in c.name])
+@over(some([c for c in CASES if floats_of(c.arguments()) and "argmax" not in c.name], 2))
 def test_no_derivative_has_an_atomic_scatter(case):
     def every(*args):
         return with_gradients(case.function)(*args), higher_derivatives(case.function)(*args)

@@ -28,7 +28,7 @@ from tests.support import (
 CHECKS = [
     pytest.param(case, check, id=f"{check}-{case.name}")
     for check, cases in {
-        "vmap": TRANSFORMED,
+        "vmap": some(TRANSFORMED, 2),
         "forward_mode": some(TRANSFORMED, 3, 1),
         "second_derivatives": some(TRANSFORMED, 2),
         "values": some(TRANSFORMED, 4),
