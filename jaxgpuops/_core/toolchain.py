@@ -11,7 +11,7 @@ INSTALL = "From a jaxgpuops checkout, run: pip install '.[cuda13]' (or '.[cuda12
 
 # Lowest supported version, and the first unsupported one.
 _SUPPORTED = {
-    "triton": ("3.7", "3.10"),
+    "triton": ("3.9", "3.10"),
     "jax-triton": ("0.4.1", "0.5"),
     "jax": ("0.11.2", "0.13"),
 }

@@ -1,4 +1,4 @@
-"""A sample of every kernel, which CI also runs on the oldest and the newest supported versions."""
+"""A sample of every kernel, which CI also runs from the wheel on the oldest supported jax."""
 
 from importlib import metadata
 
