@@ -93,6 +93,14 @@ def everywhere(computation: list[Instruction]) -> Iterator[Instruction]:
             yield from everywhere(called)
 
 
+def sorts(program: Any) -> int:
+    """Counts a compiled program's sorts, whether they are XLA's own or calls of CUB."""
+    return sum(
+        i.opcode == "sort" or (i.opcode == "custom-call" and "cub_sort" in i.attributes)
+        for i in everywhere(entry(program))
+    )
+
+
 def fingerprint(program: Any) -> str:
     """A program's text without its names and source locations."""
     kept = []

@@ -56,7 +56,7 @@ def lower_for_gpu(
     function: Callable[..., Any], args: Sequence[Any], architecture: int = 90
 ) -> jax.stages.Lowered:
     """A function's program for one GPU that need not be there, before XLA compiles it."""
-    device = jax.sharding.SingleDeviceSharding(absent_gpus(architecture)[0])
+    device = jax.sharding.make_single_device_sharding(absent_gpus(architecture)[0])
     types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args]
     return jax.jit(lambda *arrays: function(*arrays), out_shardings=device).lower(*types)
 

@@ -69,7 +69,7 @@ def lower(workload: Workload, function: Callable[..., Any], device: Any = None) 
     return jax.jit(
         both_passes(workload, function),
         donate_argnums=tuple(range(workload.updates)),
-        out_shardings=device and jax.sharding.SingleDeviceSharding(device),
+        out_shardings=device and jax.sharding.make_single_device_sharding(device),
     ).lower(*types(workload))
 
 

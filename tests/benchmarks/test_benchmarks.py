@@ -93,7 +93,7 @@ def assert_every_contender_is_right(workload):
             np.testing.assert_allclose(got, want, rtol=0, atol=allowed * size, err_msg=name)
 
 
-@pytest.mark.parametrize("workload", some(DISTINCT, 2), ids=lambda w: w.name)
+@pytest.mark.parametrize("workload", some(list(DISTINCT), 2), ids=lambda w: w.name)
 def test_every_contender_gives_the_right_value_and_gradients(workload):
     assert_every_contender_is_right(workload)
 
@@ -255,7 +255,7 @@ TABLE, ROWS, IDS = f32(65536, 256), f32(1024, 256), jax.ShapeDtypeStruct((1024,)
 
 def rows_moved(function, *args, donated=()):
     """The bytes that the program for an H100 moves, in rows of the table."""
-    device = jax.sharding.SingleDeviceSharding(offline.absent_gpus()[0])
+    device = jax.sharding.make_single_device_sharding(offline.absent_gpus()[0])
     program = jax.jit(function, donate_argnums=donated, out_shardings=device).lower(*args).compile()
     launched = static.kernels(program, compiling.launches(function, *args))
     return sum(size for _, size in launched) / ROW_BYTES

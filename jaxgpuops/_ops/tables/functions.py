@@ -140,7 +140,7 @@ class Collection:
         mesh, spec = jax.sharding.get_mesh(), Placement.of("Collection", self.stripes).spec
 
         def placed(type_: Any) -> jax.ShapeDtypeStruct:
-            sharding: Any = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+            sharding: Any = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
             if not mesh.empty:
                 sharding = jax.NamedSharding(mesh, spec if type_.ndim else jax.P())
             return jax.ShapeDtypeStruct(type_.shape, type_.dtype, sharding=sharding)

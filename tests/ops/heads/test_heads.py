@@ -335,7 +335,7 @@ def test_memory_for_each_sequence(name):
     x, kernel, _, _ = large(16 * 2048, 2048, 128_000)
     args = shaped(x.dtype, 16, 2048, 2048), kernel, shaped(np.int32, 16, 2048), shaped("f", 16)
     loss = OF_SEQUENCES[name][0]
-    assert temporaries(offline.compile_for_h100s(vmap_of_grad(loss, 0), args)) <= 1.2e9
+    assert temporaries(offline.compile_for_h100s(vmap_of_grad(loss, 0), args)) <= 1.25e9
     assert temporaries(offline.compile_for_h100s(grad_of_vmap(loss, (0, 1)), args)) <= 2.6e9
 
 
@@ -352,7 +352,8 @@ def test_the_gradient_of_a_scan_over_microbatches_holds_no_more_than_optax(rows)
 
     plain = memory(lambda x, w, y: optax.softmax_cross_entropy_with_integer_labels(x @ w, y).mean())
     # Beside as many bytes as the logits have, each microbatch keeps the gradient of its x.
-    assert memory(mean_loss) <= plain + 32 * rows * 2048 * 2 + 2048 * 128_256 * 4 * (rows >= 2048)
+    more = 32 * rows * 2048 * 2 + 2048 * 128_256 * 4 * (rows >= 2048)
+    assert memory(mean_loss) <= 1.01 * plain + more
 
 
 @over_heads

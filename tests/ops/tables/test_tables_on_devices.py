@@ -194,7 +194,7 @@ def dlrm_step(devices):
 def test_dlrm_s_tables_on_one_h100():
     program = dlrm_step(1)
     assert len(static.kernels(program)) <= 24
-    assert sum(i.opcode == "sort" for i in hlo.everywhere(hlo.entry(program))) == 1
+    assert hlo.sorts(program) == 1
     assert program.memory_analysis().temp_size_in_bytes <= 0.4e9
 
 
