@@ -26,6 +26,12 @@ from jaxgpuops._ops.heads.functions import (
     linear_token_loss,
 )
 from jaxgpuops._ops.heads.tokens import TokenStats
+from jaxgpuops._ops.lattices.functions import (
+    ctc_align,
+    ctc_loss,
+    linear_transducer_loss,
+    transducer_loss,
+)
 from jaxgpuops._ops.norms.functions import group_norm, layer_norm, rms_norm
 from jaxgpuops._ops.pointwise_losses.functions import (
     binary_cross_entropy,
@@ -69,6 +75,8 @@ __all__ = [
     "avg_pool",
     "binary_cross_entropy",
     "cross_entropy",
+    "ctc_align",
+    "ctc_loss",
     "elu",
     "embedding_bag",
     "embedding_lookup",
@@ -84,6 +92,7 @@ __all__ = [
     "linear_kl_divergence",
     "linear_log_probs",
     "linear_token_loss",
+    "linear_transducer_loss",
     "log_softmax",
     "logsumexp",
     "max_pool",
@@ -113,5 +122,6 @@ __all__ = [
     "swish",
     "tables",
     "tanh",
+    "transducer_loss",
     "use_implementation",
 ]

@@ -4,6 +4,7 @@ from tests.cases import (  # noqa: F401
     activations,
     graphs,
     heads,
+    lattices,
     losses,
     norms,
     options,

@@ -28,7 +28,7 @@ from tests.support import (
     x64_if,
 )
 
-LOSSES = ("entropy", "error", "loss", "linear_")
+LOSSES = ("entropy", "error", "loss", "linear_", "ctc_")
 
 
 # Every case runs in float32, and the other dtypes take turns.

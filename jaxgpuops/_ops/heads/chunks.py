@@ -19,9 +19,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes, Vmapped
+from jaxgpuops._engines.chunks import loops, plans
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.shards import CLASSES, Columns, Uneven
-from jaxgpuops._ops.heads import loops, plans
 from jaxgpuops._ops.heads.losses import Arrays, Chunk
 from jaxgpuops._ops.heads.tokens import TokenStats
 

@@ -16,7 +16,7 @@ from benchmarks import offline, static
 from examples import fine_tune
 from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, with_curvature, with_gradients
-from jaxgpuops._ops.heads import loops
+from jaxgpuops._engines.chunks import loops
 from tests import oracles
 from tests.cases.heads import kl_divergence, policy_loss, token_loss, token_stats
 from tests.support import (

@@ -3,7 +3,8 @@
 A row counts where `per_row["counts"]` is true; a row with an ignored label, say, does not.
 A step gets each per-row array cut to a chunk, with zeros where a row does not count or only fills
 the chunk. It returns values for the chunk's rows, and terms of sums. Both loops take zeros for all
-the rows' values and for the sums, and return them filled in.
+the rows' values and for the sums, and return them filled in. A caller whose terms are not simply
+added, such as rows to scatter, passes its own `add(sums, terms)`.
 """
 
 from collections.abc import Callable
@@ -14,11 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgpuops._ops.heads.plans import Plan
+from jaxgpuops._engines.chunks.plans import Plan
 
 type Arrays = dict[str, Any]
 type Found = tuple[Arrays, Arrays]
 type Step = Callable[[Arrays], Found]
+type Add = Callable[[Arrays, Arrays], Arrays]
 
 
 def resized(array: jax.Array, axis: int, size: int) -> jax.Array:
@@ -27,7 +29,11 @@ def resized(array: jax.Array, axis: int, size: int) -> jax.Array:
     return lax.pad(array, jnp.zeros((), array.dtype), edges)
 
 
-def over_every_row(step: Step, plan: Plan, per_row: Arrays, zeros: Found) -> Found:
+def _add(sums: Arrays, terms: Arrays) -> Arrays:
+    return jax.tree.map(jnp.add, sums, terms)
+
+
+def over_every_row(step: Step, plan: Plan, per_row: Arrays, zeros: Found, add: Add = _add) -> Found:
     """Runs `step` on every row, whether it counts or not. This loop can be differentiated."""
     counts = per_row["counts"]
 
@@ -44,15 +50,16 @@ def over_every_row(step: Step, plan: Plan, per_row: Arrays, zeros: Found) -> Fou
         padded = chunks.swapaxes(0, 1).reshape(plan.size * plan.chunks, *chunks.shape[2:])
         return resized(padded, 0, counts.shape[0])
 
-    def add(sums: Arrays, chunk: Arrays) -> Found:
+    def one(sums: Arrays, chunk: Arrays) -> Found:
         of_rows, terms = jax.checkpoint(step, prevent_cse=False)(chunk)
-        return jax.tree.map(jnp.add, sums, terms), of_rows
+        return add(sums, terms), of_rows
 
     per_row = jax.tree.map(masked, per_row)
     if plan.is_one_chunk:
-        of_rows, sums = step(per_row)
+        of_rows, terms = step(per_row)
+        sums = terms if add is _add else add(zeros[1], terms)
     else:
-        sums, of_chunks = lax.scan(add, zeros[1], jax.tree.map(chunked, per_row))
+        sums, of_chunks = lax.scan(one, zeros[1], jax.tree.map(chunked, per_row))
         of_rows = jax.tree.map(joined, of_chunks)
     return jax.tree.map(masked, of_rows), sums
 
@@ -68,7 +75,9 @@ def _order(counts: jax.Array, spare: int) -> jax.Array:
     )
 
 
-def over_rows_that_count(step: Step, plan: Plan, per_row: Arrays, zeros: Found) -> Found:
+def over_rows_that_count(
+    step: Step, plan: Plan, per_row: Arrays, zeros: Found, add: Add = _add
+) -> Found:
     """Runs `step` only on the rows that count, so that the others take no time.
 
     Devices that share the classes have the same rows, so they agree on the number of steps.
@@ -94,7 +103,7 @@ def over_rows_that_count(step: Step, plan: Plan, per_row: Arrays, zeros: Found) 
                 return array.at[indices].set(part, mode="drop", **promises)
 
             of_rows, terms = step(jax.tree.map(taken, per_row))
-            sums = terms if is_first else jax.tree.map(jnp.add, found[1], terms)
+            sums = terms if is_first and add is _add else add(found[1], terms)
             return jax.tree.map(put, found[0], of_rows), sums
 
         return lax.fori_loop(jnp.zeros_like(chunks), chunks, one, found)

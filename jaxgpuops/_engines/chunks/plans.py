@@ -61,15 +61,17 @@ def plan(
     logit_bytes: int,
     examples: int,
     shares_kernel: bool,
+    row_bytes: int = 0,
 ) -> Plan:
     """Plans the chunks of one example's `rows`. Under vmap, all `examples` run a chunk at once.
 
     `logit_bytes` is what a chunk holds for each logit of each product. `shares_kernel` is false if
-    each example has a kernel, or a gradient of it, of its own.
+    each example has a kernel, or a gradient of it, of its own. `row_bytes` is what else a chunk
+    holds for each row, if the caller makes `x` a chunk at a time.
     """
     figures, examples = _ON_GPU if on_gpu else _ON_CPU, max(examples, 1)
     least = min(hidden // 2, _LEAST_ROWS) // (examples if shares_kernel else 1)
-    fitting = max(_CHUNK_BYTES // (examples * classes * logit_bytes), least)
+    fitting = max(_CHUNK_BYTES // (examples * (classes * logit_bytes + row_bytes)), least)
     good = min(max(_GOOD_ROWS, figures.logits // classes), fitting)
     most = setting("linear.rows", max(good // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE)
     if jax.export.is_symbolic_dim(rows):

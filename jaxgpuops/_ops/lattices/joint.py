@@ -1,0 +1,167 @@
+"""A transducer's joint network, `activation(encoded + predicted) @ kernel + bias`, in chunks.
+
+A cell is one frame and one state of one example, and has a row of logits. The heads' loop takes the
+cells that count a chunk at a time, so only one chunk's logits and hidden rows exist at once. The
+forward pass keeps two scores of each cell, and the backward pass computes the logits again.
+"""
+
+import dataclasses
+from collections.abc import Callable, Set
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core.arguments import wide
+from jaxgpuops._core.call import Vmapped
+from jaxgpuops._engines.chunks import loops, plans
+from jaxgpuops._engines.chunks.loops import Arrays, Found
+from jaxgpuops._engines.pointwise.activations import Activation
+from jaxgpuops._engines.rows.jobs import Job
+from jaxgpuops._ops.lattices import formulas
+from jaxgpuops._ops.lattices.backends import Backend
+from jaxgpuops._ops.lattices.transcripts import Transcripts
+from jaxgpuops.extend import setting
+
+_INPUTS = frozenset(("encoded", "predicted"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Joint:
+    """The static description of a joint network.
+
+    Its methods take a `layer`: `encoded` and `predicted` with one batch axis, `kernel` and `bias`.
+    """
+
+    backend: Backend
+    activation: Activation
+    blank: int
+    precision: Any
+    vmapped: Vmapped
+
+    def arc_scores(self, layer: Arrays, transcripts: Transcripts) -> tuple[jax.Array, jax.Array]:
+        """Returns the log-probabilities of each cell's blank and label; 0 in the padding."""
+        plan = self._plan(layer, shares_kernel="kernel" not in self.vmapped.arguments)
+        cells, dtype = _cells(layer, transcripts), wide(layer["encoded"].dtype)
+
+        def run(loop: Any, arrays: Arrays) -> Arrays:
+            def step(rows: Arrays) -> Found:
+                _, job = self._logits(arrays, rows)
+                scores = formulas.arc_scores(self.backend.sweep, job, rows["labels"])
+                return dict(zip(("blank", "label"), scores)), {}
+
+            per_row = {name: arrays[name] for name in cells}
+            zeros = dict.fromkeys(("blank", "label"), jnp.zeros_like(arrays["cells"], dtype))
+            return loop(step, plan, per_row, (zeros, {}))[0]
+
+        every, skipping = (partial(run, f) for f in (loops.over_every_row, loops.over_rows_that_count))
+        found = self._either(plan, every, skipping)(_padded(layer, plan) | cells)
+        return found["blank"].reshape(_shape(layer)), found["label"].reshape(_shape(layer))
+
+    def gradients(
+        self,
+        layer: Arrays,
+        transcripts: Transcripts,
+        weights: tuple[jax.Array, jax.Array],
+        matters: jax.Array,
+        wanted: Set[str],
+    ) -> Arrays:
+        """Returns the wanted gradients of minus the sum of `arc_scores` times their `weights`.
+
+        It leaves out each cell for which `matters` is false, unless it is itself differentiated.
+        """
+        plan = self._plan(layer, "kernel" not in {*self.vmapped.arguments, *wanted})
+        cells = _cells(layer, transcripts)
+        cells |= dict(of_blank=weights[0].ravel(), of_label=weights[1].ravel())
+
+        def run(loop: Any, counts: str, arrays: Arrays) -> Arrays:
+            per_row = {name: arrays[name] for name in cells} | {"counts": arrays[counts]}
+            places = jnp.where(arrays[counts], jnp.cumsum(arrays[counts], dtype=jnp.int32) - 1, -1)
+            zeros = {n: jnp.zeros_like(arrays[n], wide(arrays[n].dtype)) for n in sorted(wanted)}
+            step, add = partial(self._terms, arrays, wanted), partial(self._add, arrays, places)
+            return loop(step, plan, per_row, ({}, zeros), add)[1]
+
+        every = partial(run, loops.over_every_row, "counts")
+        skipping = partial(run, loops.over_rows_that_count, "matters")
+        arrays = _padded(layer, plan) | cells | {"matters": matters.ravel()}
+        found = self._either(plan, every, skipping)(arrays)
+        return {name: total[..., : layer[name].shape[-1]] for name, total in found.items()}
+
+    def _plan(self, layer: Arrays, shares_kernel: bool) -> plans.Plan:
+        (width, classes), itemsize = layer["kernel"].shape, layer["kernel"].dtype.itemsize
+        examples, frames, states = _shape(layer)
+        sizes = examples * frames * states, width, classes, itemsize, self.vmapped.examples
+        # A chunk also holds its hidden rows, and their cotangent.
+        return plans.plan(self.backend.on_gpu, *sizes, shares_kernel, 2 * width * itemsize)
+
+    def _either(self, plan: plans.Plan, every: Any, skipping: Any) -> Callable[[Arrays], Arrays]:
+        """Chooses between the loops. Only the jnp code is differentiated, or has symbolic sizes."""
+        if self.backend.on_gpu:
+            return skipping
+        is_symbolic = jax.export.is_symbolic_dim(plan.chunks)
+        return loops.with_derivatives_of(every, skipping) if plan.skips and not is_symbolic else every
+
+    def _dot(self, subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
+        return jnp.einsum(subscripts, a, b, precision=self.precision, preferred_element_type=dtype)
+
+    def _inputs(self, layer: Arrays, rows: Arrays) -> tuple[Any, ...]:
+        return layer["encoded"], layer["predicted"], rows["cells"], rows["counts"], self.activation
+
+    def _logits(self, layer: Arrays, rows: Arrays) -> tuple[jax.Array, Job]:
+        """Returns a chunk's hidden rows, and the job for its logits."""
+        hidden = self.backend.lattices.joint_hidden(*self._inputs(layer, rows))
+        logits = self._dot("rh,hc->rc", hidden, layer["kernel"])
+        return hidden, formulas.job_of(logits, self.blank, layer.get("bias"), overwrites=True)
+
+    def _terms(self, layer: Arrays, wanted: Set[str], rows: Arrays) -> Found:
+        """Returns a chunk's terms of the gradients. Those of the inputs are left to `_add`."""
+        hidden, job = self._logits(layer, rows)
+        weights = rows["of_blank"], rows["of_label"]
+        dlogits = formulas.gradient(self.backend.sweep, job, rows["labels"], *weights)
+        terms, summed = {"cells": rows["cells"], "counts": rows["counts"]}, wide(dlogits.dtype)
+        if "bias" in wanted:
+            terms["bias"] = dlogits.sum(0, dtype=summed)
+        if "kernel" in wanted:
+            s = setting("joint.splits", 1)
+            if s > 1:
+                a, b = hidden.reshape(s, -1, hidden.shape[1]), dlogits.reshape(s, -1, dlogits.shape[1])
+                terms["kernel"] = self._dot("srh,src->shc", a, b, summed).sum(0)
+            else:
+                terms["kernel"] = self._dot("rh,rc->hc", hidden, dlogits, summed)
+        if wanted & _INPUTS:
+            terms["hidden"] = self._dot("rc,hc->rh", dlogits, layer["kernel"])
+        return {}, terms
+
+    def _add(self, layer: Arrays, places: jax.Array, sums: Arrays, terms: Arrays) -> Arrays:
+        found = {name: total + terms[name] for name, total in sums.items() if name not in _INPUTS}
+        if of_inputs := {name: total for name, total in sums.items() if name in _INPUTS}:
+            add = self.backend.lattices.add_joint_gradients
+            found |= add(of_inputs, *self._inputs(layer, terms), terms["hidden"], places)
+        return found
+
+
+def _shape(layer: Arrays) -> tuple[int, int, int]:
+    """Returns the numbers of examples, frames and states."""
+    return *layer["encoded"].shape[:2], layer["predicted"].shape[1]
+
+
+def _cells(layer: Arrays, transcripts: Transcripts) -> Arrays:
+    """Returns each cell's number, its label, and whether it is real."""
+    shape = _shape(layer)
+    labels = jnp.broadcast_to(transcripts.labels[:, None], shape).ravel()
+    numbers = jnp.zeros_like(labels) + lax.iota(jnp.int32, labels.size)
+    return dict(cells=numbers, labels=labels, counts=transcripts.has_cell(shape[1]).ravel())
+
+
+def _padded(layer: Arrays, plan: plans.Plan) -> Arrays:
+    """Returns the layer with the plan's number of classes. A bias of -inf bans the new ones."""
+    kernel, bias = layer["kernel"], layer["bias"]
+    arrays = {name: layer[name] for name in sorted(_INPUTS)}
+    arrays["kernel"], new = loops.resized(kernel, 1, plan.classes), plan.classes - kernel.shape[1]
+    if bias is None and not new:
+        return arrays
+    bias = jnp.zeros(kernel.shape[1:], kernel.dtype) if bias is None else bias
+    bias = jnp.pad(bias.astype(wide(kernel.dtype)), (0, new), constant_values=-jnp.inf)
+    return arrays | {"bias": bias}

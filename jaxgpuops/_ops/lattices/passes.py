@@ -1,0 +1,328 @@
+"""The ops of the sequence losses, with each pass written once for jnp and for the kernels.
+
+A forward pass turns logits into the scores of a lattice's arcs, and sums over its paths. If a
+gradient is wanted it also saves each arc's occupancy: the probability that a path takes it. The
+backward pass needs no lattice: the gradient is the softmax less the occupancy of each class.
+"""
+
+import math
+from collections.abc import Callable, Set
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core import axes, settings
+from jaxgpuops._core.arguments import wide, widen
+from jaxgpuops._core.call import Vmapped
+from jaxgpuops._core.numerics import chain, product
+from jaxgpuops._ops.lattices import formulas
+from jaxgpuops._ops.lattices.backends import JNP, KERNELS, Backend
+from jaxgpuops._ops.lattices.joint import Joint
+from jaxgpuops._ops.lattices.transcripts import Transcripts
+from jaxgpuops.extend import Op, Saved, define_op, define_op_over
+
+type Arrays = dict[str, Any]
+
+_EXAMPLE, _ROWS, _TABLE = axes.BATCH, f"{axes.BATCH} _", f"{axes.BATCH} _ _"
+_TRANSCRIPTS = {"transcripts": _EXAMPLE, "transcripts.labels": _ROWS}
+_ARCS = ("blank_occupancy", "label_occupancy")
+_SHARED = ("kernel", "bias")  # the arrays that have no batch axes
+
+
+def _with_one_batch_axis(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """Lets a pass that is written for one batch axis take any number of them."""
+
+    def of_any_batch(
+        backend: Backend, *leading: Any, wanted: Set[str], vmapped: Vmapped, **inputs: Any
+    ) -> Arrays:
+        batch = inputs["transcripts"].is_valid.shape
+
+        def flat(value: Any) -> Any:
+            is_array = isinstance(value, jax.Array)
+            return value.reshape(math.prod(batch), *value.shape[len(batch) :]) if is_array else value
+
+        inputs = {k: v if k in _SHARED else jax.tree.map(flat, v) for k, v in inputs.items()}
+        leading = jax.tree.map(flat, leading)
+        found = function(backend, *leading, wanted=wanted, vmapped=vmapped, **inputs)
+        return {
+            name: found[name].reshape(*batch, *found[name].shape[1:])
+            if name not in _SHARED
+            else found[name]
+            for name in wanted
+        }
+
+    return of_any_batch
+
+
+def _is_differentiated(backend: Backend) -> bool:
+    """Whether JAX may take derivatives of the pass that is being traced."""
+    return not backend.on_gpu and not settings.is_final.value
+
+
+def _without_padding(backend: Backend, logits: jax.Array, is_real: jax.Array) -> jax.Array:
+    """Zeroes the padding where its NaN could reach a derivative. The passes themselves mask it."""
+    return jnp.where(is_real[..., None], logits, 0) if _is_differentiated(backend) else logits
+
+
+@jax.custom_jvp
+def _with_slopes(value: jax.Array, x: jax.Array, slopes: jax.Array) -> jax.Array:
+    """Each example's `value`, whose derivative by `x` is `slopes`: the backward pass's own."""
+    return value
+
+
+@_with_slopes.defjvp
+def _with_slopes_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    _, x, slopes = primals
+    terms = chain(widen(tangents[1]), slopes)
+    return _with_slopes(*primals), terms.sum(tuple(range(1, x.ndim)))
+
+
+def _factors(cotangent: Any, loss: jax.Array) -> jax.Array:
+    """Returns what multiplies each example's gradient: 0 if it has no path, and NaN if it is bad.
+
+    A cotangent of 0 gives 0 in any case.
+    """
+    own = jnp.where(jnp.isnan(loss), jnp.nan, jnp.where(loss == jnp.inf, 0, 1)).astype(loss.dtype)
+    return own if cotangent is None else product(cotangent, own)
+
+
+# CTC.
+
+
+def _frames(
+    backend: Backend, logits: jax.Array, transcripts: Transcripts, blank: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the logits, each frame's maximum, and what then normalises each example's paths."""
+    has_frame = transcripts.has_frame(logits.shape[1])
+    logits = _without_padding(backend, logits, has_frame)
+    row_max, log_totals = formulas.normalisers(backend.sweep, formulas.job_of(logits, blank))
+    log_totals = jnp.where(log_totals == -jnp.inf, jnp.nan, log_totals)  # no class is allowed
+    normaliser = jnp.where(has_frame, log_totals, 0).sum(1)
+    return logits, row_max, jnp.where(transcripts.is_valid, normaliser, jnp.nan)
+
+
+def _ctc_gradient(
+    backend: Backend,
+    logits: jax.Array,
+    transcripts: Transcripts,
+    blank: int,
+    factors: jax.Array,
+    occupancy: jax.Array,
+) -> jax.Array:
+    of_frames = jnp.where(transcripts.has_frame(logits.shape[1]), factors[:, None], 0)
+    dtype = logits.dtype if backend.on_gpu else of_frames.dtype  # the jnp code adds to it
+    job = formulas.job_of(logits, blank, row_factors=of_frames, result_dtype=dtype)
+    stats, gradient = backend.sweep(job)
+    arrays = gradient, logits, stats, of_frames, occupancy
+    return backend.lattices.ctc_label_gradients(*arrays, transcripts, blank)
+
+
+def _ctc_forward(
+    backend: Backend,
+    *,
+    logits: jax.Array,
+    transcripts: Transcripts,
+    blank: int,
+    wanted: Set[str],
+    **_: Any,
+) -> Arrays:
+    logits, row_max, normaliser = _frames(backend, logits, transcripts, blank)
+    occupies = "occupancy" in wanted or _is_differentiated(backend)
+    total, occupancy = backend.lattices.ctc_sums(logits, row_max, transcripts, blank, occupies)
+    loss = normaliser - total
+    if _is_differentiated(backend):
+        factors = _factors(None, loss)
+        slopes = _ctc_gradient(backend, widen(logits), transcripts, blank, factors, occupancy)
+        loss = _with_slopes(lax.stop_gradient(loss), logits, slopes)
+    return dict(loss=loss, occupancy=occupancy)
+
+
+def _ctc_backward(
+    backend: Backend,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    logits: jax.Array,
+    transcripts: Transcripts,
+    blank: int,
+    **_: Any,
+) -> Arrays:
+    logits = _without_padding(backend, logits, transcripts.has_frame(logits.shape[1]))
+    factors, occupancy = _factors(cotangent, outputs["loss"]), outputs["occupancy"]
+    return dict(logits=_ctc_gradient(backend, logits, transcripts, blank, factors, occupancy))
+
+
+# CTC's alignment. Its log-probability is minus the cross-entropy of the path's tokens.
+
+
+def _path_gradient(
+    backend: Backend, logits: jax.Array, blank: int, tokens: jax.Array, weights: jax.Array
+) -> jax.Array:
+    is_blank = tokens == blank
+    of_blank, of_label = jnp.where(is_blank, -weights, 0), jnp.where(is_blank, 0, -weights)
+    job = formulas.job_of(logits, blank)
+    return formulas.gradient(backend.sweep, job, tokens, of_blank, of_label)
+
+
+def _align_forward(
+    backend: Backend, *, logits: jax.Array, transcripts: Transcripts, blank: int, **_: Any
+) -> Arrays:
+    logits, row_max, normaliser = _frames(backend, logits, transcripts, blank)
+    fixed = lax.stop_gradient(logits)
+    best, tokens = backend.lattices.ctc_best_path(fixed, row_max, transcripts, blank)
+    log_prob, has_frame = best - lax.stop_gradient(normaliser), transcripts.has_frame(logits.shape[1])
+    tokens = jnp.where(has_frame & (log_prob > -jnp.inf)[:, None], tokens, -1)
+    if _is_differentiated(backend):
+        weights = jnp.where(has_frame, _factors(None, -log_prob)[:, None], 0)
+        slopes = _path_gradient(backend, widen(logits), blank, tokens, weights)
+        log_prob = _with_slopes(log_prob, logits, slopes)
+    return dict(log_prob=log_prob, tokens=tokens)
+
+
+def _align_backward(
+    backend: Backend,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    logits: jax.Array,
+    transcripts: Transcripts,
+    blank: int,
+    **_: Any,
+) -> Arrays:
+    has_frame = transcripts.has_frame(logits.shape[1])
+    weights = jnp.where(has_frame, _factors(cotangent, -outputs["log_prob"])[:, None], 0)
+    logits = _without_padding(backend, logits, has_frame)
+    return dict(logits=_path_gradient(backend, logits, blank, outputs["tokens"], weights))
+
+
+# The transducer.
+
+
+def _of_scores(
+    backend: Backend, scores: tuple[jax.Array, ...], transcripts: Transcripts, wanted: Set[str]
+) -> Arrays:
+    """Returns the transducer's outputs, from the scores of each cell's blank and label."""
+    occupies = not wanted.isdisjoint(_ARCS) or _is_differentiated(backend)
+    total, *occupancy = backend.lattices.transducer_sums(*scores, transcripts, occupies)
+    loss = jnp.where(transcripts.is_valid, 0 - total, jnp.nan)
+    return dict(loss=loss, **dict(zip(_ARCS, occupancy)))
+
+
+def _arc_weights(cotangent: Any, outputs: Arrays, transcripts: Transcripts) -> tuple[Any, Any]:
+    """Returns minus the cotangents of the scores of each cell's blank and label."""
+    factors = _factors(cotangent, outputs["loss"])[:, None, None]
+    has_cell = transcripts.has_cell(outputs[_ARCS[0]].shape[1])
+    of_blank, of_label = (jnp.where(has_cell, factors * outputs[name], 0) for name in _ARCS)
+    return of_blank, of_label
+
+
+def _cell_logits(
+    backend: Backend, logits: jax.Array, transcripts: Transcripts, blank: int
+) -> tuple[Any, jax.Array]:
+    """Returns the job for the logits of all the cells, and each cell's label."""
+    logits = _without_padding(backend, logits, transcripts.has_cell(logits.shape[1]))
+    labels = jnp.broadcast_to(transcripts.labels[:, None], logits.shape[:-1])
+    return formulas.job_of(logits, blank), labels
+
+
+def _transducer_forward(
+    backend: Backend,
+    *,
+    logits: jax.Array,
+    transcripts: Transcripts,
+    blank: int,
+    wanted: Set[str],
+    **_: Any,
+) -> Arrays:
+    job, labels = _cell_logits(backend, logits, transcripts, blank)
+    scores = formulas.arc_scores(backend.sweep, job, labels)
+    found = _of_scores(backend, scores, transcripts, wanted)
+    if _is_differentiated(backend):
+        weights = _arc_weights(None, found, transcripts)
+        slopes = formulas.gradient(backend.sweep, job.widened(), labels, *weights)
+        found["loss"] = _with_slopes(lax.stop_gradient(found["loss"]), job.x, slopes)
+    return found
+
+
+def _transducer_backward(
+    backend: Backend,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    logits: jax.Array,
+    transcripts: Transcripts,
+    blank: int,
+    **_: Any,
+) -> Arrays:
+    job, labels = _cell_logits(backend, logits, transcripts, blank)
+    weights = _arc_weights(cotangent, outputs, transcripts)
+    return dict(logits=formulas.gradient(backend.sweep, job, labels, *weights))
+
+
+def _joint(backend: Backend, inputs: Arrays) -> Joint:
+    options = (inputs[name] for name in ("activation", "blank", "precision", "vmapped"))
+    return Joint(backend, *options)
+
+
+def _linear_forward(
+    backend: Backend, *, transcripts: Transcripts, wanted: Set[str], **inputs: Any
+) -> Arrays:
+    scores = _joint(backend, inputs).arc_scores(inputs, transcripts)
+    found = _of_scores(backend, scores, transcripts, wanted)
+    if _is_differentiated(backend):
+        slopes = -jnp.stack(_arc_weights(None, found, transcripts), 1)
+        found["loss"] = _with_slopes(lax.stop_gradient(found["loss"]), jnp.stack(scores, 1), slopes)
+    return found
+
+
+def _linear_backward(
+    backend: Backend,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    transcripts: Transcripts,
+    wanted: Set[str],
+    **inputs: Any,
+) -> Arrays:
+    weights = _arc_weights(cotangent, outputs, transcripts)
+    # The cells of each frame and of each label have an occupancy of at least 1 between them. One
+    # with less than the square of a rounding error cannot change such a sum.
+    negligible = jnp.finfo(wide(inputs["kernel"].dtype)).eps ** 2 * settings.setting("joint.prune", 1)
+    is_reached = sum(outputs[name] for name in _ARCS) > negligible
+    weight = weights[0] + weights[1]
+    matters = (is_reached & (weight != 0)) | jnp.isnan(weight)
+    found = _joint(backend, inputs).gradients(inputs, transcripts, weights, matters, wanted)
+    return {name: found[name].astype(inputs[name].dtype) for name in wanted}
+
+
+def _define(
+    name: str, forward: Any, backward: Any, arguments: dict[str, str], outputs: dict[str, str]
+) -> Op:
+    return define_op_over(
+        name,
+        _with_one_batch_axis(forward),
+        _with_one_batch_axis(backward),
+        JNP,
+        KERNELS,
+        axes=axes.signature(arguments | _TRANSCRIPTS, outputs),
+    )
+
+
+_OF_TRANSDUCER = dict(loss=_EXAMPLE) | dict.fromkeys(_ARCS, _TABLE)
+_LAYER = dict(encoded="... _ ~encoded", predicted="... _ ~predicted", kernel="~in ~out", bias="~bias")
+
+ctc_loss = _define(
+    "ctc_loss", _ctc_forward, _ctc_backward, dict(logits=_TABLE), dict(loss=_EXAMPLE, occupancy=_TABLE)
+)
+ctc_align = _define(
+    "ctc_align", _align_forward, _align_backward, dict(logits=_TABLE), dict(log_prob=_EXAMPLE, tokens=_ROWS)
+)
+transducer_loss = _define(
+    "transducer_loss", _transducer_forward, _transducer_backward, dict(logits=f"{_TABLE} _"), _OF_TRANSDUCER
+)
+linear_transducer_loss = _define(
+    "linear_transducer_loss", _linear_forward, _linear_backward, _LAYER, _OF_TRANSDUCER
+)
