@@ -43,3 +43,18 @@ def half_ignored(rows: int, classes: int) -> np.ndarray:
     """Labels of which each is -100 with probability one half, as prompts are in fine-tuning."""
     is_prompt = np.random.default_rng(1).random(rows) < 0.5
     return np.where(is_prompt, np.int32(-100), table_ids(rows, classes, "uniform"))
+
+
+def transcripts(
+    examples: int, frames: int, labels: int, classes: int, real: float = 1.0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns labels that are not the blank 0, and each example's numbers of frames and labels.
+
+    The first example is full. Both lengths shrink together, so that about the share `real` of a
+    transducer's cells is not padding.
+    """
+    rng = np.random.default_rng(2)
+    least = (np.sqrt(12 * real - 3) - 1) / 2  # the mean square from `least` to 1 is then `real`
+    shares = np.linspace(1, least, examples)
+    counts = [np.ceil(shares * most).astype(np.int32) for most in (frames, labels)]
+    return rng.integers(1, classes, (examples, labels), np.int32), counts[0], counts[1]

@@ -228,7 +228,7 @@ def ctc_label_gradients(
     run, of_labels = tl.zeros_like(factor), tl.zeros_like(factor)
     for start in range(0, count, L.unroll):
         loaded = ()  # all of a round's loads come before its stores, so that they overlap
-        for i in tl.static_range(L.unroll):
+        for i in tl.static_range(tl.constexpr(L.unroll)):
             place = tl.minimum(start + i, count - 1)
             label = tl.load(sorted_labels + first + place)
             is_label = counts & (start + i < count)
@@ -237,7 +237,7 @@ def ctc_label_gradients(
             share = tl.load(shares + position * L.frames + frame, mask=is_label, other=0)
             logit = tl.load(logits + row * L.classes + label, mask=ends_run, other=0)
             loaded = loaded + ((label, ends_run, share, logit),)
-        for i in tl.static_range(L.unroll):
+        for i in tl.static_range(tl.constexpr(L.unroll)):
             label, ends_run, share, logit = loaded[i]
             run += share
             store(gradient + row * L.classes + label, _slope(logit, run, stats), ends_run)

@@ -88,7 +88,7 @@ def _read_ahead(
 ) -> tl.tuple:
     """Loads the scores of `L.unroll` steps, each with what the strip below passes to this one."""
     found = ()
-    for i in tl.static_range(L.unroll):
+    for i in tl.static_range(tl.constexpr(L.unroll)):
         entering = tl.full((), IMPOSSIBLE, tl.float64)
         if edge is not None:
             is_there = (strip.state >= L.block) & (first + i < steps)
@@ -123,7 +123,7 @@ def _walk_strip(
         loaded = ahead
         ahead = _read_ahead(fixed, strip, first + L.unroll, steps, edge_below, READ, L)
         packed = tl.zeros((L.block,), tl.int32)
-        for i in tl.static_range(L.unroll):
+        for i in tl.static_range(tl.constexpr(L.unroll)):
             scores, entering = loaded[i]
             if edge_above is not None:
                 is_last = (slot == L.block - 1) & (first + i < steps)

@@ -162,7 +162,9 @@ def _layer(
         # A float32 bias does not drag half-precision products up to float32.
         summed = arguments.promoted(op, encoded, predicted, kernel, bias)
         bias, dtype = bias.astype(summed), dtype if wide(dtype) == wide(summed) else summed
-    return {name: jnp.asarray(array).astype(dtype) for name, array in arrays.items()} | {"bias": bias}
+    return {name: jnp.asarray(array).astype(dtype) for name, array in arrays.items()} | {
+        "bias": bias
+    }
 
 
 @public("activation", "blank", "reduction")

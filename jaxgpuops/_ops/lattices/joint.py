@@ -56,7 +56,9 @@ class Joint:
             zeros = dict.fromkeys(("blank", "label"), jnp.zeros_like(arrays["cells"], dtype))
             return loop(step, plan, per_row, (zeros, {}))[0]
 
-        every, skipping = (partial(run, f) for f in (loops.over_every_row, loops.over_rows_that_count))
+        every, skipping = (
+            partial(run, f) for f in (loops.over_every_row, loops.over_rows_that_count)
+        )
         found = self._either(plan, every, skipping)(_padded(layer, plan) | cells)
         return found["blank"].reshape(_shape(layer)), found["label"].reshape(_shape(layer))
 
@@ -101,7 +103,9 @@ class Joint:
         if self.backend.on_gpu:
             return skipping
         is_symbolic = jax.export.is_symbolic_dim(plan.chunks)
-        return loops.with_derivatives_of(every, skipping) if plan.skips and not is_symbolic else every
+        return (
+            loops.with_derivatives_of(every, skipping) if plan.skips and not is_symbolic else every
+        )
 
     def _dot(self, subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
         return jnp.einsum(subscripts, a, b, precision=self.precision, preferred_element_type=dtype)
@@ -126,7 +130,10 @@ class Joint:
         if "kernel" in wanted:
             s = setting("joint.splits", 1)
             if s > 1:
-                a, b = hidden.reshape(s, -1, hidden.shape[1]), dlogits.reshape(s, -1, dlogits.shape[1])
+                a, b = (
+                    hidden.reshape(s, -1, hidden.shape[1]),
+                    dlogits.reshape(s, -1, dlogits.shape[1]),
+                )
                 terms["kernel"] = self._dot("srh,src->shc", a, b, summed).sum(0)
             else:
                 terms["kernel"] = self._dot("rh,rc->hc", hidden, dlogits, summed)

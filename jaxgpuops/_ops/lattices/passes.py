@@ -42,7 +42,9 @@ def _with_one_batch_axis(function: Callable[..., Arrays]) -> Callable[..., Array
 
         def flat(value: Any) -> Any:
             is_array = isinstance(value, jax.Array)
-            return value.reshape(math.prod(batch), *value.shape[len(batch) :]) if is_array else value
+            return (
+                value.reshape(math.prod(batch), *value.shape[len(batch) :]) if is_array else value
+            )
 
         inputs = {k: v if k in _SHARED else jax.tree.map(flat, v) for k, v in inputs.items()}
         leading = jax.tree.map(flat, leading)
@@ -173,7 +175,10 @@ def _align_forward(
     logits, row_max, normaliser = _frames(backend, logits, transcripts, blank)
     fixed = lax.stop_gradient(logits)
     best, tokens = backend.lattices.ctc_best_path(fixed, row_max, transcripts, blank)
-    log_prob, has_frame = best - lax.stop_gradient(normaliser), transcripts.has_frame(logits.shape[1])
+    log_prob, has_frame = (
+        best - lax.stop_gradient(normaliser),
+        transcripts.has_frame(logits.shape[1]),
+    )
     tokens = jnp.where(has_frame & (log_prob > -jnp.inf)[:, None], tokens, -1)
     if _is_differentiated(backend):
         weights = jnp.where(has_frame, _factors(None, -log_prob)[:, None], 0)
@@ -290,7 +295,9 @@ def _linear_backward(
     weights = _arc_weights(cotangent, outputs, transcripts)
     # The cells of each frame and of each label have an occupancy of at least 1 between them. One
     # with less than the square of a rounding error cannot change such a sum.
-    negligible = jnp.finfo(wide(inputs["kernel"].dtype)).eps ** 2 * settings.setting("joint.prune", 1)
+    negligible = jnp.finfo(wide(inputs["kernel"].dtype)).eps ** 2 * settings.setting(
+        "joint.prune", 1
+    )
     is_reached = sum(outputs[name] for name in _ARCS) > negligible
     weight = weights[0] + weights[1]
     matters = (is_reached & (weight != 0)) | jnp.isnan(weight)
@@ -312,16 +319,30 @@ def _define(
 
 
 _OF_TRANSDUCER = dict(loss=_EXAMPLE) | dict.fromkeys(_ARCS, _TABLE)
-_LAYER = dict(encoded="... _ ~encoded", predicted="... _ ~predicted", kernel="~in ~out", bias="~bias")
+_LAYER = dict(
+    encoded="... _ ~encoded", predicted="... _ ~predicted", kernel="~in ~out", bias="~bias"
+)
 
 ctc_loss = _define(
-    "ctc_loss", _ctc_forward, _ctc_backward, dict(logits=_TABLE), dict(loss=_EXAMPLE, occupancy=_TABLE)
+    "ctc_loss",
+    _ctc_forward,
+    _ctc_backward,
+    dict(logits=_TABLE),
+    dict(loss=_EXAMPLE, occupancy=_TABLE),
 )
 ctc_align = _define(
-    "ctc_align", _align_forward, _align_backward, dict(logits=_TABLE), dict(log_prob=_EXAMPLE, tokens=_ROWS)
+    "ctc_align",
+    _align_forward,
+    _align_backward,
+    dict(logits=_TABLE),
+    dict(log_prob=_EXAMPLE, tokens=_ROWS),
 )
 transducer_loss = _define(
-    "transducer_loss", _transducer_forward, _transducer_backward, dict(logits=f"{_TABLE} _"), _OF_TRANSDUCER
+    "transducer_loss",
+    _transducer_forward,
+    _transducer_backward,
+    dict(logits=f"{_TABLE} _"),
+    _OF_TRANSDUCER,
 )
 linear_transducer_loss = _define(
     "linear_transducer_loss", _linear_forward, _linear_backward, _LAYER, _OF_TRANSDUCER
