@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core import axes, settings
-from jaxgpuops._core.arguments import wide, widen
+from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import Vmapped
 from jaxgpuops._core.numerics import chain, product
 from jaxgpuops._ops.lattices import formulas
@@ -293,10 +293,10 @@ def _linear_backward(
     **inputs: Any,
 ) -> Arrays:
     weights = _arc_weights(cotangent, outputs, transcripts)
-    # The cells of each frame and of each label have an occupancy of at least 1 between them. One
-    # with less than the square of a rounding error cannot change such a sum.
-    negligible = jnp.finfo(wide(inputs["kernel"].dtype)).eps ** 2 * settings.setting(
-        "joint.prune", 1
+    # The cells of each frame, and those of each label, have an occupancy of at least 1 between
+    # them. It would take 2**23 cells below this bound to move that by one rounding of the dtype.
+    negligible = (
+        float(jnp.finfo(inputs["kernel"].dtype).eps) * 2**-23 * settings.setting("joint.prune", 1)
     )
     is_reached = sum(outputs[name] for name in _ARCS) > negligible
     weight = weights[0] + weights[1]
