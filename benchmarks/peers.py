@@ -101,6 +101,71 @@ def head(kind: str, shape: list[int], dtype: str) -> Problem:
     return layer, {"liger": functools.partial(fused, **options.get(kind, {}))}
 
 
+def _transcripts(size: list[Any]) -> list[torch.Tensor]:
+    return [ids(values).int() for values in data.transcripts(*size)]
+
+
+def ctc_loss(size: list[Any], dtype: str) -> Problem:
+    """The logits are time-major, and the lengths on the host, as PyTorch wants them."""
+    examples, frames, _, classes, _ = size
+    labels, *lengths = _transcripts(size)
+    lengths = [each.tolist() for each in lengths]
+    # PyTorch takes cuDNN's kernel for int32 labels that are joined on the host, and else its own.
+    joined = torch.cat([row[:count] for row, count in zip(labels.cpu(), lengths[1])])
+
+    def loss(targets: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        log_probs = F.log_softmax(x, -1, dtype=torch.float32)
+        return F.ctc_loss(log_probs, targets, *lengths, reduction="none")
+
+    return lambda: [floats(dtype, frames, examples, classes)], {
+        "torch": functools.partial(loss, labels.long()),
+        "torch with cuDNN": functools.partial(loss, joined),
+    }
+
+
+def ctc_align(size: list[Any], dtype: str) -> Problem:
+    """torchaudio aligns one example at a time."""
+    examples, frames, _, classes, _ = size
+    labels, *lengths = _transcripts(size)
+    ends = list(zip(*[each.tolist() for each in lengths]))
+
+    def align(x: torch.Tensor) -> torch.Tensor:
+        function = import_module("torchaudio.functional").forced_align
+        each = zip(F.log_softmax(x, -1, dtype=torch.float32), labels, ends)
+        return torch.stack([function(p[None, :t], y[None, :u])[1].sum() for p, y, (t, u) in each])
+
+    return lambda: [floats(dtype, examples, frames, classes).detach()], {"torchaudio": align}
+
+
+def _rnnt_loss(logits: torch.Tensor, transcripts: list[torch.Tensor]) -> torch.Tensor:
+    function = import_module("torchaudio.functional").rnnt_loss
+    return function(logits, *transcripts, blank=0, reduction="none")
+
+
+def transducer_loss(size: list[Any], dtype: str) -> Problem:
+    (examples, frames, labels, classes, _), transcripts = size, _transcripts(size)
+    return lambda: [floats(dtype, examples, frames, labels + 1, classes)], {
+        "torchaudio": lambda logits: _rnnt_loss(logits, transcripts)
+    }
+
+
+def linear_transducer_loss(size: list[Any], hidden: int, dtype: str) -> Problem:
+    """torchaudio takes no bfloat16, so it gets float16."""
+    (examples, frames, labels, classes, _), transcripts = size, _transcripts(size)
+    dtype = "f16" if dtype == "bf16" else dtype
+
+    def inputs() -> list[Any]:
+        rows = [floats(dtype, examples, n, hidden, scale=0.5) for n in (frames, labels + 1)]
+        kernel = floats(dtype, classes, hidden, scale=hidden**-0.5)
+        return [*rows, kernel, floats(dtype, classes, scale=0.1)]
+
+    def loss(encoded: Any, predicted: Any, kernel: Any, bias: Any) -> torch.Tensor:
+        joined = torch.tanh(encoded[:, :, None] + predicted[:, None])
+        return _rnnt_loss(F.linear(joined, kernel, bias), transcripts)
+
+    return inputs, {"torchaudio": loss}
+
+
 def _torch_and_compiled(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return {"torch": function, "torch.compile": torch.compile(function, dynamic=False)}
 
@@ -170,7 +235,10 @@ def time(inputs: Callable[[], list[Any]], function: Callable[..., Any]) -> dict[
 
     def run(calls: int) -> None:
         for args in itertools.islice(rotation, calls):
-            torch.autograd.grad(function(*args), [a for a in args if a.requires_grad], cotangent)
+            results = function(*args)
+            if moving := [a for a in args if a.requires_grad]:
+                torch.autograd.grad(results, moving, cotangent)
+            del results
         synchronize()
 
     return timing.measure(run)
@@ -180,7 +248,7 @@ def row(description: dict[str, Any], on_gpu: bool) -> dict[str, Any]:
     """Times each peer of the workload that a `Workload.peer` describes."""
     if on_gpu != (DEVICE == "cuda"):
         raise RuntimeError(f"this PyTorch runs on {DEVICE}, and JAX does not")
-    peers = ("torch", "triton", "liger_kernel", "cut_cross_entropy")
+    peers = ("torch", "torchaudio", "triton", "liger_kernel", "cut_cross_entropy")
     versions = {
         d.name: d.version for d in metadata.distributions() if d.name.replace("-", "_") in peers
     }

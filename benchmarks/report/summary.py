@@ -32,6 +32,8 @@ FAMILIES = {
     "`cross_entropy`": "^losses: cross_entropy",
     "`linear_cross_entropy`": "^losses: linear_cross_entropy",
     "The same, half the labels ignored": "^heads: .*half ignored",
+    "`ctc_loss`": "^sequence losses: ctc_loss",
+    "`transducer_loss`, `linear_transducer_loss`": "^sequence losses: .*transducer",
     "`rms_norm`, `layer_norm`": "^norms: (rms|layer)",
     "`group_norm` with SiLU": "^norms: group",
     "Activations": "^activations",

@@ -31,6 +31,7 @@ class Target(NamedTuple):
 _MAX, _LOSS = r"^pooling: max_pool .*112", "^losses: cross_entropy"
 _HEAD, _SORTED = "^losses: linear", "power law, sorted"
 _IGNORED = "^heads: .*half ignored"
+_CTC, _JOINT = "^sequence losses: ctc_loss", "^sequence losses: linear_transducer"
 _MEANS = r"^pooling: (avg|adaptive|max_pool .*16, 56)"
 _LONGEST = "A row of 262,144 is shared between programs, which wait for each other's sums."
 _UNTUNED = "Not profiled; these launches have not been tuned."
@@ -142,6 +143,13 @@ TARGETS = [
     Target("Distillation: at most 3.6 GB of temporary memory", "^heads: linear_kl", gigabytes, 3.6),
     Target("Heads: 1x the best", "^heads", over_stock, 1),
     Target("Heads: ahead of Liger", "^heads", over_peer("liger"), 1),
+    Target("`ctc_loss`: 50x optax", _CTC, over("optax"), 50),
+    Target("`ctc_loss`: 5x the best", _CTC, over_stock, 5),
+    Target("`ctc_loss`: ahead of PyTorch", _CTC, over_peer("torch"), 1),
+    Target("Conformer: 1.5x that with optax", "^whole steps: Conformer", over("optax"), 1.5),
+    Target("`linear_transducer_loss`: 1.7x the best", f"{_JOINT}(?!.*padding)", over_stock, 1.7),
+    Target("The same, half padding: 3x the best", f"{_JOINT}.*padding", over_stock, 3),
+    Target("`linear_transducer_loss`: at most 1.5 GB of temporary memory", _JOINT, gigabytes, 1.5),
     Target("`softmax`: 85% of copy", "^softmax: softmax", of_copy, 0.85, _LONGEST),
     Target(
         "`softmax`, rows from 32,768: 1.4x the best",

@@ -140,6 +140,8 @@ def test_blocks_of_neighbours_scatter_far_less_for_second_derivatives_too():
 
 LIBRARY_CALLS = {  # the first pattern that is found in a workload's name decides
     "ResNet|fine-tuning": "flax and optax",
+    "ctc_loss|Conformer": "optax",
+    "ctc_align|transducer": "whole",
     "adaptive_max_pool to 1": "jnp",
     "adaptive_max_pool": "argmax",
     "adaptive_avg_pool|embedding_lookup": "jnp",

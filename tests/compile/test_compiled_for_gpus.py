@@ -60,6 +60,8 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
             continue
         if kernel.name.startswith("product_"):  # a thread's registers hold many rows of one column
             continue
+        if kernel.name.startswith(("ctc_", "transducer_")):  # rows of an odd number of states
+            continue
         largest = max(reversed(record.arrays), key=lambda name: record.arrays[name].size)
         # Rows of 49, 3 or 4 elements are not aligned.
         if not re.search(r"7, 7\] NCHW|, 3\] into|edge_softmax", workload.name):

@@ -60,8 +60,8 @@ def _read(fixed: _Fixed, strip: Strip, step: tl.tensor, L: tl.constexpr) -> tl.t
 
 @triton.jit
 def _scores(loaded: tl.tuple) -> tl.tuple:
-    blank, label, row_max = loaded
-    return (widen(blank) - row_max).to(tl.float64), (widen(label) - row_max).to(tl.float64)
+    blank, label, row_max = [widen(value).to(tl.float64) for value in loaded]
+    return blank - row_max, label - row_max
 
 
 @triton.jit

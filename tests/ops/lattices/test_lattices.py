@@ -10,7 +10,6 @@ import pytest
 import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close
 from tests import lattice_oracles as oracles
-from tests.cases.lattices import with_lengths
 from tests.support import (
     HAS_GPU,
     KERNELS,
@@ -29,6 +28,15 @@ SMALL |= {"linear.tail": 4, "linear.pad_from": 1, "joint.tile": 64, "joint_gradi
 
 def normal(seed, *shape, scale=1.0):
     return scale * np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def with_lengths(function, **options):
+    """Returns `function` with its two lengths as the last positional arguments."""
+
+    def call(*args):
+        return function(*args[:-2], logit_lengths=args[-2], label_lengths=args[-1], **options)
+
+    return call
 
 
 def both_passes(function, implementation, floats=1, tuning=None, **options):
