@@ -71,7 +71,9 @@ def log_add(a: tl.tensor, b: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def sums_of(sums: tl.tensor, example: tl.tensor, is_reversed: tl.tensor, L: tl.constexpr):
+def sums_of(
+    sums: tl.tensor, example: tl.tensor, is_reversed: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
     """Returns where an example's forward or backward variables start, as [frames + 1, states]."""
     return as_float64(sums) + (2 * example + is_reversed) * ((L.frames + 1) * L.states)
 

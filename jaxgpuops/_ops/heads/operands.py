@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpuops._core import arguments, jax_private, meshes
 from jaxgpuops._core.arguments import wide
+from jaxgpuops._engines.chunks.operands import dtype_and_bias
 from jaxgpuops._ops.heads.losses import Arrays
 from jaxgpuops._ops.heads.tokens import TokenStats
 from jaxgpuops.extend import Op
@@ -38,13 +39,7 @@ def layer(
             f"{op}: {prefix}x has shape {x.shape} and {prefix}kernel {kernel.shape}. Pass "
             "[*batch, hidden] and [hidden, classes]; for an embedding table, pass table.T."
         )
-    dtype = arguments.promoted(op, x, kernel)
-    if bias is not None:
-        bias = arguments.as_bias(op, bias)
-        arguments.same_shape(op, "bias", bias, kernel.shape[1:], "one value for each class")
-        # A float32 bias does not drag half-precision products up to float32.
-        summed = arguments.promoted(op, x, kernel, bias)
-        bias, dtype = bias.astype(summed), dtype if wide(dtype) == wide(summed) else summed
+    dtype, bias = dtype_and_bias(op, kernel, bias, x)
     found = {f"{prefix}x": x.astype(dtype), f"{prefix}kernel": kernel.astype(dtype)}
     return found if prefix else found | {"bias": bias}
 

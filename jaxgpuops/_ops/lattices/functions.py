@@ -7,10 +7,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments
-from jaxgpuops._core.arguments import public, wide
+from jaxgpuops._core.arguments import public
+from jaxgpuops._engines.chunks.operands import dtype_and_bias
 from jaxgpuops._engines.loss_reduction import REDUCTIONS, Reduction
 from jaxgpuops._engines.pointwise.activations import activation_named
 from jaxgpuops._ops.lattices import passes, transcripts
+
+_STATES = "a row before each label, and one after the last"
 
 
 def _logits_and_transcripts(
@@ -139,8 +142,7 @@ def transducer_loss(
     op, given = "transducer_loss", (labels, logit_lengths, label_lengths)
     inputs = _logits_and_transcripts(op, logits, ("frames", "labels + 1", "classes"), blank, *given)
     shape, states = inputs["logits"].shape, inputs["transcripts"].labels.shape[-1]
-    why = "a row before each label, and one after the last"
-    arguments.same_shape(op, "logits", inputs["logits"], (*shape[:-2], states, shape[-1]), why)
+    arguments.same_shape(op, "logits", inputs["logits"], (*shape[:-2], states, shape[-1]), _STATES)
     return _reduced(op, passes.transducer_loss(**inputs, implementation=implementation), reduction)
 
 
@@ -148,23 +150,15 @@ def _layer(
     op: str, encoded: ArrayLike, predicted: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None
 ) -> dict[str, Any]:
     """Returns a joint network's arrays by name, all but the bias in the dtype of their product."""
-    arrays = dict(encoded=encoded, predicted=predicted, kernel=kernel)
-    encoded, predicted, kernel = map(jnp.asarray, arrays.values())
+    encoded, predicted, kernel = map(jnp.asarray, (encoded, predicted, kernel))
     if encoded.ndim < 2 or kernel.ndim != 2 or encoded.shape[-1] != kernel.shape[0]:
         raise ValueError(
             f"{op}: encoded has shape {encoded.shape} and kernel {kernel.shape}. Pass "
             "[*batch, frames, hidden] and [hidden, classes]."
         )
-    dtype = arguments.promoted(op, encoded, predicted, kernel)
-    if bias is not None:
-        bias = arguments.as_bias(op, bias)
-        arguments.same_shape(op, "bias", bias, kernel.shape[1:], "one value for each class")
-        # A float32 bias does not drag half-precision products up to float32.
-        summed = arguments.promoted(op, encoded, predicted, kernel, bias)
-        bias, dtype = bias.astype(summed), dtype if wide(dtype) == wide(summed) else summed
-    return {name: jnp.asarray(array).astype(dtype) for name, array in arrays.items()} | {
-        "bias": bias
-    }
+    dtype, bias = dtype_and_bias(op, kernel, bias, encoded, predicted)
+    arrays = dict(encoded=encoded, predicted=predicted, kernel=kernel)
+    return {name: array.astype(dtype) for name, array in arrays.items()} | {"bias": bias}
 
 
 @public("activation", "blank", "reduction")
@@ -208,8 +202,9 @@ def linear_transducer_loss(
     (width, classes), shape = layer["kernel"].shape, layer["encoded"].shape[:-1]
     blank = transcripts.blank_index(op, blank, classes)
     checked = transcripts.checked(op, "encoded", shape, *given, classes=classes, blank=blank)
-    why = "a row before each label, and one after the last"
-    arguments.same_shape(op, "predicted", layer["predicted"], (*checked.labels.shape, width), why)
+    arguments.same_shape(
+        op, "predicted", layer["predicted"], (*checked.labels.shape, width), _STATES
+    )
     losses = passes.linear_transducer_loss(
         **layer,
         transcripts=checked,

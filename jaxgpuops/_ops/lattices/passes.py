@@ -7,7 +7,6 @@ backward pass needs no lattice: the gradient is the softmax less the occupancy o
 
 import math
 from collections.abc import Callable, Set
-from functools import partial
 from typing import Any
 
 import jax
@@ -22,7 +21,7 @@ from jaxgpuops._ops.lattices import formulas
 from jaxgpuops._ops.lattices.backends import JNP, KERNELS, Backend
 from jaxgpuops._ops.lattices.joint import Joint
 from jaxgpuops._ops.lattices.transcripts import Transcripts
-from jaxgpuops.extend import Op, Saved, define_op, define_op_over
+from jaxgpuops.extend import Op, define_op_over
 
 type Arrays = dict[str, Any]
 
@@ -272,9 +271,24 @@ def _joint(backend: Backend, inputs: Arrays) -> Joint:
     return Joint(backend, *options)
 
 
+def _without_nan(inputs: Arrays) -> Arrays:
+    """Zeroes NaN in the joint's inputs, for jnp code that may multiply a row by a cotangent of 0.
+
+    The example's own loss is NaN, which makes its gradient NaN if it has a cotangent.
+    """
+    names = ("encoded", "predicted")
+    return inputs | {name: jnp.where(jnp.isnan(inputs[name]), 0, inputs[name]) for name in names}
+
+
 def _linear_forward(
     backend: Backend, *, transcripts: Transcripts, wanted: Set[str], **inputs: Any
 ) -> Arrays:
+    if _is_differentiated(backend):
+        of_frames, of_states = (jnp.isnan(inputs[n]).any(2) for n in ("encoded", "predicted"))
+        has_nan = of_frames[:, :, None] | of_states[:, None]
+        has_nan = (has_nan & transcripts.has_cell(has_nan.shape[1])).any((1, 2))
+        transcripts = transcripts._replace(is_valid=transcripts.is_valid & ~has_nan)
+        inputs = _without_nan(inputs)
     scores = _joint(backend, inputs).arc_scores(inputs, transcripts)
     found = _of_scores(backend, scores, transcripts, wanted)
     if _is_differentiated(backend):
@@ -301,7 +315,8 @@ def _linear_backward(
     is_reached = sum(outputs[name] for name in _ARCS) > negligible
     weight = weights[0] + weights[1]
     matters = (is_reached & (weight != 0)) | jnp.isnan(weight)
-    found = _joint(backend, inputs).gradients(inputs, transcripts, weights, matters, wanted)
+    layer = inputs if backend.on_gpu else _without_nan(inputs)
+    found = _joint(backend, inputs).gradients(layer, transcripts, weights, matters, wanted)
     return {name: found[name].astype(inputs[name].dtype) for name in wanted}
 
 

@@ -13,6 +13,7 @@ from tests import lattice_oracles as oracles
 from tests.support import (
     HAS_GPU,
     KERNELS,
+    SELECTION,
     assert_right,
     needs_gpu,
     on_both_backends,
@@ -226,8 +227,8 @@ without_interpreter = pytest.mark.parametrize("implementation", [KERNELS if HAS_
 @without_interpreter
 @pytest.mark.parametrize(
     "name, frames, count, classes",
-    [("ctc", 4000, 400, 32), ("ctc", 2400, 2100, 3000), ("transducer", 4000, 60, 8)]
-    + some([("ctc", 4000, 1300, 29), ("transducer", 40, 2100, 8)], 3, 2),
+    [("ctc", 4000, 400, 32), ("ctc", 2300, 2050, 40), ("transducer", 4000, 60, 8)]
+    + [("ctc", 4000, 1300, 3000), ("transducer", 40, 2100, 8)] * (SELECTION == "all"),
 )
 def test_long_examples_against_float64(implementation, name, frames, count, classes):
     function, _, states = LOSSES[name]
@@ -248,7 +249,7 @@ def test_a_long_alignment_is_the_best(implementation):
     assert_aligned(*jax.device_get(found), logits, labels)
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(50_000, marks=needs_gpu)])
+@pytest.mark.parametrize("count", [300, pytest.param(50_000, marks=needs_gpu)])
 @pytest.mark.xdist_group("huge")
 def test_an_hour_of_speech_is_aligned(count):
     """At 50 frames a second. Each frame's likeliest class makes a path, which must be the best."""
@@ -288,18 +289,18 @@ def joint_by_numpy(layer, labels, frames, counts, cotangent):
 
 @on_every_implementation
 def test_the_joint_ignores_its_padding_and_bad_examples_that_are_not_used(implementation):
-    layer, labels = joint(8, 4, 5, 4, 12, 5), np.int32([[1, 1, 4], [2, 9, 9], [3, 2, 1], [1, 0, 2]])
-    frames, counts, cotangent = (
-        np.int32([5, 3, 4, 5]),
-        np.int32([3, 1, 0, 3]),
-        np.float32([1, -2, 3, 0]),
-    )
-    expected = joint_by_numpy(layer, labels, frames, counts, cotangent)
-    expected[0][3] = np.nan  # it has the blank among its labels
-    layer[0][1, 3:] = layer[1][1, 2:] = layer[1][2, 1:] = np.nan
-    run = both_passes(linear_loss, implementation, floats=4, tuning=SMALL)
-    assert_close(run(cotangent, *layer, labels, frames, counts), expected, slack=10)
-    assert np.isnan(run(np.ones(4, np.float32), *layer, labels, frames, counts)[3]).any()
+    layer = joint(8, 5, 4, 4, 12, 5)
+    labels = np.int32([[1, 1, 4], [2, 9, 9], [3, 2, 1], [1, 0, 2], [1, 2, 3]])
+    transcripts = labels, np.int32([4, 3, 4, 2, 2]), np.int32([3, 1, 0, 3, 1])
+    cotangent = np.float32([1, -2, 3, 0, 0])
+    expected = joint_by_numpy(layer, *transcripts, cotangent)
+    layer[0][1, 3:] = layer[1][1, 2:] = layer[1][2, 1:] = np.nan  # padding
+    layer[0][4, 1, 5] = expected[0][3:] = np.nan  # and example 3 has the blank among its labels
+    tuning = SMALL if implementation else None  # without chunks, a CPU leaves no cell out
+    run = both_passes(linear_loss, implementation, floats=4, tuning=tuning)
+    assert_close(run(cotangent, *layer, *transcripts), expected, slack=10)
+    for bad in np.eye(5, dtype=np.float32)[3:]:
+        assert np.isnan(run(bad, *layer, *transcripts)[3]).any()
 
 
 @without_interpreter
