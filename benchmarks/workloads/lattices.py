@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Function] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 CTC_LOSSES: Spellings = {
     "optax": scans.optax_ctc,
     "scan custom_vjp": scans.ctc,
+    "scan custom_vjp, not unrolled": partial(scans.ctc, unroll=1),
     "scan custom_vjp, unrolled by 16": partial(scans.ctc, unroll=16),
 }
 _SCORES = {"whole": scans.gathered_scores, "custom_vjp": scans.lean_scores}

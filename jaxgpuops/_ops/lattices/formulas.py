@@ -50,8 +50,8 @@ def _gradient(job: Job, stats: Stats) -> jax.Array:
         weight, is_idle = weight + of_label, is_idle & (of_label == 0)
     terms = jnp.exp(_shifted(job, stats.row_max))
     rest = job.along(stats.defined_sumexp_minus_one)
-    gradient = ((terms * weight - target) - target * rest) / (1 + rest)
-    return jnp.where(is_idle & jnp.isnan(rest + gradient), 0, gradient)
+    gradient = ((terms * weight - target) - target * rest) * (1 / (1 + rest))
+    return jnp.where(is_idle & jnp.isnan(gradient), 0, gradient)
 
 
 ARCS = RowFormula(_device.ARCS, _gather, _gradient, returns_stats=True, is_lean=False)
@@ -63,27 +63,34 @@ def job_of(logits: jax.Array, blank: int, bias: jax.Array | None = None, **field
     return Job(logits, ARCS, -1, column_weights=bias, options=options, **fields)
 
 
-def normalisers(sweep: Sweep, job: Job) -> tuple[jax.Array, jax.Array]:
-    """Returns each row's maximum, and its logsumexp less that maximum."""
-    stats, _ = sweep(job, emits=False)
-    return stats.row_max, jnp.log1p(stats.defined_sumexp_minus_one)
+def log_totals(stats: Stats) -> jax.Array:
+    """Returns each row's logsumexp less its maximum."""
+    return jnp.log1p(stats.defined_sumexp_minus_one)
 
 
-def arc_scores(sweep: Sweep, job: Job, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+def arc_scores(job: Job, stats: Stats, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the log-probability of each row's blank, and that of its label."""
-    row_max, log_total = normalisers(sweep, job)
     of_blank = widen(job.x[..., job.options.blank])
     of_label = widen(jnp.take_along_axis(job.x, labels[..., None], -1, mode="clip")[..., 0])
     if (bias := job.column_weights) is not None:
         of_blank += bias[job.options.blank]
         of_label += jnp.take(bias, labels, mode="clip")
+    row_max, log_total = stats.row_max, log_totals(stats)
     return (of_blank - row_max) - log_total, (of_label - row_max) - log_total
 
 
 def gradient(
-    sweep: Sweep, job: Job, labels: jax.Array, of_blank: jax.Array, of_label: jax.Array
+    sweep: Sweep,
+    job: Job,
+    labels: jax.Array,
+    weights: tuple[jax.Array, jax.Array],
+    stats: Stats | None = None,
 ) -> jax.Array:
-    """Returns the logits' gradient. A row whose weights are both 0 gets 0, whatever it holds."""
-    _, emitted = sweep(job.but(labels=labels, row_factors=of_blank, label_weights=of_label))
+    """Returns the logits' gradient, from the `weights` of each row's blank and label.
+
+    A row whose weights are both 0 gets 0, whatever it holds.
+    """
+    job = job.but(labels=labels, row_factors=weights[0], label_weights=weights[1])
+    _, emitted = sweep(job, stats)
     assert emitted is not None
     return emitted

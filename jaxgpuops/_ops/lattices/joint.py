@@ -49,7 +49,8 @@ class Joint:
         def run(loop: Any, arrays: Arrays) -> Arrays:
             def step(rows: Arrays) -> Found:
                 _, job = self._logits(arrays, rows)
-                scores = formulas.arc_scores(self.backend.sweep, job, rows["labels"])
+                stats, _ = self.backend.sweep(job, emits=False)
+                scores = formulas.arc_scores(job, stats, rows["labels"])
                 return dict(zip(("blank", "label"), scores)), {}
 
             per_row = {name: arrays[name] for name in cells}
@@ -123,7 +124,7 @@ class Joint:
         """Returns a chunk's terms of the gradients. Those of the inputs are left to `_add`."""
         hidden, job = self._logits(layer, rows)
         weights = rows["of_blank"], rows["of_label"]
-        dlogits = formulas.gradient(self.backend.sweep, job, rows["labels"], *weights)
+        dlogits = formulas.gradient(self.backend.sweep, job, rows["labels"], weights)
         terms, summed = {"cells": rows["cells"], "counts": rows["counts"]}, wide(dlogits.dtype)
         if "bias" in wanted:
             terms["bias"] = dlogits.sum(0, dtype=summed)

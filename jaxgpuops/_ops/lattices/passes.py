@@ -17,6 +17,7 @@ from jaxgpuops._core import axes, settings
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import Vmapped
 from jaxgpuops._core.numerics import chain, product
+from jaxgpuops._engines.rows.jobs import Stats
 from jaxgpuops._ops.lattices import formulas
 from jaxgpuops._ops.lattices.backends import JNP, KERNELS, Backend
 from jaxgpuops._ops.lattices.joint import Joint
@@ -28,6 +29,7 @@ type Arrays = dict[str, Any]
 _EXAMPLE, _ROWS, _TABLE = axes.BATCH, f"{axes.BATCH} _", f"{axes.BATCH} _ _"
 _TRANSCRIPTS = {"transcripts": _EXAMPLE, "transcripts.labels": _ROWS}
 _ARCS = ("blank_occupancy", "label_occupancy")
+_STATS = ("row_max", "sumexp_minus_one")  # of the rows of logits
 _SHARED = ("kernel", "bias")  # the arrays that have no batch axes
 
 
@@ -99,10 +101,11 @@ def _frames(
     """Returns the logits, each frame's maximum, and what then normalises each example's paths."""
     has_frame = transcripts.has_frame(logits.shape[1])
     logits = _without_padding(backend, logits, has_frame)
-    row_max, log_totals = formulas.normalisers(backend.sweep, formulas.job_of(logits, blank))
+    stats, _ = backend.sweep(formulas.job_of(logits, blank), emits=False)
+    log_totals = formulas.log_totals(stats)
     log_totals = jnp.where(log_totals == -jnp.inf, jnp.nan, log_totals)  # no class is allowed
     normaliser = jnp.where(has_frame, log_totals, 0).sum(1)
-    return logits, row_max, jnp.where(transcripts.is_valid, normaliser, jnp.nan)
+    return logits, stats.row_max, jnp.where(transcripts.is_valid, normaliser, jnp.nan)
 
 
 def _ctc_gradient(
@@ -165,7 +168,7 @@ def _path_gradient(
     is_blank = tokens == blank
     of_blank, of_label = jnp.where(is_blank, -weights, 0), jnp.where(is_blank, 0, -weights)
     job = formulas.job_of(logits, blank)
-    return formulas.gradient(backend.sweep, job, tokens, of_blank, of_label)
+    return formulas.gradient(backend.sweep, job, tokens, (of_blank, of_label))
 
 
 def _align_forward(
@@ -242,13 +245,13 @@ def _transducer_forward(
     **_: Any,
 ) -> Arrays:
     job, labels = _cell_logits(backend, logits, transcripts, blank)
-    scores = formulas.arc_scores(backend.sweep, job, labels)
-    found = _of_scores(backend, scores, transcripts, wanted)
+    stats, _ = backend.sweep(job, emits=False)
+    found = _of_scores(backend, formulas.arc_scores(job, stats, labels), transcripts, wanted)
     if _is_differentiated(backend):
         weights = _arc_weights(None, found, transcripts)
-        slopes = formulas.gradient(backend.sweep, job.widened(), labels, *weights)
+        slopes = formulas.gradient(backend.sweep, job.widened(), labels, weights, stats)
         found["loss"] = _with_slopes(lax.stop_gradient(found["loss"]), job.x, slopes)
-    return found
+    return found | {name: getattr(stats, name) for name in _STATS}
 
 
 def _transducer_backward(
@@ -263,7 +266,9 @@ def _transducer_backward(
 ) -> Arrays:
     job, labels = _cell_logits(backend, logits, transcripts, blank)
     weights = _arc_weights(cotangent, outputs, transcripts)
-    return dict(logits=formulas.gradient(backend.sweep, job, labels, *weights))
+    row_max, sumexp_minus_one = (outputs[name] for name in _STATS)
+    stats = Stats(row_max, sumexp_minus_one, *[jnp.zeros_like(row_max)] * 2)
+    return dict(logits=formulas.gradient(backend.sweep, job, labels, weights, stats))
 
 
 def _joint(backend: Backend, inputs: Arrays) -> Joint:
@@ -357,7 +362,7 @@ transducer_loss = _define(
     _transducer_forward,
     _transducer_backward,
     dict(logits=f"{_TABLE} _"),
-    _OF_TRANSDUCER,
+    _OF_TRANSDUCER | dict.fromkeys(_STATS, _TABLE),
 )
 linear_transducer_loss = _define(
     "linear_transducer_loss", _linear_forward, _linear_backward, _LAYER, _OF_TRANSDUCER

@@ -111,13 +111,13 @@ LOSSES = {
     "ctc": (jgo.ctc_loss, ctc_by_paths, ()),
     "transducer": (jgo.transducer_loss, transducer_by_paths, (4,)),
 }
-over_losses = pytest.mark.parametrize("function, oracle, states", LOSSES.values(), ids=LOSSES)
 
 
-@over_losses
+@pytest.mark.parametrize("name", LOSSES)
 @on_every_implementation
 @pytest.mark.parametrize("blank", some([-1, 0], 2))
-def test_awkward_examples_against_every_path(function, oracle, states, implementation, blank):
+def test_awkward_examples_against_every_path(name, implementation, blank):
+    function, oracle, states = LOSSES[name]
     batch = awkward_batch(blank, *states)
     cotangent = np.arange(1, 10, dtype=np.float32)
     run = both_passes(function, implementation, tuning=SMALL, blank=blank)
@@ -151,9 +151,10 @@ def test_of_tied_paths_the_earliest_is_taken(implementation):
     assert tokens.tolist() == [[1, 2, 0, 2, 0, 0, 0]]
 
 
-@over_losses
+@pytest.mark.parametrize("name", LOSSES)
 @on_both_backends
-def test_a_bad_example_is_nan_and_spoils_no_other(function, oracle, states, implementation):
+def test_a_bad_example_is_nan_and_spoils_no_other(name, implementation):
+    function, oracle, states = LOSSES[name]
     logits = normal(1, 9, 3, *[3] * len(states), 4)
     labels, frames, counts = np.int32([[1, 2]] * 9), np.full(9, 3), np.full(9, 2)
     labels[1:4, 1] = 0, 4, -1
@@ -193,12 +194,12 @@ def test_arrays_with_no_labels_frames_or_examples(implementation):
         assert jgo.ctc_loss(logits[:0], none[:0], reduction="mean") == 0
 
 
-@on_both_backends
+@pytest.mark.parametrize("implementation", [KERNELS] if HAS_GPU else some([None, KERNELS], 2))
 def test_random_examples(implementation):
     """One program serves every seed. Most of these have too many paths to list."""
     ctc, transducer = (both_passes(f, implementation) for f, *_ in LOSSES.values())
     align = with_lengths(jgo.ctc_align, implementation=implementation)
-    for seed in some(range(8), 4):
+    for seed in range(8):
         rng = np.random.default_rng(seed)
         labels, counts = rng.integers(1, 4, (2, 9), np.int32), rng.integers(1, 10, 2, np.int32)
         frames, ones = np.int32(rng.integers(2 * counts, 20)), np.ones(2, np.float32)
