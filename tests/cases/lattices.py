@@ -47,7 +47,7 @@ def _linear_oracle(encoded, predicted, kernel, bias, labels, **lengths):
 
 
 def _with_every_test(*batched):
-    """The transforms of a scan take long to compile, so CI has those of `ctc_loss` alone."""
+    """The transforms of a scan take long to compile, so CI has only those in `ops/lattices`."""
     return batched if SELECTION == "all" else None
 
 
@@ -57,7 +57,7 @@ case(
     unpacked(optax_ctc_loss),
     normal(4, 3, 5),
     transcripts,
-    batched=(0, 1),
+    batched=_with_every_test(0, 1),
     slack=4,
 )
 case(

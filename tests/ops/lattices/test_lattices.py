@@ -17,7 +17,6 @@ from tests.support import (
     assert_right,
     needs_gpu,
     on_both_backends,
-    on_every_implementation,
     on_kernels,
     some,
 )
@@ -25,6 +24,17 @@ from tests.support import (
 # So small that a few labels take several strips, rounds, tiles and chunks.
 SMALL = {"lattice.states": 2, "lattice.unroll": 2, "lattice.tile": 8, "linear.rows": 16}
 SMALL |= {"linear.tail": 4, "linear.pad_from": 1, "joint.tile": 64, "joint_gradient.tile": 32}
+
+
+# Each program takes seconds to compile, so CI runs a test on only some of the implementations.
+EVERY = [KERNELS, *[None] * (not HAS_GPU), "xla"]
+on_most_implementations = pytest.mark.parametrize(
+    "implementation", EVERY if SELECTION == "all" else EVERY[:2]
+)
+
+
+def on_one_backend(turn):
+    return pytest.mark.parametrize("implementation", some(EVERY[:-1], 2, turn))
 
 
 def normal(seed, *shape, scale=1.0):
@@ -114,7 +124,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@on_every_implementation
+@on_most_implementations
 @pytest.mark.parametrize("blank", some([-1, 0], 2))
 def test_awkward_examples_against_every_path(name, implementation, blank):
     function, oracle, states = LOSSES[name]
@@ -144,7 +154,7 @@ def test_awkward_alignments_against_every_path(implementation):
         assert_close((tokens[i], log_probs[i]), (expected, best), what=f"{i}")
 
 
-@on_both_backends
+@on_one_backend(0)
 def test_of_tied_paths_the_earliest_is_taken(implementation):
     logits, labels = np.zeros((1, 7, 3), np.float32), np.int32([[1, 2, 2]])
     tokens, _ = jgo.ctc_align(logits, labels, implementation=implementation)
@@ -152,7 +162,7 @@ def test_of_tied_paths_the_earliest_is_taken(implementation):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@on_both_backends
+@on_one_backend(0)
 def test_a_bad_example_is_nan_and_spoils_no_other(name, implementation):
     function, oracle, states = LOSSES[name]
     logits = normal(1, 9, 3, *[3] * len(states), 4)
@@ -183,7 +193,7 @@ def test_zero_infinity_and_the_mean_over_examples():
     assert_close(jax.jit(jax.value_and_grad(mean))(logits), expected)
 
 
-@on_both_backends
+@on_one_backend(1)
 def test_arrays_with_no_labels_frames_or_examples(implementation):
     logits, none = normal(4, 1, 3, 4), np.zeros((1, 0), np.int32)
     of_blanks = -oracles.log_softmax(logits)[..., 0].sum(1)
@@ -194,7 +204,7 @@ def test_arrays_with_no_labels_frames_or_examples(implementation):
         assert jgo.ctc_loss(logits[:0], none[:0], reduction="mean") == 0
 
 
-@pytest.mark.parametrize("implementation", [KERNELS] if HAS_GPU else some([None, KERNELS], 2))
+@on_one_backend(1)
 def test_random_examples(implementation):
     """One program serves every seed. Most of these have too many paths to list."""
     ctc, transducer = (both_passes(f, implementation) for f, *_ in LOSSES.values())
@@ -228,8 +238,9 @@ without_interpreter = pytest.mark.parametrize("implementation", [KERNELS if HAS_
 @without_interpreter
 @pytest.mark.parametrize(
     "name, frames, count, classes",
-    [("ctc", 4000, 400, 32), ("ctc", 2300, 2050, 40), ("transducer", 4000, 60, 8)]
-    + [("ctc", 4000, 1300, 3000), ("transducer", 40, 2100, 8)] * (SELECTION == "all"),
+    [("ctc", 4000, 400, 32), ("ctc", 2300, 2050, 40)]
+    + [("ctc", 4000, 1300, 3000), ("transducer", 4000, 60, 8), ("transducer", 40, 2100, 8)]
+    * (SELECTION == "all"),
 )
 def test_long_examples_against_float64(implementation, name, frames, count, classes):
     function, _, states = LOSSES[name]
@@ -250,7 +261,7 @@ def test_a_long_alignment_is_the_best(implementation):
     assert_aligned(*jax.device_get(found), logits, labels)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(50_000, marks=needs_gpu)])
+@pytest.mark.parametrize("count", [100, pytest.param(50_000, marks=needs_gpu)])
 @pytest.mark.xdist_group("huge")
 def test_an_hour_of_speech_is_aligned(count):
     """At 50 frames a second. Each frame's likeliest class makes a path, which must be the best."""
@@ -288,7 +299,7 @@ def joint_by_numpy(layer, labels, frames, counts, cotangent):
     return losses, *gradients
 
 
-@on_every_implementation
+@on_most_implementations
 def test_the_joint_ignores_its_padding_and_bad_examples_that_are_not_used(implementation):
     layer = joint(8, 5, 4, 4, 12, 5)
     labels = np.int32([[1, 1, 4], [2, 9, 9], [3, 2, 1], [1, 0, 2], [1, 2, 3]])
@@ -336,7 +347,7 @@ def test_second_derivatives_are_finite_beside_padding_and_impossible_examples():
 
     @jax.jit
     def curvature(logits):
-        total = partial(with_lengths(jgo.ctc_loss, reduction="sum", zero_infinity=True))
+        total = with_lengths(jgo.ctc_loss, reduction="sum", zero_infinity=True)
         slopes = jax.grad(lambda x: total(x, *transcripts))
         return jax.grad(lambda x: jnp.square(slopes(x)).sum())(logits)
 
