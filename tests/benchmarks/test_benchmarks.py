@@ -65,7 +65,7 @@ def what_it_runs(workload):
     return name, len(workload.stock), *[[n % 2 for n in i.shape] for i in workload.inputs[:1]]
 
 
-DISTINCT = {repr(what_it_runs(workload)): workload for workload in at_scale(TINY)}.values()
+DISTINCT = list({repr(what_it_runs(workload)): workload for workload in at_scale(TINY)}.values())
 
 
 def assert_every_contender_is_right(workload):
