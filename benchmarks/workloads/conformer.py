@@ -62,8 +62,13 @@ def _block(frames: jax.Array, x: jax.Array, layer: Layer) -> tuple[jax.Array, No
     return _norm(x, next(scales)), None
 
 
-def _loss(ctc: Function, x: Any, labels: Any, frames: Any, counts: Any, head: Any, *weights: Any):
-    encoded, _ = lax.scan(partial(_block, frames), x, Layer(*weights))
+def _loss(
+    ctc: Function, x: Any, labels: Any, frames: Any, counts: Any, head: Any, *weights: Any
+) -> jax.Array:
+    # Left to itself, the scan would store every elementwise result, many of them in float32.
+    policy = jax.checkpoint_policies.dots_saveable
+    block = jax.checkpoint(partial(_block, frames), prevent_cse=False, policy=policy)
+    encoded, _ = lax.scan(block, x, Layer(*weights))
     return ctc(encoded @ head, labels, frames, counts).mean()
 
 
