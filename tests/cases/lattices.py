@@ -11,7 +11,7 @@ from tests.support import SELECTION
 
 # Each row has its number of frames, its number of labels, and the labels. There is a repeated label
 # with just enough frames, an example with no labels, and padding that is no class.
-transcripts = fixed(np.int32([[3, 2, 1, 2], [3, 2, 3, 3], [2, 0, -1, 9], [2, 1, 2, 0]]))
+transcripts = fixed(np.int32([[3, 2, 1, 2, 0], [3, 2, 3, 3, 0], [2, 0, -1, 9, 0], [2, 1, 2, 0, 7]]))
 
 
 def unpacked(function, **options):
@@ -72,7 +72,7 @@ case(
     "transducer_loss",
     unpacked(jgo.transducer_loss),
     unpacked(lattice_oracles.transducer_loss),
-    normal(4, 3, 3, 5),
+    normal(4, 3, 4, 5),
     transcripts,
     batched=_with_every_test(0, 1),
     slack=4,
@@ -82,7 +82,7 @@ case(
     unpacked(_linear),
     unpacked(_linear_oracle),
     normal(4, 3, 8),
-    normal(4, 3, 8),
+    normal(4, 4, 8),
     normal(8, 5, scale=0.5),
     normal(5),
     transcripts,

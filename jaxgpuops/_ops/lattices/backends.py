@@ -8,7 +8,7 @@ from jaxgpuops._ops.lattices import reference
 from jaxgpuops.extend import LazyModule, declare_settings
 
 declare_settings("lattice", "states", "unroll", "warps", "tile")
-declare_settings("joint", "tile", "block", "splits", "prune")
+declare_settings("joint", "tile", "block")
 declare_settings("joint_gradient", "tile", "warps", "programs")
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.arguments import wide
+from jaxgpuops._core.arguments import nominal_size, wide
 from jaxgpuops._core.call import Vmapped
 from jaxgpuops._engines.chunks import loops, plans
 from jaxgpuops._engines.chunks.loops import Arrays, Found
@@ -23,9 +23,9 @@ from jaxgpuops._engines.rows.jobs import Job
 from jaxgpuops._ops.lattices import formulas
 from jaxgpuops._ops.lattices.backends import Backend
 from jaxgpuops._ops.lattices.transcripts import Transcripts
-from jaxgpuops.extend import setting
 
 _INPUTS = frozenset(("encoded", "predicted"))
+_MOST_CELLS = 2**30 - 2**24  # the loop numbers them in int32, and counts up to twice as far
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +95,11 @@ class Joint:
     def _plan(self, layer: Arrays, shares_kernel: bool) -> plans.Plan:
         (width, classes), itemsize = layer["kernel"].shape, layer["kernel"].dtype.itemsize
         examples, frames, states = _shape(layer)
+        if nominal_size((examples, frames, states)) > _MOST_CELLS:
+            raise ValueError(
+                f"linear_transducer_loss: {examples} examples of {frames} frames and {states - 1} "
+                f"labels have more than {_MOST_CELLS:,} cells. Pass fewer examples in each call."
+            )
         sizes = examples * frames * states, width, classes, itemsize, self.vmapped.examples
         # A chunk also holds its hidden rows, and their cotangent.
         return plans.plan(self.backend.on_gpu, *sizes, shares_kernel, 2 * width * itemsize)
@@ -129,15 +134,7 @@ class Joint:
         if "bias" in wanted:
             terms["bias"] = dlogits.sum(0, dtype=summed)
         if "kernel" in wanted:
-            s = setting("joint.splits", 1)
-            if s > 1:
-                a, b = (
-                    hidden.reshape(s, -1, hidden.shape[1]),
-                    dlogits.reshape(s, -1, dlogits.shape[1]),
-                )
-                terms["kernel"] = self._dot("srh,src->shc", a, b, summed).sum(0)
-            else:
-                terms["kernel"] = self._dot("rh,rc->hc", hidden, dlogits, summed)
+            terms["kernel"] = self._dot("rh,rc->hc", hidden, dlogits, summed)
         if wanted & _INPUTS:
             terms["hidden"] = self._dot("rc,hc->rh", dlogits, layer["kernel"])
         return {}, terms

@@ -314,9 +314,7 @@ def _linear_backward(
     weights = _arc_weights(cotangent, outputs, transcripts)
     # The cells of each frame, and those of each label, have an occupancy of at least 1 between
     # them. It would take 2**23 cells below this bound to move that by one rounding of the dtype.
-    negligible = (
-        float(jnp.finfo(inputs["kernel"].dtype).eps) * 2**-23 * settings.setting("joint.prune", 1)
-    )
+    negligible = float(jnp.finfo(inputs["kernel"].dtype).eps) * 2**-23
     is_reached = sum(outputs[name] for name in _ARCS) > negligible
     weight = weights[0] + weights[1]
     matters = (is_reached & (weight != 0)) | jnp.isnan(weight)

@@ -25,7 +25,9 @@ _MOST_STATES = 1024  # in one strip
 # The steps in a round of the walk's loop. Each thread holds the scores of two rounds.
 _LONG_ROUND, _SHORT_ROUND = 8, 4
 _OCCUPANCY_TILE = 1024
-_JOINT_BLOCK = 128
+_JOINT_BLOCK, _HIDDEN_TILE = 128, 2048
+# One warp takes a tile of the joint's gradient, so that it skips an idle tile without a barrier.
+_GRADIENT_TILE, _GRADIENT_PROGRAMS = 1024, 128 * tiling.MULTIPROCESSORS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,7 +268,7 @@ def joint_hidden(
     activation: Activation,
 ) -> jax.Array:
     """As `reference.joint_hidden`."""
-    plan = _joint(encoded, predicted, len(cells), activation, setting("joint.tile", 2048))
+    plan = _joint(encoded, predicted, len(cells), activation, setting("joint.tile", _HIDDEN_TILE))
     return launch(
         joint.joint_hidden,
         cdiv(plan.rows, plan.tile) * plan.blocks,
@@ -291,14 +293,16 @@ def add_joint_gradients(
     places: jax.Array,
 ) -> dict[str, jax.Array]:
     """As `reference.add_joint_gradients`, for a chunk of cells that are consecutive in `places`."""
-    plan = _joint(encoded, predicted, len(cells), activation, setting("joint_gradient.tile", 2048))
-    warps = setting("joint_gradient.warps", 4)
+    plan = _joint(
+        encoded, predicted, len(cells), activation, setting("joint_gradient.tile", _GRADIENT_TILE)
+    )
+    warps = setting("joint_gradient.warps", 1)
     bounds = jnp.stack([cells[0], cells.max()])
 
     def added(name: str, gradient: jax.Array) -> jax.Array:
         own, others = (encoded, predicted) if name == "encoded" else (predicted, encoded)
         tasks = own.size // plan.width * plan.blocks
-        programs = min(tasks, setting("joint_gradient.programs", 64 * tiling.MULTIPROCESSORS))
+        programs = min(tasks, setting("joint_gradient.programs", _GRADIENT_PROGRAMS))
         return launch(
             joint.joint_gradient,
             programs,

@@ -356,6 +356,14 @@ def test_second_derivatives_are_finite_beside_padding_and_impossible_examples():
     assert not found[[1, 4, 5, 7]].any()
 
 
+@pytest.mark.no_device
+def test_too_many_cells_are_refused():
+    rows, kernel = jax.ShapeDtypeStruct((2**10, 2**10, 2), np.float32), np.ones((2, 3), np.float32)
+    labels = jax.ShapeDtypeStruct((2**10, 2**10 - 1), np.int32)
+    with pytest.raises(ValueError, match="Pass fewer examples"):
+        jax.eval_shape(jgo.linear_transducer_loss, rows, rows, kernel, labels)
+
+
 f32, i32 = (lambda *shape, dtype=dtype: np.ones(shape, dtype) for dtype in (np.float32, np.int32))
 
 
