@@ -156,9 +156,10 @@ def test_awkward_alignments_against_every_path(implementation):
 
 @on_one_backend(0)
 def test_of_tied_paths_the_earliest_is_taken(implementation):
-    logits, labels = np.zeros((1, 7, 3), np.float32), np.int32([[1, 2, 2]])
+    logits, labels = np.zeros((2, 7, 3), np.float32), np.int32([[1, 2, 2], [1, 2, 1]])
+    logits[1, :, 0] = -np.inf  # so that a label must be held
     tokens, _ = jgo.ctc_align(logits, labels, implementation=implementation)
-    assert tokens.tolist() == [[1, 2, 0, 2, 0, 0, 0]]
+    assert tokens.tolist() == [[1, 2, 0, 2, 0, 0, 0], [1, 2, 1, 1, 1, 1, 1]]
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -250,8 +251,9 @@ def test_long_examples_against_float64(implementation, name, frames, count, clas
     [loss], [gradient] = both_passes(function, implementation)(np.ones(1, np.float32), *arrays)
     right_loss, right = getattr(oracles, f"long_{name}")(logits[0], labels[0])
     assert_close(loss, right_loss)
-    assert np.linalg.norm(gradient - right) < 1e-3 * np.linalg.norm(right)
-    assert np.abs(gradient - right).max() < (1e-4 if HAS_GPU else 3e-3)
+    allowed = 2e-4 if name == "ctc" else 5e-4  # float32 sums that are not rescaled miss these
+    assert np.linalg.norm(gradient - right) < allowed * np.linalg.norm(right)
+    assert np.abs(gradient - right).max() < (1e-4 if HAS_GPU else 1e-3)
 
 
 @without_interpreter
