@@ -245,7 +245,7 @@ def _transducer_forward(
     **_: Any,
 ) -> Arrays:
     job, labels = _cell_logits(backend, logits, transcripts, blank)
-    stats, _ = backend.sweep(job, emits=False)
+    stats, _rows = backend.sweep(job, emits=False)
     found = _of_scores(backend, formulas.arc_scores(job, stats, labels), transcripts, wanted)
     if _is_differentiated(backend):
         weights = _arc_weights(None, found, transcripts)
