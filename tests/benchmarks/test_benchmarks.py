@@ -65,7 +65,7 @@ def what_it_runs(workload):
     return name, len(workload.stock), *[[n % 2 for n in i.shape] for i in workload.inputs[:1]]
 
 
-DISTINCT = {repr(what_it_runs(workload)): workload for workload in at_scale(TINY)}.values()
+DISTINCT = list({repr(what_it_runs(workload)): workload for workload in at_scale(TINY)}.values())
 
 
 def assert_every_contender_is_right(workload):
@@ -140,6 +140,8 @@ def test_blocks_of_neighbours_scatter_far_less_for_second_derivatives_too():
 
 LIBRARY_CALLS = {  # the first pattern that is found in a workload's name decides
     "ResNet|fine-tuning": "flax and optax",
+    "ctc_loss|Conformer": "optax",
+    "ctc_align|transducer": "whole",
     "adaptive_max_pool to 1": "jnp",
     "adaptive_max_pool": "argmax",
     "adaptive_avg_pool|embedding_lookup": "jnp",
