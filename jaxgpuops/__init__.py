@@ -41,6 +41,7 @@ from jaxgpuops._ops.pooling.functions import (
     max_pool,
     max_unpool,
 )
+from jaxgpuops._ops.scans.functions import linear_recurrence, segment_cumsum, selective_scan
 from jaxgpuops._ops.segments.functions import (
     segment_argmax,
     segment_logmeanexp,
@@ -83,6 +84,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_kl_divergence",
     "linear_log_probs",
+    "linear_recurrence",
     "linear_token_loss",
     "log_softmax",
     "logsumexp",
@@ -93,6 +95,7 @@ __all__ = [
     "relu",
     "rms_norm",
     "segment_argmax",
+    "segment_cumsum",
     "segment_logmeanexp",
     "segment_logsumexp",
     "segment_max",
@@ -103,6 +106,7 @@ __all__ = [
     "segment_std",
     "segment_sum",
     "segment_var",
+    "selective_scan",
     "sigmoid",
     "sigmoid_binary_cross_entropy",
     "silu",

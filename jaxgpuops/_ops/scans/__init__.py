@@ -1,0 +1,1 @@
+"""Linear recurrences, cumulative sums within segments, and the selective scan."""
