@@ -9,6 +9,7 @@ from tests.cases import (  # noqa: F401
     options,
     pooling,
     primitives,
+    scans,
     segments,
     tables,
 )

@@ -56,9 +56,7 @@ def _indices(start: tl.tensor, first: tl.tensor, S: tl.constexpr) -> tl.tuple:
         return start + time, first + column[None, None, :]
     else:
         time = run[None, None, :] * S.steps + step[:, None, None]
-        return start + time, tl.max_contiguous(first + column, tl.constexpr(S.vector))[
-            None, :, None
-        ]
+        return start + time, first + column[None, :, None]
 
 
 @triton.jit
@@ -77,6 +75,15 @@ def _offsets(time: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _cells(time: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """`_offsets` for a whole tile. A thread gets `LAYOUT.vector` columns, if that is not 0."""
+    offsets = _offsets(time, column, LAYOUT)
+    if LAYOUT.vector > 0:
+        offsets = tl.max_contiguous(offsets, (1, tl.constexpr(LAYOUT.vector), 1))
+    return offsets
+
+
+@triton.jit
 def _load_steps(
     array: tl.tensor,
     order: tl.tensor,
@@ -89,7 +96,7 @@ def _load_steps(
     """Returns a tile as one `[width, runs]` for each step, with `OTHER` outside the array."""
     if LAYOUT.is_tiled:
         time, column = _indices(start, first, S)
-        offsets = _offsets(_rows(order, time, S), column, LAYOUT)
+        offsets = _cells(_rows(order, time, S), column, LAYOUT)
         tile = tl.load(array + offsets, mask=_inside(time, column, S), other=OTHER)
         if S.is_narrow:
             tile = tl.permute(tile, (1, 2, 0))
@@ -225,7 +232,7 @@ def _previous_states(
     """Loads the tile of states that the forward pass multiplied by the gates. `edge` came first."""
     time, column = _indices(start, first, S)
     is_edge, mask = time == (0 if S.reverse else S.length - 1), _inside(time, column, S)
-    offsets = _offsets(time + (-1 if S.reverse else 1), column, S.values)
+    offsets = _cells(time + (-1 if S.reverse else 1), column, S.values)
     previous = _load(h + offsets, mask & ~is_edge, S.values.part_stride, S)
     if edge is not None:
         initial = _load(
@@ -303,7 +310,7 @@ def recurrence(
         carry = maps.compose(carry, total, S)
 
         time, cell_column = _indices(start, first, S)
-        offsets = _offsets(_rows(order, time, S), cell_column, S.values)
+        offsets = _cells(_rows(order, time, S), cell_column, S.values)
         mask, result = _inside(time, cell_column, S), _as_tile(results, S)
         if ids is not None:
             result = (_without_dropped_rows(result[0], ids, b + offsets, time, mask, S),)

@@ -33,9 +33,10 @@ class Layout:
     part_stride: int
     is_shared: bool  # whether all the columns of a tile have one value
     is_tiled: bool  # whether each cell of a tile has its own value
+    vector: int
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], job: Recurrence, width: int) -> "Layout":
+    def of(cls, shape: tuple[int, ...], job: Recurrence, width: int, vector: int) -> "Layout":
         """Describes an array of this shape, for tiles of `width` columns."""
         sizes, strides = list(job.b.shape), tiling.strides(shape, job.b.ndim)
         time_stride, part_stride = strides[job.axis], strides[job.axis - 1]
@@ -43,7 +44,9 @@ class Layout:
         terms = tiling.terms(sizes, strides)
         is_shared = all(divisor % width == 0 for divisor in terms[::3])
         is_tiled = shape == job.b.shape or (time_stride > 0 and (width == 1 or not is_shared))
-        return cls(time_stride, terms, part_stride, is_shared, is_tiled)
+        return cls(
+            time_stride, terms, part_stride, is_shared, is_tiled, vector * (shape == job.b.shape)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,6 @@ class RecurrencePlan:
     parts: int
     # A tile, and the number of them along the time axis and across the columns.
     width: int
-    vector: int  # the neighbouring columns that a thread holds
     runs: int
     steps: int
     tiles: int
@@ -124,14 +126,17 @@ def _plan(job: Recurrence, is_adjoint: bool) -> tuple[RecurrencePlan, int]:
     level_starts, slots = _tree(tiles, radix) if looks_back else ((), 0)
 
     def layout(array: Any) -> Any:
-        return None if array is None else Layout.of(array.shape, job, width)
+        return (
+            None
+            if array is None
+            else Layout.of(array.shape, job, width, 0 if is_narrow else vector)
+        )
 
     plan = RecurrencePlan(
         length=length,
         columns=columns,
         parts=parts,
         width=width,
-        vector=vector,
         runs=span // steps,
         steps=steps,
         tiles=tiles,
