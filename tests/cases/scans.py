@@ -12,7 +12,7 @@ def flags(*shape):
 
 
 case(
-    "linear_recurrence",
+    "recurrence",
     lambda b, a, resets: jgo.linear_recurrence(a, b, axis=1, resets=resets),
     lambda b, a, resets: oracles.recurrence(a, b, None, resets, axis=1),
     normal(4, 3, 8),
