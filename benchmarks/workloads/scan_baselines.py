@@ -145,3 +145,32 @@ def selective_blocked(size: int) -> Function:
 def selective_by_the_rival(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.Array:
     """The Mosaic GPU kernel of jax-linear-attention, which needs Hopper."""
     return importlib.import_module("jla.ops.mosaic_gpu.mamba1").mamba1(C, B, u, dt, A, d=D)[0]
+
+
+# Cumulative sums of [rows, width] within segments, as functions of (data, ids).
+
+
+def _keeps(ids: jax.Array) -> jax.Array:
+    """Gates of 0 where a segment of sorted ids begins, and of 1 elsewhere."""
+    return (ids == jnp.roll(ids, 1))[None, :, None]
+
+
+def cumsum_by(recurrence: Function) -> Function:
+    return lambda x, ids: recurrence(_keeps(ids).astype(x.dtype), x[None])[0]
+
+
+def after_sorting(cumsum: Function) -> Function:
+    """Permutes the rows by gathers both ways, in both passes."""
+
+    def forward(x: jax.Array, order: jax.Array, inverse: jax.Array) -> tuple[jax.Array, Any]:
+        return x[order], inverse
+
+    permuted = with_backward(forward, lambda inverse, cotangent: (cotangent[inverse], None, None))
+
+    def function(x: jax.Array, ids: jax.Array) -> jax.Array:
+        rows = jnp.arange(len(ids), dtype=jnp.int32)
+        in_order, order = lax.sort_key_val(ids, rows)
+        inverse = jnp.zeros_like(rows).at[order].set(rows, unique_indices=True)
+        return permuted(cumsum(permuted(x, order, inverse), in_order), inverse, order)
+
+    return function

@@ -151,6 +151,7 @@ LIBRARY_CALLS = {  # the first pattern that is found in a workload's name decide
     "DLRM|adagrad|adam": "jnp.unique",
     "recommender": "dense",
     "-bit": "gather, decode",
+    "segment_cumsum": "jax",
     "segment_(argmax|logmeanexp|prod|var|std)": "widened",
     "segment_|embedding_bag|nodes": "jax.ops",
     "": "jax",  # jax.nn, jnp, and optax's pointwise losses
