@@ -234,6 +234,8 @@ def selective_scan(
     arrays |= {
         k: lax.convert_element_type(arrays[k], dtype) for k in ("A", "D", "initial") if k in arrays
     }
+    # A rate of -inf stays a gate of 0, and no longer makes NaN of a product with 0.
+    arrays["A"] = jnp.maximum(arrays["A"], jnp.finfo(dtype).min / 2)
     found = passes.SELECTIVE_SCAN(
         **dict.fromkeys(_SELECTIVE_AXES) | arrays, implementation=implementation
     )

@@ -85,5 +85,5 @@ class Recurrence:
 
 def chunk_steps(length: Any) -> int:
     """Returns the steps between two of the states that the selective scan saves."""
-    most = floor_pow2(min(setting("selective_scan.chunk", 16), 32))
+    most = floor_pow2(min(setting("selective_scan.chunk", 16), 16))
     return most if jax.export.is_symbolic_dim(length) else min(most, ceil_pow2(length))

@@ -25,6 +25,11 @@ MOST_STATES = 256  # a program's threads must cover one channel's states
 _SCHEDULERS = 4 * tiling.MULTIPROCESSORS  # each issues the instructions of one warp at a time
 
 
+def _in_groups(x: jax.Array, size: int) -> jax.Array:
+    """Cuts the rows of a matrix into groups of `size`, with zeros at the end of the last."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)]).reshape(len(x), -1, size)
+
+
 @dataclasses.dataclass(frozen=True)
 class SelectivePlan:
     """The constants of the kernels. `triton_kernels/scans/selective.py` has the words."""
@@ -105,13 +110,22 @@ class SelectivePlan:
         """An output with a state for each span."""
         return self.output(self.spans, self.channels, self.states)
 
+    def prepared(self, inputs: Arrays) -> Arrays:
+        """Returns the inputs as the kernels take them, with one bit for each reset."""
+        changed = {}
+        if setting("selective_scan.widen", 1):  # once here, and not once for each channel
+            changed = {name: inputs[name].astype(self.dtype) for name in ("B", "C")}
+        if inputs["resets"] is not None:
+            flags = _in_groups(inputs["resets"].reshape(self.batch, self.length), self.chunk)
+            bits = flags.astype(jnp.int32) << jnp.arange(self.chunk, dtype=jnp.int32)
+            changed["resets"] = bits.sum(-1, jnp.int32)
+        return inputs | changed
+
     def launch(self, kernel: Any, **arrays: Any) -> Arrays:
         """Launches a kernel. Its other arrays are None."""
         grid = self.batch * self.spans * self.blocks
         checksums = jax.ShapeDtypeStruct((grid, self.threads), jnp.float32)
         given = dict.fromkeys(kernel.arg_names) | arrays | dict(checksums=checksums, S=self)
-        if setting("selective_scan.widen", 1):
-            given |= {k: given[k].astype(self.dtype) for k in "BC" if given.get(k) is not None}
         return launch(kernel, grid, warps=self.threads // 32, **given)
 
     def entering(self, kernel: Any, first: Any, reverse: bool, **arrays: Any) -> jax.Array | None:
@@ -123,9 +137,7 @@ class SelectivePlan:
         if first is not None:
             first = first.reshape(self.batch, 1, 1, -1)
         if (resets := arrays["resets"]) is not None:
-            padding = self.spans * self.span_chunks * self.chunk - self.length
-            resets = jnp.pad(resets.reshape(self.batch, self.length), [(0, 0), (0, padding)])
-            resets = resets.reshape(*shape[:3], -1).any(-1, keepdims=True)
+            resets = _in_groups(resets, self.span_chunks).any(-1).reshape(*shape[:3], 1)
         decays, sums = found["decays"].reshape(shape), found["leaving"].reshape(shape)
         job = Recurrence(decays, sums, resets, first, axis=-2, reverse=reverse, dtype=self.dtype)
         leaving = plans.recurrence(job, ["out"])["out"]
@@ -138,6 +150,7 @@ def forward(*, wanted: Collection[str], initial: Any, **inputs: Any) -> Arrays:
     if A.shape[1] > MOST_STATES:
         return {}
     plan, batch = SelectivePlan.of("selective_scan", u, A), u.shape[:-2]
+    inputs = plan.prepared(inputs)
     driving = inputs | dict(C=None, D=None)
     found = plan.launch(
         kernels.selective_scan,
@@ -163,11 +176,12 @@ def backward(
         return {}
     plan = SelectivePlan.of("selective_scan_backward", u, A)
     dy = jnp.zeros_like(u) if cotangents["y"] is None else cotangents["y"]
-    driving = {name: inputs[name] for name in ("dt", "A", "C", "resets")} | {"dy": dy}
+    prepared = plan.prepared(inputs)
+    driving = {name: prepared[name] for name in ("dt", "A", "C", "resets")} | {"dy": dy}
     of_blocks = plan.output(plan.blocks, plan.length, plan.states)
     found = plan.launch(
         kernels.selective_scan_backward,
-        **inputs,
+        **prepared,
         saved=outputs["saved"],
         dy=dy,
         entering=plan.entering(
