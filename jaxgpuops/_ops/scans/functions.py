@@ -12,7 +12,7 @@ from jaxgpuops._core.arguments import public, wide
 from jaxgpuops._engines.segments.locating import Location, Segments, locate
 from jaxgpuops._engines.segments.sorting import SORT
 from jaxgpuops._ops.scans import passes
-from jaxgpuops._ops.scans.reference import from_parts, to_parts
+from jaxgpuops._ops.scans.steps import from_parts, to_parts
 
 _SELECTIVE_AXES = {
     "dt": ("batch", "length", "channels"),

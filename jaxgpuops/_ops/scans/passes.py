@@ -17,6 +17,7 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segments.jobs import Over
 from jaxgpuops._ops.scans import reference, selective_reference
 from jaxgpuops._ops.scans.jobs import Arrays, Recurrence, Rows
+from jaxgpuops._ops.scans.steps import last_step, shifted
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op, define_op_over
 
 _plans = LazyModule("jaxgpuops._ops.scans.plans")
@@ -45,7 +46,7 @@ def _step_before(x: jax.Array, first: Any, axis: int, reverse: bool, over: Over)
     if not over:
         return first
     pairs = [(i + 1, i) if reverse else (i, i + 1) for i in range(lax.axis_size(over) - 1)]
-    passed = lax.ppermute(reference.step_at(x, 0 if reverse else -1, axis), over, pairs)
+    passed = lax.ppermute(last_step(x, axis, reverse), over, pairs)
     return passed if first is None else jnp.where(_is_first(over, reverse), first, passed)
 
 
@@ -180,7 +181,7 @@ def _cumsum(
 ) -> jax.Array:
     """A recurrence without gates, which is reset wherever the id changes."""
     over = mesh_axes.get(_TIME, ())
-    before = reference.shifted(ids, _step_before(ids, 0, 0, reverse, over), 0, reverse)
+    before = shifted(ids, _step_before(ids, 0, 0, reverse, over), 0, reverse)
     resets = jnp.expand_dims(ids != before, (0, *range(2, data.ndim + 1)))
     rows = Rows(ids, order, exclusive, is_gradient)
     job = Recurrence(None, data[None], resets, None, -data.ndim, reverse, data.dtype, rows)

@@ -16,7 +16,7 @@ from jaxgpuops._core.arguments import invalid_value, is_float
 from jaxgpuops._engines.segments.jobs import INVALID
 from jaxgpuops._kernels.scans import recurrence as kernels
 from jaxgpuops._ops.scans.jobs import Arrays, Recurrence
-from jaxgpuops._ops.scans.reference import summed_like
+from jaxgpuops._ops.scans.steps import summed_like
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
 from jaxgpuops.extend import InPlace, launch, setting

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxgpuops._kernels.scans import selective as kernels
 from jaxgpuops._ops.scans import plans
 from jaxgpuops._ops.scans.jobs import Arrays, Recurrence, chunk_steps
-from jaxgpuops._ops.scans.reference import shifted
+from jaxgpuops._ops.scans.steps import shifted
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
 from jaxgpuops.extend import launch, setting
