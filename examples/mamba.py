@@ -98,7 +98,10 @@ def forward(scan, params, tokens, cache):
         x, recent = convolve(recent, x, layer["taps"], resets)
         u = jax.nn.silu(x)
         B, C, low_rank = jnp.split(u @ layer["to_selection"], [STATE, 2 * STATE], -1)
-        dt, A = jax.nn.softplus(low_rank @ layer["to_dt"] + layer["dt_bias"]), -jnp.exp(layer["A_log"])
+        dt, A = (
+            jax.nn.softplus(low_rank @ layer["to_dt"] + layer["dt_bias"]),
+            -jnp.exp(layer["A_log"]),
+        )
         y, state = scan(u, dt, A, B, C, D=layer["D"], initial=state, resets=resets)
         return stream + jgo.gated(gate, y) @ layer["out"], (recent, state)
 

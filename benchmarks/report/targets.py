@@ -59,7 +59,9 @@ TARGETS = [
     Target("`linear_recurrence`: 2.5x the best", "^scans: linear", over_stock, 2.5),
     Target("`selective_scan`: 8x the best", "^scans: selective_scan,", over_stock, 8),
     Target("`selective_scan`: at most 0.4 GB", "^scans: selective_scan, state 16", gigabytes, 0.4),
-    Target("`selective_scan`: ahead of its rival", "^scans: .*against", over("jax-linear-attention"), 1),
+    Target(
+        "`selective_scan`: ahead of its rival", "^scans: .*against", over("jax-linear-attention"), 1
+    ),
     Target("Every op above 100 µs: 70% of copy", _OPS, of_copy_if_long, 0.7, _OFF_THE_ROOFLINE),
     Target("Every op: 1x the best", _OPS, over_stock, 1, _SMALL),
     Target(

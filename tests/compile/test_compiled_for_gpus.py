@@ -21,6 +21,7 @@ TUNED = [
     for w in workloads(small=False)
     if w.group not in ("other shapes", "recommenders", "training steps", "whole steps")
     and "reshape" not in w.name
+    and w.group != "scans"  # their own tests count what they compile to
 ]
 
 over_workloads = partial(pytest.mark.parametrize, "workload", ids=lambda w: w.name)

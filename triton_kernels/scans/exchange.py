@@ -31,32 +31,39 @@ def swapped(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def stack(parts: tl.tuple) -> tl.tensor:
     """Stacks a power of two of 2-D tensors along a new first axis."""
-    layers = ()
-    for i in tl.static_range(len(parts)):
-        layers = layers + (parts[i][None, :, :],)
+    shape: tl.constexpr = (parts[0].shape[0], parts[0].shape[1], len(parts))
     for _ in tl.static_range(log2(len(parts))):
         joined = ()
-        for i in tl.static_range(0, len(layers), 2):
-            both = tl.permute(tl.join(layers[i], layers[i + 1]), (3, 0, 1, 2))
-            joined = joined + (tl.reshape(both, (2 * both.shape[1], both.shape[2], both.shape[3])),)
-        layers = joined
-    return layers[0]
+        for i in tl.static_range(len(parts) // 2):
+            joined += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+        parts = joined
+    return tl.permute(tl.reshape(parts[0], shape), (2, 0, 1))
+
+
+@triton.constexpr_function
+def _in_halves(count: int, rows: int, columns: int) -> tuple[int, ...]:
+    return (2,) * log2(count) + (rows, columns)
+
+
+@triton.constexpr_function
+def _first_to_last(rank: int) -> tuple[int, ...]:
+    return (*range(1, rank), 0)
 
 
 @triton.jit
 def unstack(tile: tl.tensor) -> tl.tuple:
-    """Returns the slices of a 3-D tensor along its first axis. It undoes `stack`."""
-    layers = (tile,)
+    """Returns the slices of a 3-D tensor along its first axis. It undoes `stack`.
+
+    If that axis is not in registers yet, Triton moves it there, and spreads the threads over the
+    last axis first.
+    """
+    parts = (tl.reshape(tile, _in_halves(tile.shape[0], tile.shape[1], tile.shape[2])),)
     for _ in tl.static_range(log2(tile.shape[0])):
         halves = ()
-        for i in tl.static_range(len(layers)):
-            both = tl.reshape(layers[i], (2, layers[i].shape[0] // 2, tile.shape[1], tile.shape[2]))
-            first, second = tl.split(tl.permute(both, (1, 2, 3, 0)))
-            halves = halves + (first, second)
-        layers = halves
-    parts = ()
-    for i in tl.static_range(len(layers)):
-        parts = parts + (tl.reshape(layers[i], (tile.shape[1], tile.shape[2])),)
+        for i in tl.static_range(len(parts)):
+            first, second = tl.split(tl.permute(parts[i], _first_to_last(len(parts[i].shape))))
+            halves += (first, second)
+        parts = halves
     return parts
 
 

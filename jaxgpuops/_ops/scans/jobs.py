@@ -5,6 +5,7 @@ and holds the real and the imaginary part of complex ones, since a kernel takes 
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -68,6 +69,26 @@ class Recurrence:
     def but(self, **changes: Any) -> "Recurrence":
         """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    @property
+    def length(self) -> int:
+        """The number of steps."""
+        return self.b.shape[self.axis]
+
+    @property
+    def parts(self) -> int:
+        """1 for real numbers, and 2 for complex ones."""
+        return self.b.shape[self.axis - 1]
+
+    @property
+    def columns(self) -> int:
+        """The number of independent sequences."""
+        return self.ends.size // self.parts
+
+    @property
+    def inner(self) -> int:
+        """The number of sequences that lie side by side in memory."""
+        return math.prod(self.b.shape[self.axis :][1:])
 
     @property
     def ends(self) -> jax.ShapeDtypeStruct:

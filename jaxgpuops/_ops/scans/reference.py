@@ -14,7 +14,14 @@ from jaxgpuops._core.numerics import chain, slope_by
 from jaxgpuops._engines.segments.indexing import take, total
 from jaxgpuops._engines.segments.jobs import INVALID
 from jaxgpuops._ops.scans.jobs import Arrays, Recurrence, Rows
-from jaxgpuops._ops.scans.steps import from_parts, last_step, shifted, summed_like, to_parts
+from jaxgpuops._ops.scans.steps import (
+    from_parts,
+    last_step,
+    over_time,
+    shifted,
+    summed_like,
+    to_parts,
+)
 
 # Float32 adds this many terms one by one within about 1e-5. A longer scan is done in blocks.
 _LONGEST_LOOP = 1024
@@ -101,7 +108,7 @@ def _within_segments(job: Recurrence, rows: Rows, h: jax.Array, first: jax.Array
 
 def recurrence(job: Recurrence, wanted: Collection[str]) -> Arrays:
     """Returns at least the wanted ones of `out`, `final` and `product`."""
-    if job.b.shape[job.axis] == 0:
+    if job.length == 0:
         return {"out": job.b.astype(job.dtype)}
     a, b, resets, first = (_time_first(job, x) for x in (job.a, job.b, job.resets, job.initial))
     if job.rows is not None and job.rows.order is not None:
@@ -138,7 +145,7 @@ def adjoint_by(
     """The adjoint `g[t] = b[t] + conj(a[t+1]) * g[t+1]`, in terms of a forward `scan`."""
     assert job.a is not None
     axis, parts, dtype = job.axis, job.axis - 1, job.ends.dtype
-    if job.b.shape[axis] == 0:
+    if job.length == 0:
         zeros = {"final": jnp.zeros(job.ends.shape, dtype), "da": jnp.zeros_like(job.a)}
         return zeros | {"out": job.b.astype(job.dtype)}
 
@@ -149,9 +156,7 @@ def adjoint_by(
         """A constant stays one, unless it would then wrongly apply to `initial` too."""
         if x is None or (x.shape[axis] == 1 and job.initial is None):
             return x
-        if x.shape[axis] == 1:
-            x = jnp.repeat(x, job.b.shape[axis], axis)
-        return shifted(x, last, axis, job.reverse)
+        return shifted(over_time(x, job.length, axis), last, axis, job.reverse)
 
     def cleared(x: jax.Array) -> jax.Array:
         return x if job.resets is None else jnp.where(job.resets, 0, x)

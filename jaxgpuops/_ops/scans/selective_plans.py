@@ -16,18 +16,13 @@ import jax.numpy as jnp
 from jaxgpuops._kernels.scans import selective as kernels
 from jaxgpuops._ops.scans import plans
 from jaxgpuops._ops.scans.jobs import Arrays, Recurrence, chunk_steps
-from jaxgpuops._ops.scans.steps import shifted
+from jaxgpuops._ops.scans.steps import packed, shifted
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
 from jaxgpuops.extend import launch, setting
 
 MOST_STATES = 256  # a program's threads must cover one channel's states
 _SCHEDULERS = 4 * tiling.MULTIPROCESSORS  # each issues the instructions of one warp at a time
-
-
-def _in_groups(x: jax.Array, size: int) -> jax.Array:
-    """Cuts the rows of a matrix into groups of `size`, with zeros at the end of the last."""
-    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)]).reshape(len(x), -1, size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +111,7 @@ class SelectivePlan:
         if setting("selective_scan.widen", 1):  # once here, and not once for each channel
             changed = {name: inputs[name].astype(self.dtype) for name in ("B", "C")}
         if inputs["resets"] is not None:
-            flags = _in_groups(inputs["resets"].reshape(self.batch, self.length), self.chunk)
-            bits = flags.astype(jnp.int32) << jnp.arange(self.chunk, dtype=jnp.int32)
-            changed["resets"] = bits.sum(-1, jnp.int32)
+            changed["resets"] = packed(inputs["resets"], self.chunk, self.chunks, axis=-1)
         return inputs | changed
 
     def launch(self, kernel: Any, **arrays: Any) -> Arrays:
@@ -137,7 +130,9 @@ class SelectivePlan:
         if first is not None:
             first = first.reshape(self.batch, 1, 1, -1)
         if (resets := arrays["resets"]) is not None:
-            resets = _in_groups(resets, self.span_chunks).any(-1).reshape(*shape[:3], 1)
+            edges = [(0, 0), (0, -self.chunks % self.span_chunks)]
+            resets = jnp.pad(resets.reshape(self.batch, self.chunks), edges)
+            resets = resets.reshape(*shape[:3], -1).any(-1, keepdims=True)
         decays, sums = found["decays"].reshape(shape), found["leaving"].reshape(shape)
         job = Recurrence(decays, sums, resets, first, axis=-2, reverse=reverse, dtype=self.dtype)
         leaving = plans.recurrence(job, ["out"])["out"]

@@ -1,4 +1,4 @@
-"""Small moves of a recurrence's arrays in jnp: complex parts, shifts in time, and sums."""
+"""Small moves of a recurrence's arrays in jnp: complex parts, shifts in time, bits and sums."""
 
 from typing import Any
 
@@ -48,6 +48,19 @@ def shifted(x: jax.Array, first: Any, axis: int, reverse: bool) -> jax.Array:
     if x.shape[axis] == 0:
         return x
     return meshes.left_to_xla(shift, [jax.typeof(x)])(x, jnp.asarray(first, x.dtype))[0]
+
+
+def packed(flags: jax.Array, size: int, count: int, axis: int) -> jax.Array:
+    """Returns `count` integers along the time axis, each with `size` steps' flags as its bits."""
+    flags = jnp.moveaxis(flags, axis, -1)
+    flags = jnp.pad(flags, [*[(0, 0)] * (flags.ndim - 1), (0, size * count - flags.shape[-1])])
+    bits = flags.reshape(*flags.shape[:-1], count, size).astype(jnp.int32)
+    return jnp.moveaxis((bits << jnp.arange(size, dtype=jnp.int32)).sum(-1, jnp.int32), -1, axis)
+
+
+def over_time(x: jax.Array, length: int, axis: int) -> jax.Array:
+    """Repeats an array that is constant in time."""
+    return jnp.repeat(x, length, axis) if x.shape[axis] == 1 else x
 
 
 def summed_like(x: jax.Array, like: jax.Array) -> jax.Array:

@@ -65,7 +65,10 @@ def test_random_shapes_and_broadcasts(seed, implementation):
 
 @on_kernels
 def test_a_tree_of_several_levels_joins_the_tiles(implementation):
-    args, tuning = (1 - 0.01 * normal(41, 16) ** 2, normal(41, 16, seed=1)), {"tile": 32, "radix": 2}
+    args, tuning = (
+        (1 - 0.01 * normal(41, 16) ** 2, normal(41, 16, seed=1)),
+        {"tile": 32, "radix": 2},
+    )
     with jgo.extend.tuning(tuning):
         [record] = compiling.launches(ours, *args)
     assert len(record.constants["S"].level_starts) > 3
@@ -243,7 +246,9 @@ def test_random_segments(seed, implementation):
 @on_both_backends
 def test_a_small_segment_after_a_huge_one(exclusive, implementation):
     data, lengths = np.float32([1e30, np.inf, 1e-3, 1e-3, 1e20]), np.int32([2, 3])
-    sums = jgo.segment_cumsum(data, lengths=lengths, exclusive=exclusive, implementation=implementation)
+    sums = jgo.segment_cumsum(
+        data, lengths=lengths, exclusive=exclusive, implementation=implementation
+    )
     np.testing.assert_allclose(sums[2:], [0, 1e-3, 2e-3] if exclusive else [1e-3, 2e-3, 1e20], 1e-6)
 
 

@@ -4,14 +4,13 @@ import re
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
 
 import jaxgpuops as jgo
-from benchmarks import hlo, offline, programs
+from benchmarks import offline, programs, static
 from benchmarks.workloads import scans
 from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, with_gradients
@@ -37,7 +36,9 @@ def exchanged(function, oracle, args, specs, mesh, implementation, transform=wit
         program = jax.jit(transform(function)).lower(*placed).compile()
         found = program(*placed)
     assert_close(found, right_answer(oracle, *args, transform=transform), slack=10)
-    collectives = re.findall(r" = (.*?) (?:all-\w+|all-to-all|collective-permute)\(", program.as_text())
+    collectives = re.findall(
+        r" = (.*?) (?:all-\w+|all-to-all|collective-permute)\(", program.as_text()
+    )
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(collectives))
     return [int(np.prod([int(n) for n in shape.split(",") if n])) for shape in shapes]
 
@@ -97,6 +98,11 @@ def test_batch_and_channels_of_a_selective_scan_stay_split(axis_type, implementa
     assert sorted(sizes) == [3, 2 * 4, 2 * 4, 3 * 4]
 
 
+def launches_and_loops(program):
+    launches = [name for name, _ in static.kernels(program) if name == "triton"]
+    return len(launches), program.as_text().count(" while(")
+
+
 def both_passes(workload):
     return programs.both_passes(workload, workload.ours), programs.types(workload)
 
@@ -106,8 +112,9 @@ def both_passes(workload):
 def test_a_recurrence_moves_each_array_once_in_two_launches(shape):
     workload = scans.recurrence(shape, "bf16")
     program = offline.compile_for_h100s(*both_passes(workload))
-    assert program.as_text().count("triton_kernel_call") == 2 and " while(" not in program.as_text()
-    assert moved_bytes(program) < 1.02 * programs.least_bytes(workload)
+    assert launches_and_loops(program) == (2, 0)
+    moved = sum(size for _, size in static.kernels(program))
+    assert 1 <= moved / programs.least_bytes(workload) < 1.02
 
 
 @needs_triton
@@ -120,5 +127,6 @@ def test_a_long_sequence_is_shared_between_programs_in_one_launch_each_way():
 def test_the_selective_scan_takes_two_launches_and_little_memory():
     workload = scans.selective((4, 2048, 4096), 16, "bf16")
     program = offline.compile_for_h100s(*both_passes(workload))
-    assert program.as_text().count("triton_kernel_call") == 2 and " while(" not in program.as_text()
+    assert launches_and_loops(program) == (2, 0)
+    assert sum(size for _, size in static.kernels(program)) < 1e9
     assert program.memory_analysis().temp_size_in_bytes < 0.4e9

@@ -35,7 +35,9 @@ def inputs(batch, length, channels, state, dtype=np.float32, resets=0.2):
     A = -rng.uniform(0.1, 4, (channels, state)).astype(np.float32)
     D, initial = (rng.standard_normal(s, np.float32) for s in (channels, (batch, channels, state)))
     flags = rng.random((batch, length)) < resets
-    return dict(zip(NAMES, (u.astype(dtype), (0.1 * dt**2).astype(dtype), A, B, C, D, initial, flags)))
+    return dict(
+        zip(NAMES, (u.astype(dtype), (0.1 * dt**2).astype(dtype), A, B, C, D, initial, flags))
+    )
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,11 @@ def test_a_cpu_never_holds_every_state(implementation):
 @needs_gpu
 @pytest.mark.parametrize(
     "shape, dtype",
-    [((5, 100, 2000, 16), "bfloat16"), ((1, 3001, 96, 16), "float32"), ((2, 70, 900, 64), "float16")],
+    [
+        ((5, 100, 2000, 16), "bfloat16"),
+        ((1, 3001, 96, 16), "float32"),
+        ((2, 70, 900, 64), "float16"),
+    ],
 )
 def test_full_size_is_right_and_gives_the_same_bits(shape, dtype):
     args = inputs(*shape, jnp.dtype(dtype), resets=0.01).values()
