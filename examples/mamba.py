@@ -133,7 +133,7 @@ def train(scan, steps):
 
 @jax.jit
 def next_logits(params, tokens, cache):
-    """Reads `[batch, length]` more tokens. Returns the logits of the one after them, and the cache."""
+    """Reads `[batch, length]` more tokens. Returns the next one's logits, and the cache."""
     x, cache = forward(jgo.selective_scan, params, tokens, cache)
     return x[:, -1] @ params["table"].T, cache
 

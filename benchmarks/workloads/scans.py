@@ -44,8 +44,9 @@ def cumsum(shape: tuple[int, int], count: int, dtype: str, is_sorted: bool = Tru
         return ids if is_sorted else np.random.default_rng(0).permutation(ids)
 
     stock = {name: baselines.cumsum_by(f) for name, f in _recurrences(shape[0]).items()}
+    order = "sorted" if is_sorted else "unsorted"
     return Workload(
-        f"segment_cumsum {dtype}{list(shape)} into {count}, {'sorted' if is_sorted else 'unsorted'}",
+        f"segment_cumsum {dtype}{list(shape)} into {count}, {order}",
         GROUP,
         partial(jgo.segment_cumsum, num_segments=count, indices_are_sorted=is_sorted),
         stock if is_sorted else {name: baselines.after_sorting(f) for name, f in stock.items()},

@@ -5,6 +5,7 @@ from functools import partial
 import jaxgpuops as jgo
 from tests import scan_oracles as oracles
 from tests.cases.table import case, ids, normal, uniform
+from tests.support import SELECTION
 
 
 def flags(*shape):
@@ -40,5 +41,5 @@ case(
     uniform(4, 8, low=-2, high=-0.1),
     normal(4, 2, 8),
     normal(4, 2, 8),
-    batched=(0, 1, 3, 4),
+    batched=(0, 1, 3, 4) if SELECTION == "all" else None,  # its transforms take a minute
 )

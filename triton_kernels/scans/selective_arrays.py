@@ -190,7 +190,7 @@ def store_over_steps(
 def store_over_channels(
     array: tl.tensor, steps: tl.tuple, start: tl.tensor, at: Place, S: tl.constexpr
 ) -> None:
-    """Sums each step's `[states, threads]` over the block, into `[batch, blocks, length, states]`."""
+    """Sums each step's `[states, threads]` over threads, to `[batch, blocks, length, states]`."""
     lanes: tl.constexpr = max(32 // S.state_lanes, 1)  # a warp's threads that share their states
     width: tl.constexpr = lanes * S.state_lanes
     sums = stack(sum_and_scatter(steps, S.state_lanes, lanes))

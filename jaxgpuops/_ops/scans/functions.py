@@ -134,8 +134,8 @@ def _cumsum(
         ids, order = segments.sorted_ids, segments.permutation
     elif not segments.is_sorted:
         ids, order = SORT(ids=ids, outputs=2, implementation=implementation)
-    options = dict(exclusive=bool(exclusive), reverse=bool(reverse), implementation=implementation)
-    return passes.CUMSUM(data=data, ids=ids, order=order, **options)
+    options: dict[str, Any] = dict(exclusive=bool(exclusive), reverse=bool(reverse))
+    return passes.CUMSUM(data=data, ids=ids, order=order, implementation=implementation, **options)
 
 
 def segment_cumsum(

@@ -1,6 +1,7 @@
 """The linear recurrence and its adjoint in jnp. `jobs.Recurrence` says what they return."""
 
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -23,11 +24,11 @@ from jaxgpuops._ops.scans.steps import (
     to_parts,
 )
 
-# Float32 adds this many terms one by one within about 1e-5. A longer scan is done in blocks.
-_LONGEST_LOOP = 1024
-_BLOCK = 64
+# A longer scan is done in unrolled blocks, which is faster, and keeps a long sum accurate.
+_LONGEST_LOOP = 256
+_BLOCK = 8
 
-type Steps = Any  # (a, b, resets), with time as the first axis. A constant has one step.
+type Steps = Any  # (a, b, resets) as numbers and booleans. A constant has one step.
 
 
 def _step(h: jax.Array, a: Any, b: jax.Array, reset: Any, are_products: bool) -> jax.Array:
@@ -41,8 +42,9 @@ def _step(h: jax.Array, a: Any, b: jax.Array, reset: Any, are_products: bool) ->
     return (a if reset is None else jnp.where(reset, 0, a)) * h + b
 
 
-def _loop(h: jax.Array, steps: Steps, reverse: bool, are_products: bool) -> tuple[jax.Array, Any]:
-    """Takes the steps one by one. Returns the last state, and all of them."""
+def _by_a_loop(job: Recurrence, first: jax.Array, steps: Steps, are_products: bool) -> jax.Array:
+    """Returns all the states, one step after another."""
+    first, steps = jax.tree.map(lambda x: jnp.moveaxis(x, job.axis, 0), (first, steps))
     varying = [x if x is not None and x.shape[0] == steps[1].shape[0] else None for x in steps]
 
     def step(h: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
@@ -50,59 +52,65 @@ def _loop(h: jax.Array, steps: Steps, reverse: bool, are_products: bool) -> tupl
         h = _step(h, a, b, reset, are_products)
         return h, h
 
-    return lax.scan(step, h, varying, reverse=reverse)
+    return jnp.moveaxis(lax.scan(step, first[0], varying, reverse=job.reverse)[1], 0, job.axis)
 
 
-def _states(h: jax.Array, steps: Steps, reverse: bool, are_products: bool = False) -> jax.Array:
-    """Returns all the states, by one loop or in blocks: their maps, a scan of those, the blocks."""
-    length = steps[1].shape[0]
-    if jax.export.is_symbolic_dim(length) or length <= _LONGEST_LOOP:
-        return _loop(h, steps, reverse, are_products)[1]
-    blocks, padding = -(-length // _BLOCK), -length % _BLOCK
+def _in_blocks(job: Recurrence, first: jax.Array, steps: Steps, are_products: bool) -> jax.Array:
+    """Returns all the states. Blocks run side by side, from what a scan of their maps gives."""
+    axis, direction = steps[1].ndim + job.axis, -1 if job.reverse else 1
+    length = steps[1].shape[axis]
+    padding = -length % _BLOCK  # which comes last in the scan's direction
+    edges = [(0, padding * (i == axis))[::direction] for i in range(steps[1].ndim)]
 
-    def in_blocks(x: Any) -> Any:
-        """Returns `[_BLOCK, blocks, ...]`. The padding comes last in the scan's direction."""
-        if x is None or x.shape[0] == 1:
-            return x if x is None else x[None]
-        x = jnp.pad(x, [(padding, 0) if reverse else (0, padding), *[(0, 0)] * (x.ndim - 1)])
-        return x.reshape(blocks, _BLOCK, *x.shape[1:]).swapaxes(0, 1)
+    def of_every_block(x: Any) -> list[Any]:
+        """Returns each of a block's steps, in the scan's order."""
+        if x is None or x.shape[axis] == 1:
+            return [x] * _BLOCK
+        x = jnp.pad(x, edges)
+        return [lax.slice_in_dim(x, i, None, _BLOCK, axis) for i in range(_BLOCK)[::direction]]
 
-    a, b, resets = blocked = [in_blocks(x) for x in steps]
-    sums, _ = _loop(jnp.zeros_like(b[0]), blocked, reverse, are_products)
-    products, cuts = None, None if resets is None else resets.any(0)
-    if a is not None:
-        products = a[0] ** _BLOCK if len(a) == 1 else a.prod(0)
+    a, b, resets = map(of_every_block, steps)
+
+    def walk(h: jax.Array) -> list[jax.Array]:
+        return [h := _step(h, now[0], now[1], now[2], are_products) for now in zip(a, b, resets)]
+
+    products, cuts = None, None if steps[2] is None else functools.reduce(jnp.logical_or, resets)
+    if steps[0] is not None:
+        products = math.prod(a if cuts is None else [jnp.where(cuts, 1, gate) for gate in a])
         cuts = jnp.isnan(products) | (False if cuts is None else cuts)  # as in the kernels' maps
-    entering = shifted(_states(h, (products, sums, cuts), reverse, True), h[None], 0, reverse)
-    states = _loop(entering, blocked, reverse, are_products)[1].swapaxes(0, 1)
-    states = states.reshape(blocks * _BLOCK, *h.shape)
-    return states[padding:] if reverse else states[:length]
+    maps = lax.optimization_barrier((products, walk(jnp.zeros_like(b[0]))[-1], cuts))
+    states = jnp.stack(walk(_entering(job, first, maps))[::direction], axis + 1)
+    start = edges[axis][0]
+    return lax.slice_in_dim(lax.collapse(states, axis, axis + 2), start, start + length, axis=axis)
 
 
-def _time_first(job: Recurrence, x: jax.Array | None) -> Any:
-    """Returns booleans as they are, and numbers as real or complex ones in the state's dtype."""
-    if x is not None and x.dtype != jnp.bool_:
-        x = from_parts(x.astype(job.ends.dtype), job.axis - 1)
-    return None if x is None else jnp.moveaxis(x, job.axis, 0)
+def _states(job: Recurrence, first: jax.Array, steps: Steps, are_products: bool) -> jax.Array:
+    length = steps[1].shape[job.axis]
+    is_short = jax.export.is_symbolic_dim(length) or length <= _LONGEST_LOOP
+    return (_by_a_loop if is_short else _in_blocks)(job, first, steps, are_products)
 
 
-def _restored(job: Recurrence, x: jax.Array) -> jax.Array:
-    """Undoes `_time_first`."""
-    return to_parts(jnp.moveaxis(x, 0, job.axis), job.axis - 1)
+def _entering(job: Recurrence, first: jax.Array, maps: Steps) -> jax.Array:
+    return shifted(_states(job, first, maps, are_products=True), first, job.axis, job.reverse)
+
+
+def _numbers(job: Recurrence, x: Any) -> Any:
+    """Returns an array of parts as real or complex numbers, as wide as the state."""
+    return None if x is None else from_parts(x.astype(job.ends.dtype), job.axis - 1)
 
 
 def _within_segments(job: Recurrence, rows: Rows, h: jax.Array, first: jax.Array) -> jax.Array:
-    """Turns the states into a cumulative sum's result. Time is the first axis."""
-    ids = jnp.expand_dims(rows.ids, range(1, h.ndim))
-    if rows.is_exclusive:
-        h = jnp.where(_time_first(job, job.resets), 0, shifted(h, first, 0, job.reverse))
+    """Turns the states, which are `[1, rows, ...]`, into a cumulative sum's result."""
+    ids = jnp.expand_dims(rows.ids, range(1, h.ndim - 1))
+    if rows.is_exclusive and job.resets is not None:
+        h = jnp.where(job.resets, 0, shifted(h, first, job.axis, job.reverse))
     h = jnp.where(ids >= 0, h, 0)
     if rows.order is not None:  # ids that had to be sorted are never invalid
-        return total(h, rows.order, h.shape[0])
+        return total(h[0], rows.order, job.length)[None]
     mark = np.asarray(invalid_value(job.dtype)).astype(h.dtype)
     if not is_float(h.dtype):
         return jnp.where(ids == INVALID, mark, h)
-    marks = chain(_time_first(job, job.b), jnp.full_like(h, mark))  # NaN, but 0 for a factor of 0
+    marks = chain(_numbers(job, job.b), jnp.full_like(h, mark))  # NaN, but 0 for a factor of 0
     return jnp.where(ids == INVALID, marks if rows.is_gradient else marks + mark, h)
 
 
@@ -110,29 +118,28 @@ def recurrence(job: Recurrence, wanted: Collection[str]) -> Arrays:
     """Returns at least the wanted ones of `out`, `final` and `product`."""
     if job.length == 0:
         return {"out": job.b.astype(job.dtype)}
-    a, b, resets, first = (_time_first(job, x) for x in (job.a, job.b, job.resets, job.initial))
+    a, b, first = (_numbers(job, x) for x in (job.a, job.b, job.initial))
     if job.rows is not None and job.rows.order is not None:
-        b = take(b, job.rows.order)
-    first = jnp.zeros_like(b[:1]) if first is None else first
-    h = _states(first[0], (a, b, resets), job.reverse)
+        b = take(b[0], job.rows.order)[None]
+    if first is None:
+        first = jnp.zeros_like(last_step(b, job.axis, job.reverse))
+    h = _states(job, first, (a, b, job.resets), are_products=False)
     out = h if job.rows is None else _within_segments(job, job.rows, h, first)
-    found = {"out": _restored(job, out).astype(job.dtype)}
+    found = {"out": to_parts(out, job.axis - 1).astype(job.dtype)}
     if "final" in wanted:
-        found["final"] = _restored(job, last_step(h, 0, job.reverse))
+        found["final"] = to_parts(last_step(h, job.axis, job.reverse), job.axis - 1)
     if "product" in wanted:
         gates = jnp.ones(b.shape, job.gate_dtype) if a is None else jnp.broadcast_to(a, b.shape)
-        marked = gates if resets is None else jnp.where(resets, jnp.nan, gates)
-        found["product"] = _restored(job, marked.prod(0, keepdims=True))
+        marked = gates if job.resets is None else jnp.where(job.resets, jnp.nan, gates)
+        found["product"] = to_parts(marked.prod(job.axis, keepdims=True), job.axis - 1)
     return found
 
 
 def entering(job: Recurrence, products: jax.Array, finals: jax.Array) -> jax.Array:
     """Returns the state that enters each stretch of a sequence, given the stretches' maps."""
     cuts = jnp.isnan(products).any(job.axis - 1, keepdims=True)
-    arrays = job.initial, None if job.a is None else products, finals, cuts
-    first, *steps = (_time_first(job, x) for x in arrays)
-    states = _states(first[0], steps, job.reverse, are_products=True)
-    return _restored(job, shifted(states, first, 0, job.reverse))
+    maps = None if job.a is None else _numbers(job, products), _numbers(job, finals), cuts
+    return to_parts(_entering(job, _numbers(job, job.initial), maps), job.axis - 1)
 
 
 def adjoint_by(
@@ -149,8 +156,7 @@ def adjoint_by(
         zeros = {"final": jnp.zeros(job.ends.shape, dtype), "da": jnp.zeros_like(job.a)}
         return zeros | {"out": job.b.astype(job.dtype)}
 
-    def numbers(x: jax.Array) -> jax.Array:
-        return from_parts(x.astype(dtype), parts)
+    numbers = functools.partial(_numbers, job)
 
     def of_the_next_step(x: Any, last: Any) -> Any:
         """A constant stays one, unless it would then wrongly apply to `initial` too."""

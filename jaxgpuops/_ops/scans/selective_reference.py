@@ -61,11 +61,12 @@ def forward(*, A: jax.Array, D: Any, initial: Any, **inputs: Any) -> Arrays:
 
     h = jnp.zeros_like(inputs["u"], A.dtype, (*batch, *A.shape)) if initial is None else initial
     h, (y, saved) = lax.scan(one, h, whole)
-    final, last_y = _chunk(A, D, h, rest)
+    last_y = rest["u"]
     if rest["u"].shape[0] != 0:
         saved = jnp.concatenate([saved, h[None]])
+        h, last_y = _chunk(A, D, h, rest)
     saved = jnp.moveaxis(saved, 0, len(batch))
-    return {"y": _joined(y, last_y, len(batch)), "final": final, "saved": saved}
+    return {"y": _joined(y, last_y, len(batch)), "final": h, "saved": saved}
 
 
 def backward(
@@ -84,7 +85,7 @@ def backward(
         h = lax.dynamic_index_in_dim(saved, index, len(batch), keepdims=False)
         floats = {name: steps[name] for name in _IN_TIME if name != "resets"}
         resets = {"resets": steps["resets"]}
-        _, pullback = jax.vjp(lambda p, h, x: _chunk(*p, h, x | resets), (A, D), h, floats)
+        _, pullback = jax.vjp(lambda p, h, x: _chunk(p[0], p[1], h, x | resets), (A, D), h, floats)
         of_parameters, g, of_floats = pullback((g, steps["dy"]))
         return (g, jax.tree.map(jnp.add, sums, of_parameters)), of_floats
 

@@ -129,7 +129,7 @@ def test_only_a_reset_stops_nan(gate, implementation):
 
 @on_both_backends
 def test_gates_whose_product_overflows_leave_a_state_of_0_alone(implementation):
-    b = np.zeros(1100, np.float32)
+    b = np.zeros(300, np.float32)
     b[-3] = 1
     assert_close(ours(10.0, b, implementation=implementation), oracles.recurrence(10.0, b))
 
@@ -144,7 +144,7 @@ def test_bfloat16_over_thousands_of_steps(implementation):
 
 @pytest.mark.parametrize("reverse", some([True, False], 2))
 def test_a_long_sequence_in_blocks(reverse):
-    args = 1 - 0.01 * normal(1100, 2) ** 2, normal(1100, 2, seed=1), normal(2), normal(1100, 1) > 3
+    args = 1 - 0.01 * normal(301, 2) ** 2, normal(301, 2, seed=1), normal(2), normal(301, 1) > 3
     functions = (partial(f, reverse=reverse) for f in (ours, oracles.recurrence))
     assert_right(*functions, *args, slack=4)
 

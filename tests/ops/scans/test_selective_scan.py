@@ -129,6 +129,19 @@ def test_bfloat16_over_thousands_of_steps():
     assert (y.dtype, final.dtype) == (jnp.bfloat16, jnp.float32)
 
 
+@on_kernels
+def test_vmap_gives_shared_parameters_one_gradient(implementation):
+    def of_one(A, D, *example):
+        u, dt, B, C = (x[None] for x in example)
+        return [x[0] for x in ours(u, dt, A, B, C, D)]
+
+    def mapped(u, dt, A, B, C, D):
+        return jax.vmap(of_one, (None, None, 0, 0, 0, 0))(A, D, u, dt, B, C)
+
+    args = list(inputs(2, 2, 2, 4).values())[:6]
+    assert_right(mapped, oracles.selective, *args, implementation=implementation, slack=3)
+
+
 def test_no_steps_leave_the_state_as_it_is():
     given = inputs(2, 0, 3, 4)
     (y, final), gradients = run(ours, *given.values())
