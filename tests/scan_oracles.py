@@ -32,3 +32,30 @@ def selective(u, dt, A, B, C, D=None, initial=None, resets=None):
     gates, inputs = jnp.exp(dt[..., None] * A), (dt * u)[..., None] * B[:, :, None]
     h = recurrence(gates, inputs, initial, resets, axis=1)
     return (h * C[:, :, None]).sum(-1) + (0 if D is None else D * u), h[:, -1]
+
+
+def of_other_libraries(x, p, w):
+    """What rlax and mamba_ssm define the migration page's calls to give, by function name."""
+
+    def returns(lambda_):
+        found = [w[-1]]
+        for t in reversed(range(len(w))):
+            found.insert(0, x[t, 0] + p[t, 0] * ((1 - lambda_) * w[t] + lambda_ * found[0]))
+        return jnp.array(found[:-1])
+
+    def advantages(rewards, discounts):
+        errors = rewards + discounts * w[1:] - w[:-1]
+        return recurrence(0.9 * discounts, errors, reverse=True)
+
+    def mamba():
+        return selective(x[None], p[None], -p[:4], x[None], p[None], w[:4])
+
+    return {
+        "discounted_returns": lambda: returns(1),
+        "lambda_returns": lambda: returns(0.9),
+        "advantage_estimation": lambda: advantages(x[1:, 0], p[1:, 0]),
+        "selective_scan_fn": lambda: mamba()[0].mT,
+        "selective_state_update": lambda: selective(
+            x[:1, None], p[:1, None], -p[:4], x[:1, None], p[:1, None], None, x[None, :4]
+        )[0][:, 0],
+    }

@@ -19,7 +19,7 @@ import jaxgpuops as jgo
 from benchmarks.report import picture
 from docs import build
 from jaxgpuops._checks.comparing import assert_close
-from tests import graph_oracles, oracles
+from tests import graph_oracles, oracles, scan_oracles
 from tests.cases import norms
 from tests.ops.embeddings.test_quantized_rows import packed_by_numpy
 from tests.support import HAS_TRITON, NEEDS_TRITON, ROOT
@@ -64,6 +64,7 @@ def test_links_between_pages_lead_somewhere():
         "README.md",
         "docs/graphs.md",
         "docs/norms.md",
+        "docs/scans.md",
         "docs/tables.md",
         "docs/extending.md",
     ],
@@ -137,6 +138,7 @@ def by_definition(theirs):
         ),
         "Adagrad": lambda: (x - 0.1 * step, w + (x**2).mean(1) * np.isin(np.arange(6), indices)),
     }
+    answers |= scan_oracles.of_other_libraries(x, p, w)
     return next(answer for key, answer in answers.items() if key in theirs)()
 
 
