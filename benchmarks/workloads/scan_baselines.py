@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from typing import Any
 
 import jax
@@ -117,20 +118,23 @@ def selective_looped(size: int, unroll: int) -> Function:
     return scan
 
 
-def selective_blocked(size: int) -> Function:
+def selective_blocked(longest: int) -> Function:
     """Unrolled chunks side by side, each from the state that a scan of their maps gives it."""
+
+    def in_chunks(x: jax.Array) -> list[jax.Array]:
+        return _in_blocks(x, min(longest, math.isqrt(x.shape[1])))
 
     @jax.checkpoint
     def maps(u: jax.Array, dt: jax.Array, A: jax.Array, B: jax.Array) -> tuple[Any, Any]:
-        sizes, h = _in_blocks(dt, size), 0
-        for now in zip(_in_blocks(u, size), sizes, _in_blocks(B, size)):
+        sizes, h = in_chunks(dt), 0
+        for now in zip(in_chunks(u), sizes, in_chunks(B)):
             h = _advance(A, h, *now)
         return jnp.exp(sum(sizes[1:], sizes[0])[..., None, :] * A.T), h
 
     @jax.checkpoint
     def outputs(h: jax.Array, u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.Array:
         found = []
-        for *now, C_now in zip(*[_in_blocks(x, size) for x in (u, dt, B, C)]):
+        for *now, C_now in zip(*[in_chunks(x) for x in (u, dt, B, C)]):
             h = _advance(A, h, *now)
             found.append(((h * C_now[..., None]).sum(-2) + D * now[0]).astype(u.dtype))
         return _from_blocks(found, u.shape[1])

@@ -230,14 +230,12 @@ def _touch(
 def prefetch(inputs: tl.tuple, start: tl.tensor, at: Place, S: tl.constexpr) -> tl.tuple:
     """Starts to load a chunk of each input into L1. Returns a few elements, for `consume`."""
     u, dt, dy, B, C, _ = inputs
-    start, first, found = tl.maximum(start, 0), at.block * S.block_channels, ()
-    if S.prefetches:
-        found += _touch(u, start, first, at, S.channels, S.block_channels, S)
-        found += _touch(dt, start, first, at, S.channels, S.block_channels, S)
-        found += _touch(dy, start, first, at, S.channels, S.block_channels, S)
-        found += _touch(B, start, 0, at, S.states, S.block_states, S)
-        found += _touch(C, start, 0, at, S.states, S.block_states, S)
-    return found
+    start, first = tl.maximum(start, 0), at.block * S.block_channels
+    found = _touch(u, start, first, at, S.channels, S.block_channels, S)
+    found += _touch(dt, start, first, at, S.channels, S.block_channels, S)
+    found += _touch(dy, start, first, at, S.channels, S.block_channels, S)
+    found += _touch(B, start, 0, at, S.states, S.block_states, S)
+    return found + _touch(C, start, 0, at, S.states, S.block_states, S)
 
 
 @triton.jit

@@ -26,9 +26,9 @@ for _name in ("recurrence", "recurrence_backward"):
     declare_settings(
         _name, "tile", "width", "steps", "warps", "stages", "programs", "walked", "radix", "vector"
     )
-declare_settings("selective_scan", "chunk", "widen")
+declare_settings("selective_scan", "chunk")
 for _name in ("selective_scan", "selective_scan_backward"):
-    declare_settings(_name, "channels", "warps", "spans", "prefetch")
+    declare_settings(_name, "channels", "warps", "spans")
 
 _TIME = "T"
 

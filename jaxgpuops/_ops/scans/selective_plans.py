@@ -47,7 +47,6 @@ class SelectivePlan:
     chunks: int
     span_chunks: int
     spans: int
-    prefetches: bool
     is_double: bool
     huge: bool
 
@@ -86,7 +85,6 @@ class SelectivePlan:
             chunks=chunks,
             span_chunks=span_chunks,
             spans=cdiv(chunks, span_chunks),
-            prefetches=bool(setting(f"{name}.prefetch", 1)),
             is_double=A.dtype.itemsize == 8,
             huge=tiling.is_huge(largest + chunk * channels),
         )
@@ -107,9 +105,8 @@ class SelectivePlan:
 
     def prepared(self, inputs: Arrays) -> Arrays:
         """Returns the inputs as the kernels take them, with one bit for each reset."""
-        changed = {}
-        if setting("selective_scan.widen", 1):  # once here, and not once for each channel
-            changed = {name: inputs[name].astype(self.dtype) for name in ("B", "C")}
+        # Cast once here, and not by every thread that reads them.
+        changed = {name: inputs[name].astype(self.dtype) for name in ("B", "C")}
         if inputs["resets"] is not None:
             changed["resets"] = packed(inputs["resets"], self.chunk, self.chunks, axis=-1)
         return inputs | changed
