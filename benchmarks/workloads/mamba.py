@@ -149,7 +149,7 @@ def _step(size: Size, dtype: str) -> Workload:
 def workloads(scale: Scale) -> list[Workload]:
     if scale is not FULL:
         return [
-            _step(Size(2, 2, scale.batch(8192), 2 * scale.side(64), scale.width(8192)), scale.half)
+            _step(Size(2, 2, scale.batch(4096), 2 * scale.side(64), scale.width(8192)), scale.half)
         ]
     two_layers = _step(MAMBA._replace(layers=2, batch=2, length=256), "f32")
     return [dataclasses.replace(_step(MAMBA, scale.half), checked_as=two_layers)]

@@ -8,6 +8,11 @@ from tests.cases.table import case, ids, normal, uniform
 from tests.support import SELECTION
 
 
+def with_all_tests(*batched):
+    """The transforms of a scan take long to compile, so CI has only those of tests/ops/scans."""
+    return batched if SELECTION == "all" else None
+
+
 def flags(*shape):
     return lambda rng, _: rng.random(shape) < 0.25
 
@@ -19,7 +24,7 @@ case(
     normal(4, 3, 8),
     uniform(4, 3, 8),
     flags(4, 3, 1),
-    batched=(0, 1, 2),
+    batched=with_all_tests(0, 1, 2),
     linear_in=((0,),),
     rounds_inside=True,
 )
@@ -41,5 +46,5 @@ case(
     uniform(4, 8, low=-2, high=-0.1),
     normal(4, 2, 8),
     normal(4, 2, 8),
-    batched=(0, 1, 3, 4) if SELECTION == "all" else None,  # its transforms take a minute
+    batched=with_all_tests(0, 1, 3, 4),
 )

@@ -12,12 +12,13 @@ from jax.sharding import AxisType
 import jaxgpuops as jgo
 from benchmarks import offline, programs, static
 from benchmarks.workloads import scans
+from benchmarks.workloads.scales import FULL
 from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, with_gradients
 from tests import scan_oracles as oracles
 from tests.ops.scans import test_selective_scan as selective
 from tests.ops.scans.test_recurrence import normal, ours
-from tests.support import needs_compiler, needs_devices, needs_triton, right_answer, some
+from tests.support import SELECTION, needs_compiler, needs_devices, needs_triton, right_answer, some
 
 # The interpreter's host callback cannot be split under an automatic mesh.
 over_meshes = pytest.mark.parametrize(
@@ -123,10 +124,30 @@ def test_a_long_sequence_is_shared_between_programs_in_one_launch_each_way():
     assert [record.grid[0] > 1000 for record in compiling.launches(function, *types)] == [True] * 2
 
 
-@needs_compiler
-def test_the_selective_scan_takes_two_launches_and_little_memory():
-    workload = scans.selective((4, 2048, 4096), 16, "bf16")
-    program = offline.compile_for_h100s(*both_passes(workload))
-    assert launches_and_loops(program) == (2, 0)
-    assert sum(size for _, size in static.kernels(program)) < 1e9
-    assert program.memory_analysis().temp_size_in_bytes < 0.4e9
+SELECTIVE = scans.selective((4, 2048, 4096), 16, "bf16")
+
+
+@needs_triton
+def test_the_selective_scan_takes_two_launches_that_move_little():
+    function, types = both_passes(SELECTIVE)
+    records = compiling.launches(function, *types)
+    assert len(records) == 2
+    assert sum(programs.nbytes(record.arrays) for record in records) < 1e9
+    written = sum(programs.nbytes(r.arrays[name]) for r in records for name in r.outputs)
+    assert written - programs.nbytes(programs.output_types(SELECTIVE)) < 0.25e9
+
+
+if SELECTION == "all":  # the backward kernel takes long to compile
+
+    @needs_compiler
+    def test_the_selective_scan_s_program_has_no_loop_and_little_memory():
+        program = offline.compile_for_h100s(*both_passes(SELECTIVE))
+        assert launches_and_loops(program) == (2, 0)
+        assert program.memory_analysis().temp_size_in_bytes < 0.4e9
+
+    @needs_triton
+    @pytest.mark.parametrize("workload", scans.workloads(FULL)[:4], ids=lambda w: w.name)
+    def test_the_kernels_do_not_spill(workload):
+        function, types = both_passes(workload)
+        for record in compiling.launches(function, *types):
+            assert compiling.compile_kernel(record, 90).spilled_bytes == 0

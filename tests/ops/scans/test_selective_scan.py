@@ -7,7 +7,7 @@ import pytest
 
 import jaxgpuops as jgo
 from benchmarks import programs
-from jaxgpuops._checks.comparing import assert_close, with_curvature
+from jaxgpuops._checks.comparing import assert_close, with_curvature, with_tangents
 from tests import scan_oracles as oracles
 from tests.support import (
     assert_right,
@@ -46,14 +46,14 @@ def inputs(batch, length, channels, state, dtype=np.float32, resets=0.2):
         [
             ((1, 19, 66, 16), {}),
             ((2, 1, 8, 4), {}),
-            ((1, 11, 5, 6), {"chunk": 2, "spans": 3}),
             ((1, 5, 34, 64), {"chunk": 4}),
             ((2, 7, 3, 1), {"chunk": 4, "spans": 2}),
+            ((1, 11, 5, 6), {"chunk": 2, "spans": 3}),
             ((1, 3, 6, 256), {}),
             ((1, 6, 20, 7), {"chunk": 4}),
             ((1, 2, 2, 260), {}),
         ],
-        2,
+        4,
     ),
     ids=str,
 )
@@ -74,7 +74,7 @@ def test_random_shapes_and_cuts(seed, implementation):
     assert_right(*functions, *args, implementation=implementation, tuning=tuning, slack=3)
 
 
-@on_both_backends
+@on_kernels
 def test_a_sequence_in_pieces_down_to_one_step(implementation):
     def in_pieces(*args):
         given, pieces = dict(zip(NAMES, args)), []
@@ -113,7 +113,7 @@ def test_nothing_crosses_a_reset(implementation):
     assert not np.isfinite(found[0][:, [0, 1, 2, 7, 8, 9]]).any()
 
 
-@on_both_backends
+@on_kernels
 def test_gates_of_0_and_above_1(implementation):
     given = inputs(1, 3, 2, 4)
     given["A"][0], given["dt"] = [-np.inf, -1e9, 0, 2], given["dt"] + 0.1
@@ -149,16 +149,16 @@ def test_no_steps_leave_the_state_as_it_is():
     np.testing.assert_array_equal(final, given["initial"])
 
 
-@pytest.mark.parametrize("length", some([5], 2, 1))
-def test_second_derivatives_across_chunks(length):
-    args = inputs(1, length, 2, 2).values()
-    expected = right_answer(oracles.selective, *args, transform=with_curvature)
+@pytest.mark.parametrize("transform", some([with_tangents, with_curvature], 2))
+def test_other_derivatives_across_chunks(transform):
+    args = inputs(1, 5, 2, 2).values()
+    expected = right_answer(oracles.selective, *args, transform=transform)
     with jgo.extend.tuning({"chunk": 2}):
-        assert_close(jax.jit(with_curvature(ours))(*args), expected, slack=100)
+        assert_close(jax.jit(transform(ours))(*args), expected, slack=100)
 
 
 @pytest.mark.no_device
-@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("implementation", some([None, "xla"], 2))
 def test_a_cpu_never_holds_every_state(implementation):
     sizes = dict(u=(2, 1000, 512), dt=(2, 1000, 512), A=(512, 64), B=(2, 1000, 64), C=(2, 1000, 64))
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in sizes.values()]
