@@ -23,10 +23,9 @@ from tests.support import SELECTION, needs_compiler, needs_devices, needs_triton
 # The interpreter's host callback cannot be split under an automatic mesh.
 over_meshes = pytest.mark.parametrize(
     "axis_type, implementation",
-    [
-        (AxisType.Auto, None),
-        pytest.param(AxisType.Explicit, "interpret", marks=needs_triton),
-    ],
+    some(
+        [pytest.param(AxisType.Explicit, "interpret", marks=needs_triton), (AxisType.Auto, None)], 2
+    ),
 )
 
 
@@ -82,7 +81,7 @@ def test_sorted_rows_stay_split_in_a_cumulative_sum(axis_type, implementation):
 
 @needs_devices
 def test_batch_and_channels_of_a_recurrence_exchange_nothing():
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
     functions = (partial(f, axis=1) for f in (ours, oracles.recurrence))
     args = normal(2, 5, 4), normal(2, 5, 4, seed=1)
     assert exchanged(*functions, args, [P("x", None, "y")] * 2, mesh, None) == []
@@ -108,20 +107,19 @@ def both_passes(workload):
     return programs.both_passes(workload, workload.ours), programs.types(workload)
 
 
-@needs_compiler
-@pytest.mark.parametrize("shape", some([(4, 2048, 4096), (1, 2**24, 4)], 2), ids=str)
-def test_a_recurrence_moves_each_array_once_in_two_launches(shape):
-    workload = scans.recurrence(shape, "bf16")
-    program = offline.compile_for_h100s(*both_passes(workload))
-    assert launches_and_loops(program) == (2, 0)
-    moved = sum(size for _, size in static.kernels(program))
-    assert 1 <= moved / programs.least_bytes(workload) < 1.02
+over_recurrences = pytest.mark.parametrize(
+    "workload", scans.workloads(FULL)[:2], ids=lambda workload: workload.name
+)
 
 
 @needs_triton
-def test_a_long_sequence_is_shared_between_programs_in_one_launch_each_way():
-    function, types = both_passes(scans.recurrence((1, 2**24, 4), "bf16"))
-    assert [record.grid[0] > 1000 for record in compiling.launches(function, *types)] == [True] * 2
+@over_recurrences
+def test_a_recurrence_moves_each_array_once_in_two_launches_that_fill_the_gpu(workload):
+    function, types = both_passes(workload)
+    records = compiling.launches(function, *types)
+    assert [record.grid[0] > 132 for record in records] == [True, True]
+    moved = sum(programs.nbytes(record.arrays) for record in records)
+    assert 1 <= moved / programs.least_bytes(workload) < 1.01
 
 
 SELECTIVE = scans.selective((4, 2048, 4096), 16, "bf16")
@@ -137,7 +135,15 @@ def test_the_selective_scan_takes_two_launches_that_move_little():
     assert written - programs.nbytes(programs.output_types(SELECTIVE)) < 0.25e9
 
 
-if SELECTION == "all":  # the backward kernel takes long to compile
+if SELECTION == "all":  # the kernels take long to compile
+
+    @needs_compiler
+    @over_recurrences
+    def test_a_recurrence_s_program_has_no_loop_and_no_copy(workload):
+        program = offline.compile_for_h100s(*both_passes(workload))
+        assert launches_and_loops(program) == (2, 0)
+        moved = sum(size for _, size in static.kernels(program))
+        assert moved < 1.02 * programs.least_bytes(workload)
 
     @needs_compiler
     def test_the_selective_scan_s_program_has_no_loop_and_little_memory():
