@@ -54,6 +54,13 @@ from jaxgpuops._ops.segments.functions import (
     segment_sum,
     segment_var,
 )
+from jaxgpuops._ops.selection.functions import (
+    farthest_points,
+    nearest,
+    sample,
+    segment_top_k,
+    top_k,
+)
 from jaxgpuops._ops.softmax.functions import log_softmax, logsumexp, softmax
 
 _table.mark_built_in()
@@ -73,6 +80,7 @@ __all__ = [
     "embedding_bag",
     "embedding_lookup",
     "extend",
+    "farthest_points",
     "gated",
     "gelu",
     "graph",
@@ -89,9 +97,11 @@ __all__ = [
     "max_pool",
     "max_unpool",
     "multiclass_cross_entropy",
+    "nearest",
     "primitives",
     "relu",
     "rms_norm",
+    "sample",
     "segment_argmax",
     "segment_logmeanexp",
     "segment_logsumexp",
@@ -102,6 +112,7 @@ __all__ = [
     "segment_softmax",
     "segment_std",
     "segment_sum",
+    "segment_top_k",
     "segment_var",
     "sigmoid",
     "sigmoid_binary_cross_entropy",
@@ -113,5 +124,6 @@ __all__ = [
     "swish",
     "tables",
     "tanh",
+    "top_k",
     "use_implementation",
 ]

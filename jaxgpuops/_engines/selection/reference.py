@@ -1,0 +1,114 @@
+"""The selection engine in jnp."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core.arguments import is_float, nominal_size, widen
+from jaxgpuops._engines.selection import cuts
+from jaxgpuops._engines.selection.points import NARROW, Points, along, in_chunks, scores_of
+from jaxgpuops.extend import setting
+
+_HELD_BYTES = 2**24  # of scores
+_CHUNK_POINTS = 2**14
+
+
+def top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the values and positions of the k <= length best entries of `[rows, length]`."""
+    # `lax.top_k` would rank 0 above -0, and NaN by its sign.
+    plain = widen(cuts.value_of(cuts.key_of(x), x.dtype)) if is_float(x.dtype) else x
+    positions = lax.top_k(plain, k)[1]
+    return along(x, positions), positions
+
+
+def place(values: jax.Array, positions: jax.Array, length: int) -> jax.Array:
+    """Returns `[rows, length]`: `values` at their distinct `positions`, and 0 elsewhere.
+
+    A position of -1 is skipped.
+    """
+
+    def row(own: jax.Array, at: jax.Array) -> jax.Array:
+        at = jnp.where(at < 0, length + lax.iota(jnp.int32, at.shape[0]), at)
+        return jnp.zeros(length, own.dtype).at[at].set(own, mode="drop", unique_indices=True)
+
+    return jax.vmap(row)(values, positions)
+
+
+def weigher(x: jax.Array, weights: cuts.Weights) -> cuts.Weigh:
+    """Returns the function with which `cuts.search` weighs the entries of `x`."""
+    keys, each = cuts.key_of(x)[:, None], lax.stop_gradient(weights.of(x))[:, None]
+    position = lax.iota(jnp.int32, x.shape[1])
+
+    def weigh(pivots: jax.Array, tied: jax.Array | None) -> jax.Array:
+        if tied is None:
+            counts = keys >= pivots[..., None]
+        else:
+            key = tied[:, None, None]
+            counts = (keys > key) | ((keys == key) & (-position >= pivots[..., None]))
+        return jnp.where(counts, each, 0).sum(2, dtype=each.dtype)
+
+    return weigh
+
+
+def _all_scores(queries: jax.Array, points: jax.Array, centre: jax.Array | None) -> jax.Array:
+    """Returns `[clouds, queries, points]` that rank as the scores do. `centre` is for "l2"."""
+    products = functools.partial(jnp.einsum, "cqw,cpw->cqp", precision="highest")
+    if centre is None:
+        return products(queries, points)
+    if (width := points.shape[2]) <= NARROW:
+        return -sum(jnp.square(queries[..., None, i] - points[:, None, :, i]) for i in range(width))
+    queries, points = queries - centre, points - centre
+    squares = jnp.square(points).sum(2)[:, None]
+    return jnp.where(squares == jnp.inf, -jnp.inf, 2 * products(queries, points) - squares)
+
+
+def _candidates(queries: jax.Array, points: Points, k: int, metric: str, size: int) -> jax.Array:
+    """Returns the k best points in ascending order, or -1. It scores `size` points at a time."""
+    (clouds, count, _), total = queries.shape, points.count
+    centre = points.centre() if metric == "l2" else None
+
+    def best_of(first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        indices = jnp.broadcast_to(first + lax.iota(jnp.int32, size), (clouds, size))
+        is_valid, indices = indices < total, jnp.minimum(indices, total - 1)
+        if points.mask is not None:
+            is_valid &= along(points.mask, indices)
+        scores = _all_scores(queries, points.take(indices).astype(queries.dtype), centre)
+        scores = jnp.where(is_valid[:, None], scores, -jnp.inf)
+        best, at = top_k(scores.reshape(clouds * count, size), k)
+        return best, first + at
+
+    def merge(best: tuple[jax.Array, ...], first: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
+        scores, indices = (jnp.concatenate(pair, 1) for pair in zip(best, best_of(first)))
+        scores, at = top_k(scores, k)
+        return (scores, along(indices, at)), None
+
+    scores, indices = best_of(jnp.int32(0))
+    if size < total:
+        starts = jnp.arange(size, total, size, dtype=jnp.int32)
+        (scores, indices), _ = lax.scan(merge, (scores, indices), starts)
+    return jnp.sort(jnp.where(scores == -jnp.inf, -1, indices), 1).reshape(clouds, count, k)
+
+
+def nearest(
+    queries: jax.Array, points: Points, k: int, metric: str, examples: int
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the scores and indices `[clouds, queries, k]` of the k <= count best points.
+
+    A slot that stays empty has the score -inf and any index. `examples` counts those of a vmap.
+    """
+    clouds, count, _ = queries.shape
+    queries = queries.astype(jnp.promote_types(widen(queries).dtype, points.dtype))
+    cells = setting("nearest.bytes", _HELD_BYTES) // 4 // nominal_size((clouds, examples))
+    size = min(max(min(_CHUNK_POINTS, cells), k), points.count)
+    fixed = points._replace(stored=lax.stop_gradient(points.stored))
+    search = functools.partial(_candidates, points=fixed, k=k, metric=metric, size=size)
+    indices = in_chunks(search, lax.stop_gradient(queries), cells // size)
+    # The winners are scored again from differences, which is also what JAX differentiates.
+    is_found = (indices >= 0)[..., None]
+    found = jnp.where(is_found, points.take(jnp.maximum(indices, 0)), 0).astype(queries.dtype)
+    scores = scores_of(jnp.where(is_found, queries[:, :, None], 0), found, metric)
+    scores, at = top_k(jnp.where(indices >= 0, scores, -jnp.inf).reshape(clouds * count, k), k)
+    indices = along(indices.reshape(clouds * count, k), at)
+    return scores.reshape(clouds, count, k), indices.reshape(clouds, count, k)

@@ -1,0 +1,1 @@
+"""Selection: top-k, nearest neighbours, farthest points and sampling."""

@@ -1,0 +1,49 @@
+"""Turns `top_k` and `top_p` into one cut of each row, for the jnp code and for long rows' kernels."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._engines.rows.shards import Columns
+from jaxgpuops._engines.segments import shards
+from jaxgpuops._engines.selection import cuts
+from jaxgpuops._engines.selection.cuts import Cut, Weights
+from jaxgpuops._ops.selection.draws import Filters
+
+# find(weights, amount) -> the cut that keeps `amount`: a count, or a share of the whole mass.
+type Find = Callable[[Weights, jax.Array], Cut]
+
+
+def side_by_side(parts: jax.Array, columns: Columns) -> jax.Array:
+    """Joins every device's `[rows, parts]` along the second axis."""
+    over = columns.split_over
+    return lax.all_gather(parts, over, axis=1, tiled=True) if over else parts
+
+
+def over_devices(reduce: Callable[..., jax.Array], parts: jax.Array, columns: Columns) -> jax.Array:
+    """Reduces `[rows, parts]` over the parts of all devices. Unlike `pmax`, it keeps NaN."""
+    return reduce(side_by_side(parts, columns), 1)
+
+
+def searched(
+    weigh: cuts.Weigh, ways: int, x: jax.Array, weights: Weights, amount: jax.Array, columns: Columns
+) -> Cut:
+    """Returns the cut that keeps `amount`, by a search through all the bits of the keys."""
+    if weights.scale is not None:
+        total = weigh(Cut.nowhere(x).key[:, None], None)[:, 0]
+        amount = amount * shards.summed(total, columns.split_over)
+    return cuts.search(weigh, x, amount, ways, columns.split_over, columns.first)
+
+
+def cut_of(
+    find: Find, x: jax.Array, row_max: jax.Array, filters: Filters
+) -> Cut | None:
+    """Applies `top_k`, and then `top_p` to what is left. Returns None if there is neither."""
+    cut = None if filters.top_k is None else find(Weights(), filters.top_k)
+    if filters.top_p is None:
+        return cut
+    nucleus = find(Weights(cut, row_max, filters.scale), filters.top_p)
+    floor = cut or Cut.nowhere(x)
+    return nucleus.where((filters.top_p < 1) & nucleus.is_above(floor), floor)

@@ -1,0 +1,1 @@
+"""Kernels that select: top-k, nearest neighbours, farthest points and sampling."""
