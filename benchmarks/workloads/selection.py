@@ -58,7 +58,7 @@ def segment_top_k(rows: int, count: int, k: int, dtype: str, skew: str = "power 
         GROUP,
         lambda x, ids: jgo.segment_top_k(x, k, ids, count, indices_are_sorted=True)[0],
         {"jnp": partial(searches.segment_top_k_by_sorting, k, count)},
-        (Floats((rows,), DTYPES[dtype]), Ids((rows,), partial(data.segment_ids, rows, count, skew))),
+        (Floats((rows,), DTYPES[dtype]), Ids((rows,), partial(data.sorted_ids, rows, count, skew))),
         rereads=(0, 0),
     )
 
