@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.draws import dense, indexed, losses, pools
+from benchmarks.draws import dense, indexed, losses, pools, selection
 from benchmarks.draws.dice import Dice
 from benchmarks.workloads import DETERMINISTIC, Workload
 
@@ -13,7 +13,7 @@ type Drawer = Callable[[Dice, str], Workload]
 
 # Each function, and the ops that it draws. An op with many paths is named several times.
 _DRAWERS: dict[Drawer, tuple[str, ...]] = (
-    pools.DRAWERS | losses.DRAWERS | dense.DRAWERS | indexed.DRAWERS
+    pools.DRAWERS | losses.DRAWERS | dense.DRAWERS | indexed.DRAWERS | selection.DRAWERS
 )
 
 

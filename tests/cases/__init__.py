@@ -10,6 +10,7 @@ from tests.cases import (  # noqa: F401
     pooling,
     primitives,
     segments,
+    selection,
     tables,
 )
 from tests.cases.table import CASES, over

@@ -17,9 +17,10 @@ NARROW = 8  # up to this width, differences cost no more than a matrix product
 _SAMPLED = 16
 
 
-def along(array: jax.Array, indices: jax.Array) -> jax.Array:
+def along(array: jax.Array, indices: jax.Array, are_distinct: bool = False) -> jax.Array:
     """Returns `array[i, indices[i, ...]]` for each i, for indices that are in range."""
-    return jax.vmap(lambda own, at: own.at[at].get(mode="promise_in_bounds"))(array, indices)
+    options: dict[str, Any] = dict(mode="promise_in_bounds", unique_indices=are_distinct)
+    return jax.vmap(lambda own, at: own.at[at].get(**options))(array, indices)
 
 
 class Points(NamedTuple):

@@ -20,7 +20,7 @@ def top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     # `lax.top_k` would rank 0 above -0, and NaN by its sign.
     plain = widen(cuts.value_of(cuts.key_of(x), x.dtype)) if is_float(x.dtype) else x
     positions = lax.top_k(plain, k)[1]
-    return along(x, positions), positions
+    return along(x, positions, are_distinct=True), positions
 
 
 def place(values: jax.Array, positions: jax.Array, length: int) -> jax.Array:

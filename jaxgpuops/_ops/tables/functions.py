@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,8 @@ from jaxgpuops._engines.embeddings import codings
 from jaxgpuops._engines.embeddings.passes import BAGS, are_short
 from jaxgpuops._engines.embeddings.quantized import QuantizedRows
 from jaxgpuops._engines.segments import rounding, shards
-from jaxgpuops._ops.tables import batches, layout, passes, placement
+from jaxgpuops._engines.selection import checks
+from jaxgpuops._ops.tables import batches, layout, passes, placement, retrieval
 from jaxgpuops._ops.tables.batches import Group, Packed, Results
 from jaxgpuops._ops.tables.layout import Buffer
 from jaxgpuops._ops.tables.optimizers import Optimizer
@@ -178,6 +179,23 @@ class Collection:
         schedule = self.optimizer and self.optimizer.learning_rate
         rate = schedule(_checked_state(op, state)["step"]) if callable(schedule) else None
         return _update(self, state, bags, dict(gradients), rate, implementation=implementation)
+
+    def nearest(
+        self,
+        state: State,
+        table: str,
+        queries: ArrayLike,
+        k: int,
+        *,
+        metric: Literal["l2", "dot"] = "dot",
+        implementation: str | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The scores and ids, each `[..., queries, k]`, of a table's k best rows for each query.
+
+        It is `jaxgpuops.nearest` on the rows where they lie, split over devices or quantised.
+        `table` is a table's name, and `queries` is `[..., queries, width]`.
+        """
+        return _nearest(self, state, table, queries, k, metric, implementation=implementation)
 
     def quantize(self, state: State, bits: int = 8) -> State:
         """A state for `lookup` alone, with `QuantizedRows` of 8 or 4 bits and no moments."""
@@ -360,6 +378,31 @@ def _lookup(
         given = jax.tree.leaves(batch)
         pooled |= group.by_feature(Results(*[placement.split_as(a, given) for a in results]))
     return pooled
+
+
+@public("collection", "table", "k", "metric")
+def _nearest(
+    collection: Collection,
+    state: State,
+    table: str,
+    queries: ArrayLike,
+    k: int,
+    metric: str,
+    *,
+    implementation: str | None,
+) -> tuple[jax.Array, jax.Array]:
+    op = "Collection.nearest"
+    arguments.one_of(op, "table", table, list(collection.tables))
+    [buffer] = [buffer for buffer in collection._buffers if table in buffer.starts]
+    k, queries = checks.as_k(op, "k", k), arguments.as_real(op, queries)
+    checks.check_queries(op, queries, buffer.width, metric)
+    rows, flat = _arrays_of(op, state, buffer)["rows"], jax.lax.collapse(queries, 0, -1)
+    place = Placement.of(op, collection.stripes, *jax.tree.leaves(rows))
+    options = dict(k=k, metric=metric, implementation=implementation)
+    search = functools.partial(retrieval.on_a_device, buffer, table, place, **options)
+    found = place.on_each_device(search, rows, flat, out=place.spec_for(len(flat)))
+    scores, ids = (placement.split_as(a, [flat]).reshape(*queries.shape[:-1], k) for a in found)
+    return scores, ids
 
 
 def _stepped(
