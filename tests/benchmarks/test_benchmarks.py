@@ -150,6 +150,8 @@ LIBRARY_CALLS = {  # the first pattern that is found in a workload's name decide
     r"\bcross_entropy|linear_cross_entropy|language-model": "optax",
     "DLRM|adagrad|adam": "jnp.unique",
     "recommender": "dense",
+    "^nearest": "whole",
+    "segment_top_k|farthest_points|^sample|PointNet": "jnp",
     "-bit": "gather, decode",
     "segment_(argmax|logmeanexp|prod|var|std)": "widened",
     "segment_|embedding_bag|nodes": "jax.ops",

@@ -8,7 +8,10 @@ import numpy as np
 
 import jaxgpuops as jgo
 from tests.cases.table import case, fixed, normal, tied
+from tests.support import SELECTION
 
+# These rows' transforms are slow to compile, so CI has only those of tests/ops/selection.
+BATCHED_IF_ALL = (0,) if SELECTION == "all" else None
 LENGTHS = np.int32([3, 0, 20, 7])
 
 
@@ -59,7 +62,7 @@ case(
     tied(32),
     fixed(LENGTHS),
 )
-case("nearest", partial(jgo.nearest, k=2), nearest, normal(4, 2, 3), normal(12, 3), batched=(0,))
+case("nearest", partial(jgo.nearest, k=2), nearest, normal(4, 2, 3), normal(12, 3), batched=BATCHED_IF_ALL)
 case("farthest_points", partial(jgo.farthest_points, count=3), farthest_points, normal(4, 8, 3))
 case(
     "sample",
@@ -67,5 +70,5 @@ case(
     sample_by_log_softmax,
     normal(4, 12),
     lambda _, dtype: np.array(0.75, dtype),
-    batched=(0,),
+    batched=BATCHED_IF_ALL,
 )

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ..common import exp, program, put, widen
-from .ordering import bisect, cut_of_tile, keeps, key_of, or_lowest, weigh_tile
+from .ordering import NOWHERE, bisect, cut_of_tile, keeps, key_of, or_lowest, weigh_tile
 
 
 @triton.jit
@@ -79,7 +79,7 @@ def weigh(
         values, position, is_inside = load_tile(x, row, start, S)
         keys, weights = key_of(values), _weights(values, position, is_inside, how, S)
         if tied is not None:
-            keys = or_lowest(tl.where(keys > tied_key, 0, -position), keys >= tied_key)
+            keys = or_lowest(tl.where(keys > tied_key, NOWHERE, -position), keys >= tied_key)
         for i in tl.static_range(PIVOTS):
             sums = put(sums, i, tl.where(keys >= bounds[i], sums[i] + weights, sums[i]))
     for i in tl.static_range(PIVOTS):

@@ -9,7 +9,7 @@
 import triton
 import triton.language as tl
 
-from ..common import maximum, program
+from ..common import maximum, program, store, times
 from ..embeddings.codings import _as_floats, _low_half, _word
 
 
@@ -208,3 +208,43 @@ def wide_maxima(
         block = tile * BLOCKS + tl.arange(0, BLOCKS)[None, :]
         is_inside = (query < S.queries)[:, None] & (block < S.results)
         tl.store(maxima + own * S.results + block, best, is_inside)
+
+
+@triton.jit
+def slopes(
+    queries: tl.tensor,
+    points: tl.tensor,
+    rows: tl.tensor,
+    indices: tl.tensor,
+    cotangent: tl.tensor,
+    by_query: tl.tensor,
+    by_pair: tl.tensor,
+    P: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """Writes the queries' gradient, and the part of its point's gradient that each pair gives.
+
+    Here "l2" is not negated. A program takes `S.tile` of a query's pairs at a time, and one of
+    `S.parts` blocks of columns. A pair whose index is -1 or whose cotangent is 0 gives 0.
+    """
+    DTYPE: tl.constexpr = cotangent.dtype.element_ty
+    cloud, query, part = _locate(S)
+    is_query = (query < S.queries)[:, None, None]
+    own = cloud * S.queries + tl.minimum(query, S.queries - 1)[:, None, None]
+    column = part * S.tile_width + tl.arange(0, S.tile_width)[None, None, :]
+    is_inside = is_query & (column < P.width)
+    wanted = tl.load(queries + own * P.width + column, column < P.width, 0).to(DTYPE)
+    total = tl.zeros((S.tile_queries, S.tile, S.tile_width), DTYPE)
+    for start in range(0, S.results, S.tile):
+        slot = start + tl.arange(0, S.tile)[None, :, None]
+        pair, is_pair = own * S.results + slot, slot < S.results
+        point = tl.load(indices + pair, is_pair, -1)
+        factor = tl.where(point >= 0, tl.load(cotangent + pair, is_pair, 0), 0)
+        row = _stored_row(rows, cloud, tl.maximum(point, 0), P)
+        found = _load_points(points, row, column, P).to(DTYPE)
+        to_query = times(factor, 2 * (wanted - found) if S.is_l2 else found)
+        total += to_query
+        if by_pair is not None:
+            to_point = -to_query if S.is_l2 else times(factor, wanted)
+            tl.store(by_pair + pair * P.width + column, to_point, is_inside & is_pair)
+    store(by_query + own * P.width + column, tl.sum(total, 1, keep_dims=True), is_inside)

@@ -17,6 +17,7 @@ declare_settings("order_chosen", "tile", "warps")
 declare_settings("cuts", "chunk", "tile", "warps", "stages", "ways", "passes", "listed")
 declare_settings("nearest", "bytes", "block", "few")
 declare_settings("scores", "tile", "warps", "width")
+declare_settings("slopes", "tile")
 declare_settings("narrow", "queries", "tile", "warps", "unroll")
 declare_settings("wide", "queries", "tile", "width", "warps", "stages", "steps")
 
@@ -27,10 +28,11 @@ class Backend(NamedTuple):
     top_k: Callable[..., Any]
     place: Callable[..., Any]
     nearest: Callable[..., Any]
+    slopes: Callable[..., Any]
     segments: segments.jobs.Backend
 
 
-JNP = Backend(reference.top_k, reference.place, reference.nearest, segments.JNP)
+JNP = Backend(reference.top_k, reference.place, reference.nearest, reference.slopes, segments.JNP)
 _TOP_K = LazyModule("jaxgpuops._engines.selection.top_k_plans")
 _NEAREST = LazyModule("jaxgpuops._engines.selection.nearest_plans")
-KERNELS = Backend(_TOP_K.top_k, _TOP_K.place, _NEAREST.nearest, segments.KERNELS)
+KERNELS = Backend(_TOP_K.top_k, _TOP_K.place, _NEAREST.nearest, _NEAREST.slopes, segments.KERNELS)

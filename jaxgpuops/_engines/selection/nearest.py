@@ -14,12 +14,11 @@ from jax import lax
 
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes, Vmapped
-from jaxgpuops._core.numerics import chain
 from jaxgpuops._engines.rows.shards import CLASSES, Columns, Uneven
 from jaxgpuops._engines.segments import readers, reductions, shards
-from jaxgpuops._engines.segments.jobs import Reduce
+from jaxgpuops._engines.segments.jobs import DROPPED, Reduce
 from jaxgpuops._engines.selection import JNP, KERNELS, Backend
-from jaxgpuops._engines.selection.points import Points
+from jaxgpuops._engines.selection.points import Pairs, Points
 from jaxgpuops._engines.selection.top_k import as_rows, merged, own_indices
 from jaxgpuops.extend import Saved, define_op_over
 
@@ -88,22 +87,17 @@ def _backward(
     own_queries, own = _as_clouds(queries, points, bits, rows, None)
     if own.count == 0:
         return {"queries": jnp.zeros_like(queries), "points": jnp.zeros_like(points)}
-    columns, pairs = Columns.of(own.count, mesh_axes, uneven), (*own_queries.shape[:2], k)
-    indices = own_indices(outputs["indices"].reshape(pairs), columns.first, own.count)
-    is_found, indices = (indices >= 0)[..., None], jnp.maximum(indices, 0)
-    to_query = jnp.where(is_found, own.take(indices), 0).astype(cotangent.dtype)
-    to_point = jnp.where(is_found, own_queries[:, :, None], 0).astype(cotangent.dtype)
-    if metric == "l2":
-        to_query, to_point = 2 * (to_point - to_query), 2 * (to_query - to_point)
-    factors = jnp.where(is_found, cotangent.reshape(*pairs, 1), 0)
-    factors = jnp.broadcast_to(factors, to_query.shape)
-    total = shards.summed(chain(factors, to_query).sum(2), columns.split_over)
+    columns, shape = Columns.of(own.count, mesh_axes, uneven), (*own_queries.shape[:2], k)
+    indices = own_indices(outputs["indices"].reshape(shape), columns.first, own.count)
+    pairs = Pairs(indices, cotangent.reshape(shape))
+    by_query, by_pair = backend.slopes(own_queries, own, pairs, metric, "points" in wanted)
+    total = shards.summed(by_query, columns.split_over)
     gradients = {"queries": total.astype(queries.dtype).reshape(queries.shape)}
     if "points" in wanted:
         clouds, held, _ = own.stored.shape
-        ids = own.row_of(indices) + lax.broadcasted_iota(jnp.int32, pairs, 0) * held
-        ids, slopes = jnp.where(is_found[..., 0], ids, -1).ravel(), chain(factors, to_point)
-        job = Reduce(reductions.SUM, readers.ROWS, as_rows(slopes), ids, clouds * held, points.dtype)
+        ids = own.row_of(jnp.maximum(indices, 0)) + lax.broadcasted_iota(jnp.int32, shape, 0) * held
+        ids = jnp.where(indices < 0, DROPPED, ids).ravel()
+        job = Reduce(reductions.SUM, readers.ROWS, as_rows(by_pair), ids, clouds * held, points.dtype)
         gradients["points"] = backend.segments.reduce(job).value.reshape(points.shape)
     return gradients
 

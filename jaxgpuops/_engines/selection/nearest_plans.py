@@ -16,7 +16,7 @@ from jax import lax
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.toolchain import SHARED_MEMORY_BYTES
 from jaxgpuops._engines.selection import top_k_plans
-from jaxgpuops._engines.selection.points import NARROW, Points, along, in_chunks
+from jaxgpuops._engines.selection.points import NARROW, Pairs, Points, along, in_chunks
 from jaxgpuops._kernels.selection import nearest as kernels
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import MULTIPROCESSORS, cdiv, ceil_pow2, floor_pow2
@@ -55,9 +55,13 @@ class Tiles(NamedTuple):
     is_l2: bool = False
     holds_queries: bool = False
 
+    def programs(self, clouds: int) -> int:
+        """Returns the size of the grid."""
+        return clouds * cdiv(self.queries, self.tile_queries) * self.parts
+
     def run(self, kernel: Any, queries: jax.Array, **arguments: Any) -> jax.Array:
         """Launches a kernel that has one output."""
-        programs = len(queries) * cdiv(self.queries, self.tile_queries) * self.parts
+        programs = self.programs(len(queries))
         [result] = launch(kernel, programs, queries=queries, S=self, **arguments).values()
         return result
 
@@ -133,7 +137,7 @@ def _wide_plan(queries: jax.Array, points: Points, block: int) -> tuple[Tiles, d
         *(max(tile_width, _LEAST_PRODUCT), steps),
         holds_queries=holds_queries,
     )
-    warps = setting("wide.warps", 4 if is_half else 8)
+    warps = setting("wide.warps", 4 if is_half and architecture() < 100 else 8)
     return plan, dict(warps=warps, stages=setting("wide.stages", 3 if is_roomy else 2))
 
 
@@ -202,3 +206,24 @@ def nearest(
 
     each = clouds * examples * held * _results(queries, points, 0).dtype.itemsize
     return in_chunks(search, queries, setting("nearest.bytes", _HELD_BYTES) // each)
+
+
+def slopes(
+    queries: jax.Array, points: Points, pairs: Pairs, metric: str, by_pair: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    """See `reference.slopes`."""
+    (clouds, count, width), (indices, cotangent) = queries.shape, pairs
+    k, tile_width, cells = indices.shape[2], tiling.block(width, 128), setting("slopes.tile", 1024)
+    tile = min(ceil_pow2(k), 8)
+    tile_queries = min(max(cells // (tile * tile_width), 1), ceil_pow2(count))
+    plan = Tiles(count, k, cdiv(width, tile_width), 1, tile_queries, tile, tile_width)
+    found = launch(
+        kernels.slopes,
+        plan.programs(clouds),
+        **dict(queries=queries, points=points.stored, rows=points.rows) | pairs._asdict(),
+        by_query=tiling.like(queries, cotangent.dtype),
+        by_pair=jax.ShapeDtypeStruct((*indices.shape, width), cotangent.dtype) if by_pair else None,
+        P=Stored.of(points, width),
+        S=plan._replace(is_l2=metric == "l2"),
+    )
+    return found["by_query"], found.get("by_pair")

@@ -73,6 +73,13 @@ class Points(NamedTuple):
         return jnp.where(jnp.isfinite(median), median, 0)
 
 
+class Pairs(NamedTuple):
+    """Each query's k points, or -1, and the cotangents of their scores: `[clouds, queries, k]`."""
+
+    indices: jax.Array
+    cotangent: jax.Array
+
+
 def scores_of(queries: jax.Array, points: jax.Array, metric: str) -> jax.Array:
     """Returns the scores of pairs, from arrays `[..., width]` that broadcast together."""
     return -jnp.square(queries - points).sum(-1) if metric == "l2" else (queries * points).sum(-1)

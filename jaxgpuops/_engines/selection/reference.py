@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core.arguments import is_float, nominal_size, widen
+from jaxgpuops._core.numerics import chain
 from jaxgpuops._engines.selection import cuts
-from jaxgpuops._engines.selection.points import NARROW, Points, along, in_chunks, scores_of
+from jaxgpuops._engines.selection.points import NARROW, Pairs, Points, along, in_chunks, scores_of
 from jaxgpuops.extend import setting
 
 _HELD_BYTES = 2**24  # of scores
@@ -112,3 +113,19 @@ def nearest(
     scores, at = top_k(jnp.where(indices >= 0, scores, -jnp.inf).reshape(clouds * count, k), k)
     indices = along(indices.reshape(clouds * count, k), at)
     return scores.reshape(clouds, count, k), indices.reshape(clouds, count, k)
+
+
+def slopes(
+    queries: jax.Array, points: Points, pairs: Pairs, metric: str, by_pair: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the queries' gradient, and `[clouds, queries, k, width]` terms of the points'.
+
+    Here "l2" is the squared distance itself. The kernels give the second only with `by_pair`.
+    """
+    is_found, dtype = (pairs.indices >= 0)[..., None], pairs.cotangent.dtype
+    to_query = jnp.where(is_found, points.take(jnp.maximum(pairs.indices, 0)), 0).astype(dtype)
+    to_point = jnp.where(is_found, queries[:, :, None], 0).astype(dtype)
+    if metric == "l2":
+        to_query, to_point = 2 * (to_point - to_query), 2 * (to_query - to_point)
+    factors = jnp.broadcast_to(jnp.where(is_found, pairs.cotangent[..., None], 0), to_query.shape)
+    return chain(factors, to_query).sum(2), chain(factors, to_point)

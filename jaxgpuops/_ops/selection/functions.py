@@ -272,7 +272,8 @@ def _sample(
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"{op}: logits has shape {logits.shape}. Pass [..., classes].")
     (*leading, classes), dtype = logits.shape, arguments.wide(logits.dtype)
-    batch, given, is_valid = tuple(leading), dict.fromkeys(_RANGES), jnp.array(True)
+    batch, is_valid = tuple(leading), jnp.array(True)
+    given: dict[str, Any] = dict.fromkeys(_RANGES)
     check_rows(op, "the axis of classes", classes)
     if known_k is not None and known_k >= classes:
         known_k = None
@@ -287,15 +288,17 @@ def _sample(
             value = arguments.as_real(op, value).astype(dtype)
         arguments.broadcastable(op, name, value, batch)
         is_in_range = _RANGES[name][0](value)
-        given[name] = jnp.broadcast_to(jnp.where(is_in_range, value, 1), batch)
+        given[name] = jnp.where(is_in_range, value, 1)
         is_valid &= is_in_range
     temperature = given.pop("temperature")
     scale = jnp.where(temperature > 0, 1 / jnp.where(temperature > 0, temperature, 1), jnp.inf)
+    scale = jnp.where(is_valid, scale, jnp.nan)
+    filters = {name: _spread(value, batch, 0) for name, value in given.items()}
     log_prob, token = passes.SAMPLE(
         logits=logits,
         seeds=_seeds(op, key, batch),
-        scale=jnp.where(is_valid, scale, jnp.nan),
-        **lax.stop_gradient(given),
+        scale=_spread(scale, batch, 0) if scale.ndim else scale,
+        **lax.stop_gradient(filters),
         candidates=known_k,
         outputs=2,
         implementation=implementation,

@@ -145,8 +145,8 @@ FARTHEST_POINTS = define_op(
 # Sampling.
 
 
-def _by_row(*settings: Any) -> list[Any]:
-    return [None if setting is None else setting.ravel() for setting in settings]
+def _by_row(logits: jax.Array, *arrays: Any) -> list[Any]:
+    return [a if a is None else jnp.broadcast_to(a, logits.shape[:-1]).ravel() for a in arrays]
 
 
 def _cut_of_classes(cut: Cut | None, values: jax.Array, classes: jax.Array) -> Cut:
@@ -171,8 +171,9 @@ def _sample(
 ) -> Arrays:
     """`scale` is 1 / temperature, or NaN where a setting is bad. `candidates` is a static top_k."""
     columns = Columns.of(logits.shape[-1], mesh_axes, uneven)
-    x, seeds, scale = without_padding(as_rows(logits), columns), as_rows(seeds), scale.ravel()
-    filters = Filters.of(scale, *_by_row(min_p, top_k, top_p))
+    x, seeds = without_padding(as_rows(logits), columns), as_rows(seeds)
+    scale, *others = _by_row(logits, scale, min_p, top_k, top_p)
+    filters = Filters.of(scale, *others)
     if candidates is None:
         row_max, cut, parts = backend.draw(x, None, seeds, filters, columns)
         parts = Draw(*(filtering.side_by_side(array, columns) for array in parts))
@@ -210,8 +211,8 @@ def _sample_backward(
 ) -> Arrays:
     """The filters are steps, so the gradient is that of a log-softmax over the kept classes."""
     columns = Columns.of(logits.shape[-1], mesh_axes, uneven)
-    log_prob, token, log_total, row_max, *cut = _by_row(*(outputs[name] for name in _DRAWN))
-    filters = Filters.of(*_by_row(scale, min_p))
+    log_prob, token, log_total, row_max, *cut = _by_row(logits, *map(outputs.get, _DRAWN))
+    filters = Filters.of(*_by_row(logits, scale, min_p))
     is_drawn = (token >= 0) & (filters.is_random > 0)
     slope = jnp.where(is_drawn, filters.scale, jnp.where(jnp.isnan(log_prob), jnp.nan, 0))
     factor = chain(cotangent.ravel(), slope)
@@ -228,20 +229,26 @@ def _sample_backward(
     gradients = {"logits": gradient.reshape(logits.shape)}
     if "scale" in wanted:
         moment = shards.summed(moment, columns.split_over) / filters.scale / filters.scale
-        gradients["scale"] = moment.reshape(scale.shape)
+        gradients["scale"] = moment.reshape(scale.shape) if scale.ndim else moment.sum()
     return gradients
 
 
 _DRAWN = ("log_prob", "token", "log_total", "row_max", "cut_key", "cut_last")
-_SETTINGS = dict.fromkeys(("scale", "top_k", "top_p", "min_p"), "...")
+
+
+def _signature(scale: jax.Array, **_: Any) -> str:
+    """One scale for all rows is a shared parameter, whose gradient is a sum."""
+    arguments = {"logits": f"... {CLASSES}", "seeds": "... _", "scale": "..." * bool(scale.ndim)}
+    filters = dict.fromkeys(("top_k", "top_p", "min_p"), "...")
+    return axes.signature(arguments | filters, dict.fromkeys(_DRAWN, "..."))
+
+
 SAMPLE = define_op_over(
     "sample",
     _sample,
     _sample_backward,
     _JNP,
     _KERNELS,
-    axes=axes.signature(
-        {"logits": f"... {CLASSES}", "seeds": "... _", **_SETTINGS}, dict.fromkeys(_DRAWN, "...")
-    ),
+    axes=_signature,
     saves=Saved(["logits", "scale", "min_p"], _DRAWN),
 )
