@@ -98,7 +98,7 @@ def sample(model, params, prompt):
     @jax.jit
     def extend(params, tokens, place):
         logits = model(params, tokens)[:, place - 1] @ params["table"].T
-        drawn = jax.random.categorical(jax.random.key(place), logits / TEMPERATURE)
+        drawn, _ = jgo.sample(jax.random.key(place), logits, temperature=TEMPERATURE)
         return tokens.at[:, place].set(drawn)
 
     tokens = jnp.array([[*prompt, *[0] * NEW_TOKENS]] * GROUP)

@@ -1,18 +1,18 @@
 """Kernels that search rows too long for registers for a cut. `ordering.py` says what a cut is.
 
-Programs share a row in chunks. `weigh` adds up the weight at or above each of several keys, the
-pivots, which narrows down the cut's key. `compact` then lists the entries between two keys, and
-`finish` searches those alone. `S` is a `Chunks`.
+Programs share a row in chunks. `weigh` adds up the weight at or above each of several keys or
+values, the pivots, which narrows the cut down. `list_between` then lists the entries between two
+pivots, and `finish` searches those alone. `S` is a `Chunks`.
 
 An entry weighs 1, or `exp((x - row_max) * scale)` if those are given. It weighs 0 if an earlier
-cut, the floor, drops it.
+cut, the floor, drops it. The floor has a value in the place of its key.
 """
 
 import triton
 import triton.language as tl
 
 from ..common import exp, program, put, widen
-from .ordering import NOWHERE, bisect, cut_of_tile, keeps, key_of, or_lowest, weigh_tile
+from .ordering import NOWHERE, bisect, comparable, cut_of_tile, keeps, key_of, or_lowest, weigh_tile
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _weights(
 ) -> tl.tensor:
     floor_key, floor_last, row_max, scale = how
     if S.has_floor:
-        mask &= keeps(key_of(values), position, floor_key, floor_last)
+        mask &= keeps(widen(values), position, floor_key, floor_last)
     if S.by_mass:
         return tl.where(mask, exp((widen(values) - row_max) * scale), 0)
     else:
@@ -77,7 +77,7 @@ def weigh(
         sums = sums + (tl.zeros((1, S.tile), totals.dtype.element_ty),)
     for start in tl.range(first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages):
         values, position, is_inside = load_tile(x, row, start, S)
-        keys, weights = key_of(values), _weights(values, position, is_inside, how, S)
+        keys, weights = comparable(values, bounds[0]), _weights(values, position, is_inside, how, S)
         if tied is not None:
             keys = or_lowest(tl.where(keys > tied_key, NOWHERE, -position), keys >= tied_key)
         for i in tl.static_range(PIVOTS):
@@ -87,44 +87,68 @@ def weigh(
 
 
 @triton.jit
-def compact(
+def list_kept(
+    x: tl.tensor,
+    cut_key: tl.tensor,
+    cut_last: tl.tensor,
+    offsets: tl.tensor,
+    listed: tl.tensor,
+    K: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """Lists the K positions that a cut keeps in each row, ascending. A chunk starts at its offset."""
+    row, first = locate(S)
+    key, last, count = tl.load(cut_key + row), tl.load(cut_last + row), tl.load(offsets + program(True))
+    for start in tl.range(first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages):
+        values, position, is_inside = load_tile(x, row, start, S)
+        is_kept = is_inside & keeps(key_of(values), position, key, last)
+        found = tl.sum(is_kept.to(tl.int32))
+        if found > 0:
+            slot = count + tl.cumsum(is_kept.to(tl.int32), 1) - 1
+            tl.store(listed + row * K + slot, position, is_kept)
+        count += found
+
+
+@triton.jit
+def list_between(
     x: tl.tensor,
     low: tl.tensor,
-    last: tl.tensor,
     high: tl.tensor,
-    offsets: tl.tensor,
     listed: tl.tensor,
     counts: tl.tensor,
     SLOTS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    LOADS: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """Lists, in `[rows, SLOTS]`, the positions that the cut `(low, last)` keeps, up to key `high`.
+    """Lists the positions of the few values from `low` to below `high`, and counts them.
 
-    A chunk's list starts at its entry of `offsets`. Without those it has an equal share of the
-    slots, drops what does not fit, and writes how many it found to `counts`.
+    A chunk has an equal share of its row's `SLOTS`, and drops what does not fit. Each thread notes
+    its finds as bits of one word, so that only the threads' counts need a scan.
     """
+    ROOM: tl.constexpr = SLOTS // S.chunks
+    THREADS: tl.constexpr = S.tile // (LOADS * VECTOR)
     row, first = locate(S)
-    low_key, last_tie, high_key = tl.load(low + row), of_row(last, row), of_row(high, row)
-    ROOM: tl.constexpr = SLOTS // S.chunks if offsets is None else SLOTS
-    if offsets is None:
-        slots = listed + row * SLOTS + first // S.chunk * ROOM
-    else:
-        slots = listed + row * SLOTS + tl.load(offsets + program(True))
+    least, bound = tl.load(low + row), tl.load(high + row)
+    slots = listed + row * SLOTS + first // S.chunk * ROOM
+    own = tl.arange(0, THREADS) * VECTOR
+    load, member = tl.arange(0, LOADS)[:, None, None], tl.arange(0, VECTOR)[None, None, :]
     count = 0
-    for start in tl.range(first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages):
-        values, position, is_listed = load_tile(x, row, start, S)
-        keys = key_of(values)
-        if last is None:
-            is_listed &= (keys >= low_key) & (keys <= high_key)
-        else:
-            is_listed &= keeps(keys, position, low_key, last_tie)
-        found = tl.sum(is_listed.to(tl.int32))
-        if found > 0:
-            slot = count + tl.cumsum(is_listed.to(tl.int32), 1) - 1
-            tl.store(slots + slot, position, is_listed & (slot < ROOM))
-        count += found
-    if counts is not None:
-        tl.store(counts + program(True), count)
+    for start in range(first, tl.minimum(first + S.chunk, S.length), S.tile):
+        position = start + load * (THREADS * VECTOR) + own[None, :, None] + member
+        values = widen(tl.load(x + row * S.length + position, position < S.length, float("nan")))
+        is_found = (values >= least) & (values < bound)
+        bits = tl.sum(tl.sum(tl.where(is_found, 1 << (load * VECTOR + member), 0), 2), 0)
+        found = tl.sum(tl.sum(is_found.to(tl.int32), 2), 0)
+        slot = count + tl.cumsum(found, 0) - found
+        for _ in range(tl.max(found)):
+            lowest = bits & -bits
+            bit = ((lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+            at = start + bit // VECTOR * (THREADS * VECTOR) + own + bit % VECTOR
+            tl.store(slots + slot, at, (bits != 0) & (slot < ROOM))
+            bits, slot = bits ^ lowest, slot + 1
+        count += tl.sum(found)
+    tl.store(counts + program(True), count)
 
 
 @triton.jit
@@ -156,13 +180,13 @@ def finish(
     cut_last: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Finds a row's cut among the `S.tile` entries that `compact` listed from `low` to `high`.
+    """Finds a row's cut among the `S.tile` entries that `list_between` listed.
 
     `above` is the weight of the greater entries. If a list overflowed, it searches the whole row.
     """
     row = program(True) + tl.zeros((1, 1), tl.int64)
     how = (of_row(floor_key, row), of_row(floor_last, row), of_row(row_max, row), of_row(scale, row))
-    wanted = tl.load(target + row)
+    wanted, least = tl.load(target + row), key_of(tl.load(low + row).to(x.dtype.element_ty))
     ROOM: tl.constexpr = S.tile // S.chunks
     slot = tl.arange(0, S.tile)[None, :]
     count = tl.load(counts + row * S.chunks + slot // ROOM, slot < ROOM * S.chunks, 0)
@@ -172,10 +196,11 @@ def finish(
         values = tl.load(x + row * S.length + position, is_listed, S.worst)
         weights = _weights(values, position, is_listed, how, S)
         key, last = cut_of_tile(key_of(values), position, weights, wanted - tl.load(above + row))
-        key = tl.maximum(key, tl.load(low + row))
+        key = tl.maximum(key, least)
     else:
         source = (x, row, how, tl.zeros_like(wanted))
-        key = bisect(_weigh_row, source, None, wanted, tl.load(low + row), tl.load(high + row), S)
+        most = key_of(tl.load(high + row).to(x.dtype.element_ty))
+        key = bisect(_weigh_row, source, None, wanted, least, most, S)
         start = tl.zeros((1, 1), tl.int32)
         last = -bisect(_weigh_row, source, key, wanted, start - S.length, start, S)
     tl.store(cut_key + row, key)

@@ -53,7 +53,8 @@ def _locate(S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 @triton.jit
 def _term(query: tl.tensor, point: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.is_l2:
-        return (query - point) * (point - query)
+        difference = query - point
+        return difference * -1.0 * difference
     else:
         return query * point
 

@@ -10,6 +10,8 @@ A tile is `[rows, entries]`, and what belongs to a whole row is `[rows, 1]`.
 import triton
 import triton.language as tl
 
+from ..common import widen
+
 NOWHERE = tl.constexpr(2**31 - 1)  # a position after all others
 
 
@@ -28,6 +30,15 @@ def key_of(x: tl.tensor) -> tl.tensor:
     else:
         key = x.to(KEY)
     return key
+
+
+@triton.jit
+def comparable(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """Returns the keys of `x`; or if `bound` is a float, which saves their cost, its values."""
+    if bound.dtype.is_floating():
+        return widen(x)
+    else:
+        return key_of(x)
 
 
 @triton.jit

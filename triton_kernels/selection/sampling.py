@@ -15,7 +15,7 @@ from triton.language.extra import libdevice
 from ..common import exp, program, store, widen
 from ..segments import noise
 from .cuts import load_tile, locate, of_row
-from .ordering import NOWHERE, cut_of_tile, first_maximum, greatest, keeps, key_of, or_lowest
+from .ordering import NOWHERE, comparable, cut_of_tile, first_maximum, greatest, keeps, key_of, or_lowest
 
 _mixed = triton.jit(noise.mixed)
 
@@ -38,7 +38,7 @@ def _kept_logits(
     logits = (widen(values) - row_max) * scale
     is_kept = logits >= least
     if HAS_CUT:
-        is_kept &= keeps(key_of(values), position, cut_key, cut_last)
+        is_kept &= keeps(comparable(values, cut_key), position, cut_key, cut_last)
     return tl.where(is_kept, logits, -float("inf"))
 
 

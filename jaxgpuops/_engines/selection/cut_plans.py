@@ -10,10 +10,11 @@ from jaxgpuops._core.arguments import lowest
 from jaxgpuops._engines.selection import cuts
 from jaxgpuops._engines.selection.cuts import Cut, Weights
 from jaxgpuops._kernels.selection import cuts as kernels
-from jaxgpuops._triton.tiling import MULTIPROCESSORS, cdiv, ceil_pow2, like, warps_for
+from jaxgpuops._triton.tiling import MULTIPROCESSORS, cdiv, ceil_pow2, like, vector, warps_for
 from jaxgpuops.extend import launch, setting
 
 _LEAST_CHUNK, _MOST_CHUNK = 2**11, 2**15
+_WORD_BITS = 32
 _LEAST_ROOM = 128  # the entries that each chunk can list for `finish`
 
 
@@ -59,8 +60,8 @@ def ways() -> int:
     return setting("cuts.ways", 16)
 
 
-def _arguments(weights: Weights) -> dict[str, Any]:
-    key, last = weights.floor or (None, None)
+def _arguments(x: jax.Array, weights: Weights) -> dict[str, Any]:
+    key, last = weights.floor.by_value(x.dtype) if weights.floor else (None, None)
     return dict(floor_key=key, floor_last=last, row_max=weights.row_max, scale=weights.scale)
 
 
@@ -69,7 +70,7 @@ def _weigh_chunks(
 ) -> jax.Array:
     dtype = jnp.int32 if weights.scale is None else weights.scale.dtype
     totals = jax.ShapeDtypeStruct((len(x), plan.chunks, pivots.shape[1]), dtype)
-    arrays = dict(pivots=pivots, tied=tied, totals=totals, **_arguments(weights))
+    arrays = dict(pivots=pivots, tied=tied, totals=totals, **_arguments(x, weights))
     return plan.weighing(weights).run(kernels.weigh, x, PIVOTS=pivots.shape[1], **arrays)["totals"]
 
 
@@ -90,38 +91,39 @@ def choose(x: jax.Array, k: int) -> jax.Array:
     cut = cuts.search(weigher(x, Weights()), x, target, ways())
     counts = _weigh_chunks(plan, x, Weights(), -cut.last[:, None], cut.key)[..., 0]
     offsets = jnp.cumsum(counts, 1, dtype=jnp.int32) - counts
-    arrays = dict(low=cut.key, last=cut.last, high=None, offsets=offsets, counts=None)
+    arrays = dict(cut_key=cut.key, cut_last=cut.last, offsets=offsets)
     listed = jax.ShapeDtypeStruct((len(x), k), jnp.int32)
-    return plan.run(kernels.compact, x, listed=listed, SLOTS=k, **arrays)["listed"]
+    return plan.run(kernels.list_kept, x, listed=listed, K=k, **arrays)["listed"]
 
 
 def cut_between(
     x: jax.Array, weights: Weights, target: Any, low: jax.Array, high: jax.Array, above: jax.Array
 ) -> Cut:
-    """Returns the cut that reaches `target`, given that its key is from `low` to `high`.
+    """Returns the cut that reaches `target`, given that its value is from `low` to below `high`.
 
     `above` is the weight of the greater entries. It is quick if few entries lie in that range.
     """
     rows, slots = len(x), setting("cuts.listed", 2**13 * 4 // low.dtype.itemsize)
-    plan = Chunks.of(x, 16, most=max(slots // _LEAST_ROOM, 2))
+    plan = Chunks.of(x, _WORD_BITS, most=max(slots // _LEAST_ROOM, 2))
+    width = min(vector(x.dtype, x.shape[1]), plan.tile)
     found = plan.run(
-        kernels.compact,
+        kernels.list_between,
         x,
         low=low,
-        last=None,
         high=high,
-        offsets=None,
         listed=jax.ShapeDtypeStruct((rows, slots), jnp.int32),
         counts=jax.ShapeDtypeStruct((rows, plan.chunks), jnp.int32),
         SLOTS=slots,
+        VECTOR=width,
+        LOADS=min(_WORD_BITS, plan.tile) // width,
     )
     found = launch(
         kernels.finish,
         rows,
         warps=warps_for(slots, 16),
         x=x,
-        **found | _arguments(weights) | dict(low=low, high=high, above=above, target=target),
-        cut_key=like(low),
+        **found | _arguments(x, weights) | dict(low=low, high=high, above=above, target=target),
+        cut_key=like(low, cuts.key_dtype(x.dtype)),
         cut_last=like(low, jnp.int32),
         S=plan.weighing(weights)._replace(tile=slots),
     )

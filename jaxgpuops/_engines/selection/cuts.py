@@ -64,6 +64,11 @@ class Cut(NamedTuple):
         position = lax.broadcasted_iota(jnp.int32, x.shape, 1)
         return (keys > key) | ((keys == key) & (position <= self.last[:, None]))
 
+    def by_value(self, dtype: Any) -> "Cut":
+        """Returns the cut with a float for its key, for kernels that compare values of `dtype`."""
+        lowest = key_of(jnp.array(-jnp.inf, dtype))
+        return Cut(widen(value_of(jnp.maximum(self.key, lowest), dtype)), self.last)
+
     def where(self, condition: jax.Array, other: "Cut") -> "Cut":
         """Returns this cut in the rows where `condition` holds, and `other` in the rest."""
         return Cut(*(jnp.where(condition, own, theirs) for own, theirs in zip(self, other)))
@@ -95,15 +100,6 @@ class Weights(NamedTuple):
 # weigh(pivots, tied) -> `[rows, pivots]`, the weight of the entries at or above each pivot. A pivot
 # is a key; or if the key `tied` is given, minus the position of the last tie that counts.
 type Weigh = Callable[[jax.Array, jax.Array | None], jax.Array]
-
-
-def narrowed(
-    low: jax.Array, high: jax.Array, pivots: jax.Array, is_reached: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Narrows the range of a threshold, given which pivots keep enough weight."""
-    low = jnp.maximum(low, jnp.where(is_reached, pivots, low[:, None]).max(1))
-    is_too_high = ~is_reached & (pivots > low[:, None])
-    return low, jnp.minimum(high, jnp.where(is_too_high, pivots - 1, high[:, None]).min(1))
 
 
 def _threshold(

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxgpuops._core.arguments import widen
 from jaxgpuops._engines.rows.shards import Columns
 from jaxgpuops._engines.selection import cut_plans, cuts
 from jaxgpuops._engines.selection.cut_plans import Chunks
@@ -19,7 +19,7 @@ from jaxgpuops._engines.selection.cuts import Cut, Weights
 from jaxgpuops._kernels.selection import sampling as kernels
 from jaxgpuops._ops.selection import filtering
 from jaxgpuops._ops.selection.draws import Draw, Filters, Slopes
-from jaxgpuops._triton.tiling import block, cdiv, ceil_pow2, like, warps_for
+from jaxgpuops._triton.tiling import block, cdiv, ceil_pow2, like, vector, warps_for
 from jaxgpuops.extend import launch, setting
 
 
@@ -58,21 +58,22 @@ def _find(
     weigh, ways = cut_plans.weigher(x, weights), cut_plans.ways()
     keeps_all = amount >= (x.shape[1] if weights.scale is None else 1)
     bottom = row_max - (math.log(x.shape[1]) + 5) / scale
-    low = cuts.key_of(jnp.where(keeps_all, row_max, jnp.minimum(row_min, row_max)).astype(x.dtype))
-    high, above, target = cuts.key_of(row_max.astype(x.dtype)), jnp.zeros_like(amount), amount
-    fractions = (jnp.arange(ways) / ways).astype(scale.dtype)
+    low = jnp.where(keeps_all, row_max, jnp.minimum(row_min, row_max))
+    high, above, target = jnp.full_like(low, jnp.inf), jnp.zeros_like(amount), amount
+    fractions = np.arange(ways, dtype=scale.dtype) / ways
     for turn in range(setting("cuts.passes", 2)):
-        start, end = (widen(cuts.value_of(key, x.dtype))[:, None] for key in (low, high))
-        start = jnp.where(bottom[:, None] < end, jnp.maximum(start, bottom[:, None]), start)
-        pivots = cuts.key_of((start * (1 - fractions) + end * fractions).astype(x.dtype))
-        if turn == 0 and weights.scale is not None:  # the first pivot weighs the whole row
-            pivots = jnp.where(fractions == 0, Cut.nowhere(x).key[:, None], pivots)
+        end = jnp.minimum(high, row_max)
+        start = jnp.where(bottom < end, jnp.maximum(low, bottom), low)
+        pivots = start[:, None] * (1 - fractions) + end[:, None] * fractions
+        weighs_all = turn == 0 and weights.scale is not None
+        if weighs_all:
+            pivots = jnp.where(fractions == 0, -jnp.inf, pivots)
         totals = weigh(pivots, None)
-        if turn == 0 and weights.scale is not None:
-            target = amount * totals[:, 0]
+        target = amount * totals[:, 0] if weighs_all else target
         is_reached = totals >= target[:, None]
-        low, high = cuts.narrowed(low, high, pivots, is_reached)
-        above = jnp.maximum(above, jnp.where(pivots > high[:, None], totals, 0).max(1))
+        low = jnp.maximum(low, jnp.where(is_reached, pivots, -jnp.inf).max(1))
+        high = jnp.minimum(high, jnp.where(is_reached, jnp.inf, pivots).min(1))
+        above = jnp.maximum(above, jnp.where(is_reached, 0, totals).max(1))
     cut = cut_plans.cut_between(x, weights, target, low, high, above)
     return Cut.nowhere(x).where(keeps_all, cut)
 
@@ -85,7 +86,7 @@ def draw(
     is_short = length * filters.scale.dtype.itemsize <= 4 * setting("sample.short", 2**12)
     if classes is not None or (is_short and not columns.split_over):
         return _draw_short(x, classes, seeds, filters)
-    plan = Chunks.of(x, 16)
+    plan = Chunks.of(x, max(2 * vector(x.dtype, length), 4))
     parts = jax.ShapeDtypeStruct((rows, plan.chunks), filters.scale.dtype)
     found = plan.run(kernels.extremes, x, lows=parts, highs=parts)
     row_max = filtering.over_devices(jnp.max, found["highs"], columns)
@@ -96,7 +97,8 @@ def draw(
 
     alone = functools.partial(_find, x, found["lows"].min(1), row_max, filters.scale)
     cut = filtering.cut_of(together if columns.split_over else alone, x, row_max, filters)
-    plan, (key, last) = Chunks.of(x, 4), cut or (None, None)
+    key, last = cut.by_value(x.dtype) if cut else (None, None)
+    plan = Chunks.of(x, 8)
     found = plan.run(
         kernels.draw_chunks,
         x,
@@ -119,7 +121,7 @@ def log_prob_gradient(
         kernels.log_prob_gradient,
         cdiv(rows, tile_rows) * parts,
         **dict(x=x, row_max=row_max, scale=filters.scale, least=filters.least) | slopes._asdict(),
-        **dict(cut_key=cut.key, cut_last=cut.last, dx=like(x)),
+        **dict(cut_key=cut.by_value(x.dtype).key, cut_last=cut.last, dx=like(x)),
         moments=jax.ShapeDtypeStruct((rows, parts), row_max.dtype) if wants_moment else None,
         **dict(ROWS=rows, LENGTH=length, TILE_ROWS=tile_rows, TILE=tile),
     )
