@@ -32,7 +32,9 @@ def as_clouds(images):
 def initial_params(rng):
     def layers(*widths):
         shapes = itertools.pairwise(widths)
-        return [(np.float32(rng.normal(0, (2 / s[0]) ** 0.5, s)), np.zeros(s[1], "f")) for s in shapes]
+        return [
+            (np.float32(rng.normal(0, (2 / s[0]) ** 0.5, s)), np.zeros(s[1], "f")) for s in shapes
+        ]
 
     inputs = [3, *[widths[-1] for _, _, widths in LEVELS]]
     levels = [layers(3 + width, *widths) for width, (_, _, widths) in zip(inputs, LEVELS)]

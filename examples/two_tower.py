@@ -34,7 +34,9 @@ def train(collection, ids, counts, steps):
         def loss(layers, pooled):
             # A popular item is a negative more often, which the bias makes up for.
             queries, items, own = query_tower(layers, pooled), pooled[ITEM], jnp.arange(BATCH)
-            return jgo.linear_cross_entropy(queries, items.T, own, bias=-log_counts, reduction="mean")
+            return jgo.linear_cross_entropy(
+                queries, items.T, own, bias=-log_counts, reduction="mean"
+            )
 
         by_layers, by_pooled = jax.grad(loss, (0, 1))(layers, collection.lookup(state, batch))
         updates, moments = optimiser.update(by_layers, moments)

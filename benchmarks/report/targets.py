@@ -260,4 +260,11 @@ TARGETS = [
         0.95,
         "At 8192 cubed; the kernel is not persistent and uses no TMA.",
     ),
+    Target("`top_k`: 60% of copy", "^selection: top_k", of_copy, 0.6),
+    Target("`top_k`: 2x the best", "^selection: top_k", over_stock, 2),
+    Target("`nearest`: 3x the best", "^selection: nearest", over_stock, 3),
+    Target("`nearest`: at most 0.3 GB of temporary memory", "^selection: nearest", gigabytes, 0.3),
+    Target("`farthest_points`: 8x the best", "^selection: farthest_points", over_stock, 8),
+    Target("`sample`: 2x the best", "^selection: sample", over_stock, 2),
+    Target("PointNet++: 2x the best", "^whole steps: PointNet", over_stock, 2),
 ]

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -40,6 +39,8 @@ def _first(function: Function, *arrays: jax.Array, **options: Any) -> jax.Array:
 
 def top_k(shape: Shape, k: int, dtype: str) -> Workload:
     selects = {"jax": lax.top_k, "blocks' maxima": searches.top_k_by_maxima}
+    if dtype == "f32":  # in which the benchmark's values hardly tie
+        selects["unstable"] = partial(lax.top_k, is_stable=False)
     if k <= _MOST_TURNS and shape[-1] <= 4096:
         selects["k maxima"] = searches.top_k_by_turns
     return Workload(
@@ -173,7 +174,9 @@ def _pointnet_loss(
 def pointnet(scale: Scale) -> Workload:
     def plain(unroll: int, way: str) -> Function:
         choose = partial(searches.farthest_points, unroll=unroll)
-        return partial(_pointnet_loss, choose, lambda k, *both: _searches(k, "l2", True)[way](*both))
+        return partial(
+            _pointnet_loss, choose, lambda k, *both: _searches(k, "l2", True)[way](*both)
+        )
 
     shapes, features = [], 3
     for level in _LEVELS:
@@ -201,7 +204,7 @@ def workloads(scale: Scale) -> list[Workload]:
     return [
         top_k(scale.matrix(8192, 256), 8, "f32"),
         top_k(scale.matrix(256, 151_936), 50, half),
-        top_k(scale.matrix(256, 151_936), width(1000) // (1 + (width(1000) < 1000)), "f32"),
+        top_k(scale.matrix(256, 151_936), min(1000, width(151_936) // 2), "f32"),
         top_k((1, batch(10**8)), 100, "f32"),
         segment_top_k(batch(2**24), batch(2**16), 8, "f32"),
         neighbours(clouds, 20),

@@ -51,7 +51,9 @@ def sample_by_log_softmax(logits, temperature):
     _, token = sample(*jax.lax.stop_gradient((logits, temperature)))
     logits = logits / temperature
     is_kept = logits >= logits.max(1, keepdims=True) + np.log(0.05)
-    return jnp.take_along_axis(jax.nn.log_softmax(logits, 1, is_kept), token[:, None], 1)[:, 0], token
+    return jnp.take_along_axis(jax.nn.log_softmax(logits, 1, is_kept), token[:, None], 1)[
+        :, 0
+    ], token
 
 
 case("top_k", partial(jgo.top_k, k=3), partial(best, k=3), normal(4, 12), batched=(0,))
@@ -62,7 +64,14 @@ case(
     tied(32),
     fixed(LENGTHS),
 )
-case("nearest", partial(jgo.nearest, k=2), nearest, normal(4, 2, 3), normal(12, 3), batched=BATCHED_IF_ALL)
+case(
+    "nearest",
+    partial(jgo.nearest, k=2),
+    nearest,
+    normal(4, 2, 3),
+    normal(12, 3),
+    batched=BATCHED_IF_ALL,
+)
 case("farthest_points", partial(jgo.farthest_points, count=3), farthest_points, normal(4, 8, 3))
 case(
     "sample",

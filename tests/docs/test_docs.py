@@ -64,6 +64,7 @@ def test_links_between_pages_lead_somewhere():
         "README.md",
         "docs/graphs.md",
         "docs/norms.md",
+        "docs/selection.md",
         "docs/tables.md",
         "docs/extending.md",
     ],

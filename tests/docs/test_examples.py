@@ -7,7 +7,15 @@ import optax
 import pytest
 
 import jaxgpuops as jgo
-from examples import bag_of_words, digits, dlrm, graph_attention, language_model
+from examples import (
+    bag_of_words,
+    digits,
+    dlrm,
+    graph_attention,
+    language_model,
+    pointnet,
+    two_tower,
+)
 from jaxgpuops._checks.comparing import assert_close
 from tests.support import on_kernels
 
@@ -51,6 +59,18 @@ def test_the_dlrm_learns_and_serves_as_well_from_8_bit_rows():
     scores = dlrm.main(steps=500)
     assert scores["float32"][1] >= 0.75
     assert_close(np.array(scores["8-bit"]), np.array(scores["float32"]), 1e-3)
+
+
+@pytest.mark.no_device
+def test_pointnet_learns_digits_from_their_ink():
+    assert pointnet.main(epochs=3) >= 0.6
+
+
+@pytest.mark.no_device
+def test_two_towers_retrieve_as_well_from_8_bit_rows():
+    scores = two_tower.main(steps=40)
+    assert scores["float32 rows"][1] >= 0.3 > 10 * scores["most popular"][1]
+    np.testing.assert_allclose(scores["8-bit rows"], scores["float32 rows"], atol=0.01)
 
 
 IMAGES, _, LABELS, _ = digits.load()

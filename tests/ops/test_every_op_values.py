@@ -130,7 +130,13 @@ def _gradient_comes_from_a_kernel(case, args):
 def test_both_passes_launch_kernels(case):
     args = case.arguments(np.float16)  # in which most losses leave the gradient to backward
     assert compiling.launches(case.function, *args)
-    left_to_xla = ("normal", "sparse sgd", "embedding_bag 8-bit", "tables update", "farthest_points")
+    left_to_xla = (
+        "normal",
+        "sparse sgd",
+        "embedding_bag 8-bit",
+        "tables update",
+        "farthest_points",
+    )
     if args and "argmax" not in case.name and case.name not in left_to_xla:
         assert _gradient_comes_from_a_kernel(case, args)
 

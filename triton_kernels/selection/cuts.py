@@ -69,13 +69,20 @@ def weigh(
     With the key `tied`, a pivot is minus a position, and stands for the cut at that tie.
     """
     row, first = locate(S)
-    how = (of_row(floor_key, row), of_row(floor_last, row), of_row(row_max, row), of_row(scale, row))
+    how = (
+        of_row(floor_key, row),
+        of_row(floor_last, row),
+        of_row(row_max, row),
+        of_row(scale, row),
+    )
     tied_key = of_row(tied, row)
     bounds, sums = (), ()
     for i in tl.static_range(PIVOTS):
         bounds = bounds + (tl.load(pivots + row * PIVOTS + i),)
         sums = sums + (tl.zeros((1, S.tile), totals.dtype.element_ty),)
-    for start in tl.range(first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages):
+    for start in tl.range(
+        first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages
+    ):
         values, position, is_inside = load_tile(x, row, start, S)
         keys, weights = comparable(values, bounds[0]), _weights(values, position, is_inside, how, S)
         if tied is not None:
@@ -98,8 +105,14 @@ def list_kept(
 ) -> None:
     """Lists the K positions that a cut keeps in each row, ascending. A chunk starts at its offset."""
     row, first = locate(S)
-    key, last, count = tl.load(cut_key + row), tl.load(cut_last + row), tl.load(offsets + program(True))
-    for start in tl.range(first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages):
+    key, last, count = (
+        tl.load(cut_key + row),
+        tl.load(cut_last + row),
+        tl.load(offsets + program(True)),
+    )
+    for start in tl.range(
+        first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages
+    ):
         values, position, is_inside = load_tile(x, row, start, S)
         is_kept = is_inside & keeps(key_of(values), position, key, last)
         found = tl.sum(is_kept.to(tl.int32))
@@ -185,7 +198,12 @@ def finish(
     `above` is the weight of the greater entries. If a list overflowed, it searches the whole row.
     """
     row = program(True) + tl.zeros((1, 1), tl.int64)
-    how = (of_row(floor_key, row), of_row(floor_last, row), of_row(row_max, row), of_row(scale, row))
+    how = (
+        of_row(floor_key, row),
+        of_row(floor_last, row),
+        of_row(row_max, row),
+        of_row(scale, row),
+    )
     wanted, least = tl.load(target + row), key_of(tl.load(low + row).to(x.dtype.element_ty))
     ROOM: tl.constexpr = S.tile // S.chunks
     slot = tl.arange(0, S.tile)[None, :]

@@ -77,7 +77,9 @@ def score(
     slot = part * S.tile + tl.arange(0, S.tile)[None, :]
     point = slot
     if blocks is not None:
-        block = tl.load(blocks + own * (S.results // S.block) + slot // S.block, slot < S.results, 0)
+        block = tl.load(
+            blocks + own * (S.results // S.block) + slot // S.block, slot < S.results, 0
+        )
         point = block * S.block + slot % S.block
     is_point, point = point < P.count, tl.minimum(point, P.count - 1)
     if mask is not None:
@@ -138,7 +140,9 @@ def narrow_maxima(
 
 
 @triton.jit
-def _load_queries(queries: tl.tensor, start: tl.tensor, P: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def _load_queries(
+    queries: tl.tensor, start: tl.tensor, P: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
     column = start + tl.arange(0, S.tile_width)[None, :]
     return tl.load(queries + column, column < P.width, 0)
 

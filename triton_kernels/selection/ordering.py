@@ -74,7 +74,9 @@ def keeps(keys: tl.tensor, position: tl.tensor, key: tl.tensor, last: tl.tensor)
 
 
 @triton.jit
-def weigh_tile(tile: tl.tuple, key: tl.tensor, last: tl.tensor, S: tl.constexpr = None) -> tl.tensor:
+def weigh_tile(
+    tile: tl.tuple, key: tl.tensor, last: tl.tensor, S: tl.constexpr = None
+) -> tl.tensor:
     """Returns the weight that a cut keeps of each row of a tile `(keys, position, weights)`."""
     keys, position, weights = tile
     return tl.sum(tl.where(keeps(keys, position, key, last), weights, 0), 1, keep_dims=True)
@@ -82,7 +84,13 @@ def weigh_tile(tile: tl.tuple, key: tl.tensor, last: tl.tensor, S: tl.constexpr 
 
 @triton.jit
 def bisect(
-    WEIGH: tl.constexpr, source: tl.tuple, tied: tl.tensor, target: tl.tensor, low: tl.tensor, high: tl.tensor, S: tl.constexpr = None
+    WEIGH: tl.constexpr,
+    source: tl.tuple,
+    tied: tl.tensor,
+    target: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    S: tl.constexpr = None,
 ) -> tl.tensor:
     """Returns a threshold from `low` to `high` that keeps the least weight that reaches `target`.
 
@@ -97,7 +105,9 @@ def bisect(
             weight = WEIGH(source, tied, -middle, S)
         is_open = low < high
         low = tl.where(is_open & (weight >= target), middle, low)
-        high = tl.where(is_open & (weight > target), high, tl.where(weight < target, middle - 1, low))
+        high = tl.where(
+            is_open & (weight > target), high, tl.where(weight < target, middle - 1, low)
+        )
         high = tl.where(is_open, high, low)
     return low
 

@@ -15,7 +15,16 @@ from triton.language.extra import libdevice
 from ..common import exp, program, store, widen
 from ..segments import noise
 from .cuts import load_tile, locate, of_row
-from .ordering import NOWHERE, comparable, cut_of_tile, first_maximum, greatest, keeps, key_of, or_lowest
+from .ordering import (
+    NOWHERE,
+    comparable,
+    cut_of_tile,
+    first_maximum,
+    greatest,
+    keeps,
+    key_of,
+    or_lowest,
+)
 
 _mixed = triton.jit(noise.mixed)
 
@@ -43,9 +52,7 @@ def _kept_logits(
 
 
 @triton.jit
-def _write_draw(
-    outputs: tl.tuple, offset: tl.tensor, mask: tl.tensor, lanes: tl.tuple
-) -> None:
+def _write_draw(outputs: tl.tuple, offset: tl.tensor, mask: tl.tensor, lanes: tl.tuple) -> None:
     """Reduces a tile that holds a `Draw` in each cell to one for each row, and stores that."""
     scores, classes, logits, below, at_max = lanes
     score, token = first_maximum(scores, classes)
@@ -97,7 +104,9 @@ def draw_short(
     key = or_lowest(tl.zeros((TILE_ROWS, 1), keys.dtype), False)
     last = tl.full((TILE_ROWS, 1), NOWHERE, tl.int32)
     if top_k is not None:
-        key, last = cut_of_tile(keys, position, (position < LENGTH).to(tl.int32), tl.load(top_k + row))
+        key, last = cut_of_tile(
+            keys, position, (position < LENGTH).to(tl.int32), tl.load(top_k + row)
+        )
     if top_p is not None:
         share = tl.load(top_p + row)
         mass = tl.where(keeps(keys, position, key, last), exp((widen(values) - top) * factor), 0)
@@ -121,7 +130,9 @@ def extremes(x: tl.tensor, lows: tl.tensor, highs: tl.tensor, S: tl.constexpr) -
     row, first = locate(S)
     low = tl.full((1, S.tile), float("inf"), lows.dtype.element_ty)
     high = -low
-    for start in tl.range(first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages):
+    for start in tl.range(
+        first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages
+    ):
         values = widen(load_tile(x, row, start, S)[0])
         high = tl.maximum(high, values, propagate_nan=tl.PropagateNan.ALL)
         low = tl.where((values > -float("inf")) & (values < low), values, low)
@@ -155,7 +166,9 @@ def draw_chunks(
     noisiness, offset = tl.load(is_random + row), of_row(first_class, 0)
     mass, count = tl.zeros((1, S.tile), below.dtype.element_ty), tl.zeros((1, S.tile), tl.int32)
     best, best_class, best_logit = mass - float("inf"), count + NOWHERE, mass - float("inf")
-    for start in tl.range(first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages):
+    for start in tl.range(
+        first, tl.minimum(first + S.chunk, S.length), S.tile, num_stages=S.stages
+    ):
         values, position, _ = load_tile(x, row, start, S)
         logits = _kept_logits(values, position, filters, cut_key is not None)
         new = _draws(logits, position + offset, own_seeds, noisiness)

@@ -104,7 +104,9 @@ def take_best(
 
 
 @triton.jit
-def select(x: tl.tensor, blocks: tl.tensor, positions: tl.tensor, values: tl.tensor, S: tl.constexpr) -> None:
+def select(
+    x: tl.tensor, blocks: tl.tensor, positions: tl.tensor, values: tl.tensor, S: tl.constexpr
+) -> None:
     """Runs `take_best` on whole rows, or on their `S.k` chosen `blocks`. `S` is a `Select`."""
     row = program(S.is_huge) * S.tile_rows + tl.arange(0, S.tile_rows)[:, None]
     column = tl.arange(0, S.tile)[None, :]

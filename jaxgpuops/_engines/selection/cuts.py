@@ -130,7 +130,9 @@ def search(
     bits = 8 * x.dtype.itemsize
     is_from_zero = jnp.issubdtype(x.dtype, jnp.unsignedinteger) and bits < 32
     least = key_dtype(x.dtype).type(0 if is_from_zero else -(1 << bits - 1))
-    key = _threshold(lambda pivots: shards.summed(weigh(pivots, None), over), target, least, bits, ways)
+    key = _threshold(
+        lambda pivots: shards.summed(weigh(pivots, None), over), target, least, bits, ways
+    )
 
     def of_ties(pivots: jax.Array) -> jax.Array:
         return shards.summed(weigh(pivots + first, key), over)

@@ -97,7 +97,9 @@ def _backward(
         clouds, held, _ = own.stored.shape
         ids = own.row_of(jnp.maximum(indices, 0)) + lax.broadcasted_iota(jnp.int32, shape, 0) * held
         ids = jnp.where(indices < 0, DROPPED, ids).ravel()
-        job = Reduce(reductions.SUM, readers.ROWS, as_rows(by_pair), ids, clouds * held, points.dtype)
+        job = Reduce(
+            reductions.SUM, readers.ROWS, as_rows(by_pair), ids, clouds * held, points.dtype
+        )
         gradients["points"] = backend.segments.reduce(job).value.reshape(points.shape)
     return gradients
 

@@ -1,6 +1,8 @@
 """The selection engine in jnp."""
 
 import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +11,46 @@ from jax import lax
 from jaxgpuops._core.arguments import is_float, nominal_size, widen
 from jaxgpuops._core.numerics import chain
 from jaxgpuops._engines.selection import cuts
-from jaxgpuops._engines.selection.points import NARROW, Pairs, Points, along, in_chunks, scores_of
+from jaxgpuops._engines.selection.points import (
+    NARROW,
+    Pairs,
+    Points,
+    along,
+    in_chunks,
+    members_of,
+    scores_of,
+)
+from jaxgpuops._triton.tiling import ceil_pow2
 from jaxgpuops.extend import setting
 
 _HELD_BYTES = 2**24  # of scores
-_CHUNK_POINTS = 2**14
+_CHUNK_POINTS, _CHUNK_COORDINATES = 2**14, 2**18
+_LONG_ROW = 2**14
+
+
+def _best_positions(keys: jax.Array, dtype: Any, k: int) -> jax.Array:
+    """Floats are fastest on a CPU. Those that come from keys have one NaN and one 0."""
+    return lax.top_k(widen(cuts.value_of(keys, dtype)) if is_float(dtype) else keys, k)[1]
+
+
+def _likely_positions(x: jax.Array, k: int) -> jax.Array:
+    """Returns the members of the k blocks with the best maxima, and the entries after all blocks."""
+    rows, length = x.shape
+    block = ceil_pow2(math.isqrt(length // k))
+    whole = length - length % block
+    maxima = cuts.key_of(x[:, :whole]).reshape(rows, whole // block, block).max(2)
+    members = members_of(jnp.sort(_best_positions(maxima, x.dtype, k), 1), block)
+    rest = whole + lax.broadcasted_iota(jnp.int32, (rows, length - whole), 1)
+    return jnp.concatenate([members, rest], 1)
 
 
 def top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """Returns the values and positions of the k <= length best entries of `[rows, length]`."""
-    # `lax.top_k` would rank 0 above -0, and NaN by its sign.
-    plain = widen(cuts.value_of(cuts.key_of(x), x.dtype)) if is_float(x.dtype) else x
-    positions = lax.top_k(plain, k)[1]
+    if nominal_size(x.shape[1:]) > max(_LONG_ROW, 64 * k):  # twice as fast, and copies no row
+        likely = _likely_positions(x, k)
+        positions = along(likely, _best_positions(cuts.key_of(along(x, likely)), x.dtype, k))
+    else:
+        positions = _best_positions(cuts.key_of(x), x.dtype, k)
     return along(x, positions, are_distinct=True), positions
 
 
@@ -99,10 +129,10 @@ def nearest(
 
     A slot that stays empty has the score -inf and any index. `examples` counts those of a vmap.
     """
-    clouds, count, _ = queries.shape
+    clouds, count, width = queries.shape
     queries = queries.astype(jnp.promote_types(widen(queries).dtype, points.dtype))
     cells = setting("nearest.bytes", _HELD_BYTES) // 4 // nominal_size((clouds, examples))
-    size = min(max(min(_CHUNK_POINTS, cells), k), points.count)
+    size = min(max(min(_CHUNK_POINTS, _CHUNK_COORDINATES // width, cells), k), points.count)
     fixed = points._replace(stored=lax.stop_gradient(points.stored))
     search = functools.partial(_candidates, points=fixed, k=k, metric=metric, size=size)
     indices = in_chunks(search, lax.stop_gradient(queries), cells // size)

@@ -36,7 +36,9 @@ def best_of(backend: Backend, x: jax.Array, k: int) -> Best:
     return backend.top_k(x, min(k, x.shape[1])) if x.shape[1] else (x, x.astype(jnp.int32))
 
 
-def merged(backend: Backend, own: Best, first: Any, over: Over, k: int, has_gaps: bool = False) -> Best:
+def merged(
+    backend: Backend, own: Best, first: Any, over: Over, k: int, has_gaps: bool = False
+) -> Best:
     """Returns the k best of all devices' candidates. This device's index 0 is `first` overall.
 
     `has_gaps` says whether the candidates may have empty slots.
@@ -71,7 +73,10 @@ def _forward(
     values, indices = merged(backend, own, columns.first, columns.split_over, k)
     if columns.is_real is not None:
         indices = jnp.where(indices < uneven[CLASSES], indices, -1)
-    return {"values": values.reshape(*x.shape[:-1], k), "indices": indices.reshape(*x.shape[:-1], k)}
+    return {
+        "values": values.reshape(*x.shape[:-1], k),
+        "indices": indices.reshape(*x.shape[:-1], k),
+    }
 
 
 def _backward(

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgpuops._core.arguments import lowest
 from jaxgpuops._engines.selection import cut_plans, cuts
-from jaxgpuops._engines.selection.points import along
+from jaxgpuops._engines.selection.points import along, members_of
 from jaxgpuops._kernels.selection import top_k as kernels
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2, is_huge, warps_for
 from jaxgpuops.extend import InPlace, launch, setting
@@ -133,7 +133,7 @@ def _select(x: jax.Array, k: int, with_values: bool) -> dict[str, jax.Array]:
 def _choose_many(x: jax.Array, k: int, blocks: jax.Array | None, block: int) -> jax.Array:
     if blocks is None:
         return cut_plans.choose(x, k)
-    members = (blocks[..., None] * block + lax.iota(jnp.int32, block)).reshape(len(x), -1)
+    members = members_of(blocks, block)
     found = along(x, jnp.minimum(members, x.shape[1] - 1))
     found = jnp.where(members < x.shape[1], found, jnp.array(lowest(x.dtype), x.dtype))
     return along(members, cut_plans.choose(found, k))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._engines.rows.shards import Columns
@@ -28,7 +27,12 @@ def over_devices(reduce: Callable[..., jax.Array], parts: jax.Array, columns: Co
 
 
 def searched(
-    weigh: cuts.Weigh, ways: int, x: jax.Array, weights: Weights, amount: jax.Array, columns: Columns
+    weigh: cuts.Weigh,
+    ways: int,
+    x: jax.Array,
+    weights: Weights,
+    amount: jax.Array,
+    columns: Columns,
 ) -> Cut:
     """Returns the cut that keeps `amount`, by a search through all the bits of the keys."""
     if weights.scale is not None:
@@ -37,9 +41,7 @@ def searched(
     return cuts.search(weigh, x, amount, ways, columns.split_over, columns.first)
 
 
-def cut_of(
-    find: Find, x: jax.Array, row_max: jax.Array, filters: Filters
-) -> Cut | None:
+def cut_of(find: Find, x: jax.Array, row_max: jax.Array, filters: Filters) -> Cut | None:
     """Applies `top_k`, and then `top_p` to what is left. Returns None if there is neither."""
     cut = None if filters.top_k is None else find(Weights(), filters.top_k)
     if filters.top_p is None:

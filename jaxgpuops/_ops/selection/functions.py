@@ -243,7 +243,11 @@ def farthest_points(
     """
     op, known, shape = "farthest_points", _on_the_host(start), getattr(points, "shape", ())
     length = shape[-2] if len(shape) > 1 else None
-    if known is not None and isinstance(length, int) and ((known < 0) | (known >= max(length, 1))).any():
+    if (
+        known is not None
+        and isinstance(length, int)
+        and ((known < 0) | (known >= max(length, 1))).any()
+    ):
         raise ValueError(f"{op}: start={start!r}. Pass an index from 0 to {max(length - 1, 0)}.")
     return _farthest_points(op, points, count, start, mask, implementation)
 

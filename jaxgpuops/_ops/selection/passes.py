@@ -77,7 +77,9 @@ def _segment_top_k(
             for a in (values, rows)
         )
         blamed = [(data[:, None], faults.last_row(over, entries=True))]
-        values = backend.engine.segments.tied(values, Faults(segments.ids, bad=segments.bad), blamed)
+        values = backend.engine.segments.tied(
+            values, Faults(segments.ids, bad=segments.bad), blamed
+        )
     return {"values": values, "rows": rows}
 
 

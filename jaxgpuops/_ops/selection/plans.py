@@ -12,7 +12,8 @@ from jaxgpuops._engines.segments import sorting
 from jaxgpuops._engines.segments.locating import Segments
 from jaxgpuops._engines.selection import cuts, top_k_plans
 from jaxgpuops._engines.selection.top_k import padded
-from jaxgpuops._kernels.selection import farthest, segments as segment_kernels
+from jaxgpuops._kernels.selection import farthest
+from jaxgpuops._kernels.selection import segments as segment_kernels
 from jaxgpuops._ops.selection import reference
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2, like, warps_for
 from jaxgpuops.extend import InPlace, launch, setting

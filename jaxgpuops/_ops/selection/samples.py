@@ -12,7 +12,10 @@ from jaxgpuops._ops.selection import functions
 def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
     """Returns a function and its arguments for each op, by the op's name."""
     rng = np.random.default_rng(0)
-    x, points = rng.standard_normal((8, 40), np.float32), rng.standard_normal((2, 40, 3), np.float32)
+    x, points = (
+        rng.standard_normal((8, 40), np.float32),
+        rng.standard_normal((2, 40, 3), np.float32),
+    )
     ids = rng.integers(0, 5, 40).astype(np.int32)
     return {
         "top_k": (lambda x: functions.top_k(x, 3), [x]),

@@ -75,7 +75,9 @@ def test_nan_shows_in_the_scores_and_leaves_indices_in_range(width, implementati
 
 
 @on_both_backends
-@pytest.mark.parametrize(("bits", "width", "metric"), [(8, 18, "dot"), (4, 16, "l2"), (4, 6, "dot")])
+@pytest.mark.parametrize(
+    ("bits", "width", "metric"), [(8, 18, "dot"), (4, 16, "l2"), (4, 6, "dot")]
+)
 def test_quantised_points_are_their_decoded_rows(bits, width, metric, implementation):
     rng = np.random.default_rng(bits)
     queries, points = (rng.standard_normal((n, width), np.float32) for n in (3, 30))

@@ -94,7 +94,9 @@ def test_draws_follow_the_distribution(filters, implementation):
     logits = np.broadcast_to(row, (draws, 16))
     tuning = {"sample.rows_tile": 2**13 if implementation == "interpret" else 256}
     tuning |= {"select.tile": tuning["sample.rows_tile"]}
-    tokens, _ = call(jgo.sample, KEY, logits, **filters, implementation=implementation, tuning=tuning)
+    tokens, _ = call(
+        jgo.sample, KEY, logits, **filters, implementation=implementation, tuning=tuning
+    )
     counts, expected = np.bincount(tokens, minlength=16), np.exp(oracles.log_probs(row, **filters))
     assert counts[expected == 0].sum() == 0
     assert stats.chisquare(counts[expected > 0], draws * expected[expected > 0]).pvalue > 1e-3

@@ -59,6 +59,13 @@ def test_top_k_of_random_shapes_is_that_of_lax(seed, implementation):
     assert_same(found, jax.device_get(lax.top_k(x, k, axis=axis)))
 
 
+@pytest.mark.no_device
+def test_a_long_row_on_a_cpu():
+    x = awkward(np.random.default_rng(0), (2, 20_011))
+    x[1], x[1, -1] = np.nan_to_num(x[1], posinf=0), 99
+    assert_same(call(jgo.top_k, x, k=9, implementation="xla"), oracles.top_k(x, 9))
+
+
 @on_kernels
 def test_ties_in_bfloat16_do_not_depend_on_the_batch(implementation):
     """A row alone is taken whole, and in a batch by its blocks' maxima."""
@@ -104,7 +111,9 @@ def test_many_skewed_segments(k):
     rng = np.random.default_rng(k)
     ids = (rng.zipf(1.3, 400_000) % 310 - 5).astype(np.int32)
     data = rng.standard_normal(len(ids)).astype(jnp.bfloat16)
-    found = call(lambda x, ids: jgo.segment_top_k(x, k, ids, 300), data, ids, implementation="triton")
+    found = call(
+        lambda x, ids: jgo.segment_top_k(x, k, ids, 300), data, ids, implementation="triton"
+    )
     assert_same(found, oracles.segment_top_k(data, k, ids, 300))
 
 

@@ -117,7 +117,9 @@ def test_codes_that_the_examples_of_a_vmap_share_get_one_gradient(implementation
         return jax.lax.top_k(-jnp.square(x[:, None] - codes).sum(-1), 1)[0] * -1
 
     ours = partial(curvature, lambda x, codes: jgo.nearest(x, codes, 1)[0])
-    assert_close(call(ours, codes, implementation=implementation), jax.jit(partial(curvature, by_jnp))(codes))
+    assert_close(
+        call(ours, codes, implementation=implementation), jax.jit(partial(curvature, by_jnp))(codes)
+    )
 
 
 def test_the_hessian_of_a_log_probability_is_that_of_the_kept_classes():
