@@ -103,7 +103,7 @@ def list_kept(
     K: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """Lists the K positions that a cut keeps in each row, ascending. A chunk starts at its offset."""
+    """Lists the K positions that a cut keeps in each row, ascending, from chunks' `offsets`."""
     row, first = locate(S)
     key, last, count = (
         tl.load(cut_key + row),

@@ -1,4 +1,4 @@
-"""The launches that search long rows for a cut. `triton_kernels/selection/cuts.py` has the kernels."""
+"""The launches that search long rows for a cut. The kernels' `cuts.py` has the idea."""
 
 import functools
 from typing import Any, NamedTuple

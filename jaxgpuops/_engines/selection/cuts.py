@@ -105,7 +105,7 @@ type Weigh = Callable[[jax.Array, jax.Array | None], jax.Array]
 def _threshold(
     weigh: Callable[[jax.Array], jax.Array], target: jax.Array, least: Any, bits: int, ways: int
 ) -> jax.Array:
-    """Returns the greatest of the `2**bits` pivots from `least` that reaches `target`, or `least`."""
+    """Returns the greatest of `2**bits` pivots from `least` that reaches `target`, or `least`."""
     digit = int(math.log2(ways))
     rounds, digits = -(-bits // digit), np.arange(1, ways, dtype=least.dtype)
 

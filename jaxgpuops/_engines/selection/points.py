@@ -24,7 +24,7 @@ def along(array: jax.Array, indices: jax.Array, are_distinct: bool = False) -> j
 
 
 def members_of(blocks: jax.Array, block: int) -> jax.Array:
-    """Returns the positions in the blocks `[rows, k]` of `block` entries, as `[rows, k * block]`."""
+    """Returns the positions in `[rows, k]` blocks of `block` entries, as `[rows, k * block]`."""
     members = blocks[..., None] * block + lax.iota(jnp.int32, block)
     return members.reshape(blocks.shape[0], blocks.shape[1] * block)
 

@@ -34,11 +34,11 @@ def _best_positions(keys: jax.Array, dtype: Any, k: int) -> jax.Array:
 
 
 def _likely_positions(x: jax.Array, k: int) -> jax.Array:
-    """Returns the members of the k blocks with the best maxima, and the entries after all blocks."""
+    """Returns the members of the k blocks with the best maxima, and the row's last few."""
     rows, length = x.shape
     block = ceil_pow2(math.isqrt(length // k))
     whole = length - length % block
-    maxima = cuts.key_of(x[:, :whole]).reshape(rows, whole // block, block).max(2)
+    maxima = cuts.key_of(lax.stop_gradient(x)[:, :whole].reshape(rows, whole // block, block).max(2))
     members = members_of(jnp.sort(_best_positions(maxima, x.dtype, k), 1), block)
     rest = whole + lax.broadcasted_iota(jnp.int32, (rows, length - whole), 1)
     return jnp.concatenate([members, rest], 1)
@@ -46,7 +46,7 @@ def _likely_positions(x: jax.Array, k: int) -> jax.Array:
 
 def top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """Returns the values and positions of the k <= length best entries of `[rows, length]`."""
-    if nominal_size(x.shape[1:]) > max(_LONG_ROW, 64 * k):  # twice as fast, and copies no row
+    if nominal_size(x.shape[1:]) > max(_LONG_ROW, 64 * k):  # so that no long row is copied
         likely = _likely_positions(x, k)
         positions = along(likely, _best_positions(cuts.key_of(along(x, likely)), x.dtype, k))
     else:

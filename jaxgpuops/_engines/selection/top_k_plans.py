@@ -31,7 +31,7 @@ class Blocks(NamedTuple):
 
 
 class Select(NamedTuple):
-    """The plan of `select`: a program takes k from each of `tile_rows` rows of `tile` candidates."""
+    """The plan of `select`: a program takes k each from `tile_rows` rows of `tile` candidates."""
 
     rows: int
     length: int

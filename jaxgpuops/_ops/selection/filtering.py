@@ -1,4 +1,4 @@
-"""Turns `top_k` and `top_p` into one cut of each row, for the jnp code and for long rows' kernels."""
+"""Turns `top_k` and `top_p` into one cut of each row, in jnp and for long rows' kernels."""
 
 from collections.abc import Callable
 

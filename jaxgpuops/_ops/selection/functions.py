@@ -1,4 +1,4 @@
-"""The public `top_k`, `segment_top_k`, `nearest`, `farthest_points` and `sample`, and their checks."""
+"""The public `top_k`, `segment_top_k`, `nearest`, `farthest_points` and `sample`."""
 
 import math
 from typing import Any, Literal
