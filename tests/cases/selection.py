@@ -26,18 +26,16 @@ def segment_top_k(x, _lengths):
     return values, jnp.where(values == -jnp.inf, -1, rows)
 
 
-def nearest(queries, points):
+def grouped(queries, points):
+    return jgo.nearest(queries, points, 2), jgo.farthest_points(points, 3)
+
+
+def grouped_by_sorting(queries, points):
     scores, at = best(-jnp.square(queries[..., None, :] - points).sum(-1), 2)
-    return -scores, at
-
-
-def farthest_points(points):
-    distances = jnp.square(points[:, :, None] - points[:, None]).sum(-1)
-    chosen = jnp.zeros((len(points), 1), jnp.int32)
+    distances, chosen = jnp.square(points[:, None] - points).sum(-1), jnp.zeros(1, jnp.int32)
     for _ in range(2):
-        gaps = jnp.take_along_axis(distances, chosen[..., None], 1).min(1)
-        chosen = jnp.concatenate([chosen, best(gaps, 1)[1]], 1)
-    return chosen
+        chosen = jnp.append(chosen, best(distances[chosen].min(0), 1)[1])
+    return (-scores, at), chosen
 
 
 def sample(logits, temperature):
@@ -65,14 +63,13 @@ case(
     fixed(LENGTHS),
 )
 case(
-    "nearest",
-    partial(jgo.nearest, k=2),
-    nearest,
+    "nearest and farthest_points",
+    grouped,
+    grouped_by_sorting,
     normal(4, 2, 3),
     normal(12, 3),
     batched=BATCHED_IF_ALL,
 )
-case("farthest_points", partial(jgo.farthest_points, count=3), farthest_points, normal(4, 8, 3))
 case(
     "sample",
     sample,

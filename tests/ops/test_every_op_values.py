@@ -64,8 +64,8 @@ def test_value_and_gradients(case, dtype, record_property):
         with x64_if(dtype):
             value, gradients = actual = run(case.function, *args, implementation=implementation)
             assert_close(actual, expected, what=f"{implementation}", **case.tolerances(args))
-        if floats and "argmax" not in case.name and case.name != "farthest_points":
-            is_wide = is_loss or "8-bit" in case.name or case.name in ("nearest", "sample")
+        if floats and "argmax" not in case.name:
+            is_wide = is_loss or "8-bit" in case.name or case.name.startswith(("nearest", "sample"))
             wanted = np.float32 if is_wide and dtype != "float64" else dtype
             assert jax.tree.leaves(value)[0].dtype == wanted
             assert [g.dtype for g in gradients] == [a.dtype for a in floats]
@@ -130,13 +130,7 @@ def _gradient_comes_from_a_kernel(case, args):
 def test_both_passes_launch_kernels(case):
     args = case.arguments(np.float16)  # in which most losses leave the gradient to backward
     assert compiling.launches(case.function, *args)
-    left_to_xla = (
-        "normal",
-        "sparse sgd",
-        "embedding_bag 8-bit",
-        "tables update",
-        "farthest_points",
-    )
+    left_to_xla = ("normal", "sparse sgd", "embedding_bag 8-bit", "tables update")
     if args and "argmax" not in case.name and case.name not in left_to_xla:
         assert _gradient_comes_from_a_kernel(case, args)
 

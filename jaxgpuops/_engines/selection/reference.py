@@ -38,7 +38,9 @@ def _likely_positions(x: jax.Array, k: int) -> jax.Array:
     rows, length = x.shape
     block = ceil_pow2(math.isqrt(length // k))
     whole = length - length % block
-    maxima = cuts.key_of(lax.stop_gradient(x)[:, :whole].reshape(rows, whole // block, block).max(2))
+    maxima = cuts.key_of(
+        lax.stop_gradient(x)[:, :whole].reshape(rows, whole // block, block).max(2)
+    )
     members = members_of(jnp.sort(_best_positions(maxima, x.dtype, k), 1), block)
     rest = whole + lax.broadcasted_iota(jnp.int32, (rows, length - whole), 1)
     return jnp.concatenate([members, rest], 1)

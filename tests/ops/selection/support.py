@@ -3,8 +3,19 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxgpuops as jgo
+from tests.support import HAS_GPU, KERNELS, some
+
+
+def on_backends(name, cases, kernels_step=1, jnp_step=3):
+    """Runs cases on the kernels and on the jnp code. Short of TESTS=all, steps thin them out."""
+    cases = list(cases)
+    runs = [(case, KERNELS.values[0], KERNELS.marks) for case in some(cases, kernels_step)]
+    runs += [(case, None, ()) for case in some(cases, jnp_step, 1) if not HAS_GPU]
+    parameters = [pytest.param(case, backend, marks=marks) for case, backend, marks in runs]
+    return pytest.mark.parametrize((name, "implementation"), parameters)
 
 
 def call(function, *args, implementation, tuning=None, **options):

@@ -7,8 +7,8 @@ from sklearn.neighbors import NearestNeighbors
 
 import jaxgpuops as jgo
 from tests import selection_oracles as oracles
-from tests.ops.selection.support import call
-from tests.support import needs_gpu, on_both_backends, on_kernels, some, x64_if
+from tests.ops.selection.support import call, on_backends
+from tests.support import needs_gpu, on_kernels, some, x64_if
 
 # Each is (queries, points, width, metric, dtype, tuning).
 PATHS = {
@@ -31,8 +31,7 @@ def assert_neighbours(found, expected, tolerance=1e-6):
     np.testing.assert_allclose(found[0], expected[0], rtol=tolerance, atol=tolerance * scale)
 
 
-@on_both_backends
-@pytest.mark.parametrize("path", PATHS)
+@on_backends("path", PATHS, jnp_step=6)
 def test_nearest_with_ties_and_a_mask(path, implementation):
     """The coordinates are small integers, so that scores are exact and tie."""
     count, length, width, metric, dtype, tuning = PATHS[path]
@@ -49,8 +48,7 @@ def test_nearest_with_ties_and_a_mask(path, implementation):
     assert (indices[1, :, 2] == -1).all()
 
 
-@on_both_backends
-@pytest.mark.parametrize("width", [3, 24])
+@on_backends("width", [24, 40, 3], 2)
 def test_neighbours_far_from_the_origin_are_those_of_scikit_learn(width, implementation):
     rng = np.random.default_rng(width)
     queries, points = (np.float32(3e4 + rng.standard_normal((n, width))) for n in (4, 60))
@@ -63,8 +61,7 @@ def test_neighbours_far_from_the_origin_are_those_of_scikit_learn(width, impleme
     assert_neighbours(found, (distances**2, indices))
 
 
-@on_both_backends
-@pytest.mark.parametrize("width", [2, 16])
+@on_backends("width", [16, 2], 2)
 def test_nan_shows_in_the_scores_and_leaves_indices_in_range(width, implementation):
     rng = np.random.default_rng(0)
     queries, points = (rng.standard_normal((n, width), np.float32) for n in (3, 30))
@@ -74,11 +71,9 @@ def test_nan_shows_in_the_scores_and_leaves_indices_in_range(width, implementati
     assert np.isnan(found[0][:, 0]).all()
 
 
-@on_both_backends
-@pytest.mark.parametrize(
-    ("bits", "width", "metric"), [(8, 18, "dot"), (4, 16, "l2"), (4, 6, "dot")]
-)
-def test_quantised_points_are_their_decoded_rows(bits, width, metric, implementation):
+@on_backends("case", [(8, 18, "dot"), (4, 6, "dot"), (4, 16, "l2")], 2, 3)
+def test_quantised_points_are_their_decoded_rows(case, implementation):
+    bits, width, metric = case
     rng = np.random.default_rng(bits)
     queries, points = (rng.standard_normal((n, width), np.float32) for n in (3, 30))
     packed = jgo.QuantizedRows.quantize(points, bits)
@@ -87,7 +82,7 @@ def test_quantised_points_are_their_decoded_rows(bits, width, metric, implementa
 
 
 @on_kernels
-@pytest.mark.parametrize("seed", some(range(12), 4))
+@pytest.mark.parametrize("seed", some(range(12), 7))
 def test_nearest_of_random_shapes(seed, implementation):
     rng = np.random.default_rng(seed)
     count, length, width, k = map(int, rng.integers(1, [8, 50, 14, 22]))
@@ -110,10 +105,7 @@ def test_nearest_among_many_points(width, dtype, metric):
     assert_neighbours([part[::13] for part in found], expected, tolerance=0)
 
 
-@on_both_backends
-@pytest.mark.parametrize(
-    "tuning", [{}, {"farthest.held": 0, "farthest.tile": 16}], ids=["in registers", "in steps"]
-)
+@on_backends("tuning", [{}, {"farthest.held": 0, "farthest.tile": 16}])
 def test_farthest_points_with_ties_duplicates_and_few_valid_points(tuning, implementation):
     rng = np.random.default_rng(0)
     points = rng.integers(0, 3, (4, 21, 2)).astype(np.float32)

@@ -1,5 +1,6 @@
 """What selection compiles to: its memory, its sorts and loops, and what devices exchange."""
 
+import re
 from functools import partial
 
 import jax
@@ -44,13 +45,23 @@ def loop_trips(program):
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", dict.fromkeys([*list(PROGRAMS)[:4], *some(list(PROGRAMS), 8)]))
+@pytest.mark.parametrize("name", some(list(PROGRAMS), 3))
 def test_no_sort_no_loop_and_little_memory(name):
     function, args, most = PROGRAMS[name]
     program = offline.compile_for_h100s(function, args)
     assert hlo.sorts(program) == 0
     assert loop_trips(program) == [2] * (name == "nearest of many")  # two chunks of queries
     assert program.memory_analysis().temp_size_in_bytes <= most
+
+
+@pytest.mark.parametrize("name", ["sample", "top_k of one long row"])
+@needs_triton
+def test_no_sort_is_asked_for(name):
+    """This needs no compiler, and so is quick enough for every selection of tests."""
+    function, args, _ = PROGRAMS[name]
+    with jgo.use_implementation("interpret"):
+        text = jax.jit(function).lower(*args).as_text()
+    assert "callback" in text and not re.search(r"hlo\.(sort|top_k)", text)
 
 
 @needs_compiler
@@ -93,7 +104,7 @@ SPLIT = {
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", some(list(SPLIT), 5))
+@pytest.mark.parametrize("name", some(list(SPLIT), 5, 1))
 def test_eight_h100s_exchange_only_candidates(name):
     program = offline.compile_for_h100s(*SPLIT[name])
     assert 0 < sum(size for _, size in static.collectives(program)) < 20_000  # of 2 MB or more

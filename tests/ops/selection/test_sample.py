@@ -8,11 +8,11 @@ from scipy import stats
 
 import jaxgpuops as jgo
 from tests import selection_oracles as oracles
-from tests.ops.selection.support import call
-from tests.support import needs_gpu, on_both_backends, on_every_implementation, on_kernels, x64_if
+from tests.ops.selection.support import call, on_backends
+from tests.support import needs_gpu, on_kernels, some, x64_if
 
 LONG = {"sample.short": 0, "cuts.chunk": 64, "cuts.ways": 4, "cuts.listed": 64}
-PATHS = {"short": {}, "long": LONG, "long, lists overflow": LONG | {"cuts.listed": 4}}
+PATHS = {"long": LONG, "short": {}}
 KEY = np.array([0, 1], np.uint32)
 
 
@@ -42,8 +42,7 @@ def assert_drawn_right(found, logits, settings, tolerance=2e-5, **static):
         np.testing.assert_allclose(gradient.astype(np.float64), slopes, rtol=rounding, atol=1e-30)
 
 
-@on_kernels
-@pytest.mark.parametrize("path", PATHS)
+@on_backends("path", ["long", "short"])
 def test_filters_for_each_row_with_ties_in_bfloat16(path, implementation):
     rng = np.random.default_rng(0)
     logits = (np.round(3 * rng.standard_normal((4, 100))) / 2).astype(jnp.bfloat16)
@@ -56,11 +55,18 @@ def test_filters_for_each_row_with_ties_in_bfloat16(path, implementation):
     )
     found = drawn(logits, settings, implementation, PATHS[path])
     assert_drawn_right(found, logits, settings)
+
+
+@on_kernels
+def test_more_ties_at_the_cut_than_can_be_listed(implementation):
+    logits, settings = np.float32([np.arange(100) % 3]), dict(top_p=np.float32([0.8]))
+    found = drawn(logits, settings, implementation, LONG | {"cuts.listed": 16})
+    assert_drawn_right(found, logits, settings)
     np.testing.assert_array_equal(found[0], drawn(logits, settings, "xla")[0])
 
 
-@on_every_implementation
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@on_kernels
+@pytest.mark.parametrize("dtype", some([np.float32, np.float64], 2))
 def test_a_static_top_k_draws_what_a_traced_one_does(dtype, implementation):
     logits = np.round(np.random.default_rng(1).standard_normal((3, 60)) * 2).astype(dtype)
     settings = dict(top_p=np.float32([0.3, 0.9, 1]))
@@ -71,8 +77,7 @@ def test_a_static_top_k_draws_what_a_traced_one_does(dtype, implementation):
     np.testing.assert_array_equal(found[0], traced[0])
 
 
-@on_both_backends
-@pytest.mark.parametrize("path", ["short", "long"])
+@on_backends("path", PATHS, 2)
 def test_one_class_with_nearly_all_the_mass_and_rows_that_cannot_be_drawn(path, implementation):
     logits = np.random.default_rng(2).standard_normal((6, 70), np.float32)
     logits[:2, 66], logits[2], logits[3, 69], logits[4, 5] = 25, -np.inf, np.nan, np.inf
@@ -86,8 +91,7 @@ def test_one_class_with_nearly_all_the_mass_and_rows_that_cannot_be_drawn(path, 
     assert np.isnan(gradient[3:]).all()
 
 
-@on_both_backends
-@pytest.mark.parametrize("filters", [{}, dict(temperature=0.6, top_k=9, top_p=0.9, min_p=0.03)])
+@on_backends("filters", [dict(temperature=0.6, top_k=9, top_p=0.9, min_p=0.03), {}], 2)
 def test_draws_follow_the_distribution(filters, implementation):
     row = np.random.default_rng(3).standard_normal(16).astype(np.float32)
     draws = 500 if implementation == "interpret" else 100_000
@@ -114,8 +118,7 @@ def test_with_a_key_for_each_row_a_draw_does_not_depend_on_the_batch():
     keys, logits = jax.random.split(jax.random.key(5), 8), jnp.zeros((8, 50))
     together = jgo.sample(keys, logits)[0]
     assert len(set(together.tolist())) > 4
-    np.testing.assert_array_equal(together, jax.vmap(jgo.sample)(keys, logits)[0])
-    np.testing.assert_array_equal(together[5:], jgo.sample(keys[5:], logits[5:])[0])
+    np.testing.assert_array_equal(together[5:], jax.vmap(jgo.sample)(keys[5:], logits[5:])[0])
 
 
 @needs_gpu

@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxgpuops as jgo
 from tests import selection_oracles as oracles
-from tests.ops.selection.support import assert_same, awkward, call
+from tests.ops.selection.support import assert_same, awkward, call, on_backends
 from tests.support import needs_gpu, on_both_backends, on_kernels, some, x64_if
 
 SMALL = {"select.most": 32, "select.turns": 4, "order_chosen.tile": 4, "cuts.chunk": 128}
@@ -22,11 +22,10 @@ PATHS = {
     "maxima, then too many": (700, 10, SMALL | {"cuts.ways": 8, "cuts.chunk": 64}),
     "more than there are": (18, 21, {}),
 }
-DTYPES = [jnp.bfloat16, np.float16, np.float64, np.int32, np.uint32, np.int8, np.uint8, np.int64]
+DTYPES = ["bfloat16", "float16", "float64", "int32", "uint32", "uint8", "int8", "int64"]
 
 
-@on_both_backends
-@pytest.mark.parametrize("path", PATHS)
+@on_backends("path", PATHS)
 def test_top_k_is_a_stable_sort(path, implementation):
     length, k, tuning = PATHS[path]
     rng = np.random.default_rng(length)
@@ -36,19 +35,18 @@ def test_top_k_is_a_stable_sort(path, implementation):
     assert_same(found, oracles.top_k(x, k))
 
 
-@on_both_backends
-@pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: np.dtype(dtype).name)
+@on_backends("dtype", DTYPES, 2, 4)
 def test_top_k_orders_every_dtype(dtype, implementation):
     for path in some(list(PATHS)[1:5], 4, DTYPES.index(dtype)):
         length, k, tuning = PATHS[path]
-        x = awkward(np.random.default_rng(0), (1, length), dtype)
-        with x64_if(dtype):
+        x = awkward(np.random.default_rng(0), (1, length), jnp.dtype(dtype))
+        with x64_if(x.dtype):
             found = call(jgo.top_k, x, k=k, implementation=implementation, tuning=tuning)
         assert_same(found, oracles.top_k(x, k))
 
 
 @on_kernels
-@pytest.mark.parametrize("seed", some(range(12), 3))
+@pytest.mark.parametrize("seed", some(range(12), 4))
 def test_top_k_of_random_shapes_is_that_of_lax(seed, implementation):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.integers(1, 5, rng.integers(0, 3)))
@@ -88,10 +86,9 @@ def test_top_k_of_long_rows(shape, k, dtype):
     assert_same(call(jgo.top_k, x, k=k, implementation="triton"), oracles.top_k(x, k))
 
 
-@on_both_backends
-@pytest.mark.parametrize("dtype", [np.float32, np.int32])
-@pytest.mark.parametrize("k", [2, 5])
-def test_segments_of_very_different_lengths(k, dtype, implementation):
+@on_backends("case", [(2, np.float32), (2, np.int32), (5, np.float32), (5, np.int32)], 3, 4)
+def test_segments_of_very_different_lengths(case, implementation):
+    k, dtype = case
     rng = np.random.default_rng(k)
     lengths = np.array([0, 3, 1, 290, 0, 33, 6], np.int32)
     ids = np.append(np.repeat(np.arange(7), lengths), [-1, 9]).astype(np.int32)
