@@ -7,7 +7,6 @@ seen other flights of their day.
 """
 
 import csv
-import functools
 import importlib.metadata
 import io
 import tempfile
@@ -39,7 +38,6 @@ FEATURES = {
 }
 
 
-@functools.cache
 def load():
     """The ids by feature, two numbers and a label for each flight; and each table's size."""
     # The package itself imports pandas and pkg_resources, which reading its file does not need.

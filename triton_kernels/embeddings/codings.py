@@ -12,7 +12,7 @@ from ..segments.reductions import State
 
 
 @triton.jit
-def _word(start: tl.tensor, mask: tl.tensor, IS_ALIGNED: tl.constexpr) -> tl.tensor:
+def load_word(start: tl.tensor, mask: tl.tensor, IS_ALIGNED: tl.constexpr) -> tl.tensor:
     """The four bytes from `start` on."""
     if IS_ALIGNED:
         word = tl.load(start.to(tl.pointer_type(tl.uint32)), mask=mask, other=0)
@@ -24,13 +24,14 @@ def _word(start: tl.tensor, mask: tl.tensor, IS_ALIGNED: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _as_floats(codes: tl.tensor) -> tl.tensor:
+def as_floats(codes: tl.tensor) -> tl.tensor:
     """Converts codes to float32 via the last bits of 2**23: several times faster than a cast."""
     return (codes.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
 
 
 @triton.jit
-def _low_half(word: tl.tensor) -> tl.tensor:
+def low_half(word: tl.tensor) -> tl.tensor:
+    """The float16 in a word's low 16 bits, as float32."""
     return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
@@ -48,11 +49,13 @@ def _load_bytes(
 ) -> tl.tensor:
     row = inputs.data + gathered.row.to(tl.int64) * (S.width + 8)
     codes = tl.load(row + place.column, mask=mask, other=0)
-    scale = _word(row + S.width, gathered.is_there, S.width % 4 == 0).to(tl.float32, bitcast=True)
-    bias = _word(row + S.width + 4, gathered.is_there, S.width % 4 == 0).to(
+    scale = load_word(row + S.width, gathered.is_there, S.width % 4 == 0).to(
         tl.float32, bitcast=True
     )
-    return tl.where(mask, _as_floats(codes) * scale + bias, S.identity)
+    bias = load_word(row + S.width + 4, gathered.is_there, S.width % 4 == 0).to(
+        tl.float32, bitcast=True
+    )
+    return tl.where(mask, as_floats(codes) * scale + bias, S.identity)
 
 
 @triton.jit
@@ -63,8 +66,8 @@ def _load_nibbles(
     pair = tiles.block(S) * (S.columns // 2) + tl.arange(0, S.columns // 2)[None, :]
     pairs = tl.load(row + pair, mask=gathered.is_there & (pair < S.width // 2), other=0)
     codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (S.lanes, S.columns))
-    both = _word(row + S.width // 2, gathered.is_there, S.width % 8 == 0)
-    return tl.where(mask, _as_floats(codes) * _low_half(both) + _low_half(both >> 16), S.identity)
+    both = load_word(row + S.width // 2, gathered.is_there, S.width % 8 == 0)
+    return tl.where(mask, as_floats(codes) * low_half(both) + low_half(both >> 16), S.identity)
 
 
 @triton.jit

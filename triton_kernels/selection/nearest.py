@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..common import maximum, program, store, times
-from ..embeddings.codings import _as_floats, _low_half, _word
+from ..embeddings.codings import as_floats, load_word, low_half
 
 
 @triton.jit
@@ -20,13 +20,15 @@ def _load_points(
     """Returns `points[row, column]`, decoded if it is quantised, and 0 past the last column."""
     start, mask = points + row.to(tl.int64) * P.stride, column < P.width
     if P.bits == 8:
-        scale = _word(start + P.width, row >= 0, P.width % 4 == 0).to(tl.float32, bitcast=True)
-        bias = _word(start + P.width + 4, row >= 0, P.width % 4 == 0).to(tl.float32, bitcast=True)
-        return tl.where(mask, _as_floats(tl.load(start + column, mask, 0)) * scale + bias, 0)
+        scale = load_word(start + P.width, row >= 0, P.width % 4 == 0).to(tl.float32, bitcast=True)
+        bias = load_word(start + P.width + 4, row >= 0, P.width % 4 == 0).to(
+            tl.float32, bitcast=True
+        )
+        return tl.where(mask, as_floats(tl.load(start + column, mask, 0)) * scale + bias, 0)
     elif P.bits == 4:
-        both = _word(start + P.width // 2, row >= 0, P.width % 8 == 0)
+        both = load_word(start + P.width // 2, row >= 0, P.width % 8 == 0)
         codes = tl.load(start + column // 2, mask, 0).to(tl.int32) >> (column % 2 * 4) & 15
-        return tl.where(mask, _as_floats(codes) * _low_half(both) + _low_half(both >> 16), 0)
+        return tl.where(mask, as_floats(codes) * low_half(both) + low_half(both >> 16), 0)
     else:
         return tl.load(start + column, mask, 0)
 
@@ -34,7 +36,7 @@ def _load_points(
 @triton.jit
 def _stored_row(rows: tl.tensor, cloud: tl.tensor, point: tl.tensor, P: tl.constexpr) -> tl.tensor:
     if rows is None:
-        return cloud * P.count + point
+        return cloud * P.length + point
     else:
         return tl.load(rows + point)
 
@@ -81,9 +83,9 @@ def score(
             blocks + own * (S.results // S.block) + slot // S.block, slot < S.results, 0
         )
         point = block * S.block + slot % S.block
-    is_point, point = point < P.count, tl.minimum(point, P.count - 1)
+    is_point, point = point < P.length, tl.minimum(point, P.length - 1)
     if mask is not None:
-        is_point &= tl.load(mask + cloud * P.count + point) != 0
+        is_point &= tl.load(mask + cloud * P.length + point) != 0
     row = _stored_row(rows, cloud, point, P)
     if S.tile_width == 1:
         total = tl.zeros((S.tile_queries, S.tile), DTYPE)
@@ -193,10 +195,10 @@ def wide_maxima(
     if S.holds_queries:
         for i in tl.static_range(0, P.width, S.tile_width):
             held = held + (_load_queries(queries + own * P.width, i, P, S),)
-    TILES: tl.constexpr = (P.count + S.tile - 1) // S.tile
+    TILES: tl.constexpr = (P.length + S.tile - 1) // S.tile
     for tile in range(part * S.steps, tl.minimum((part + 1) * S.steps, TILES)):
         # Past the end, the last point stands in, which changes no maximum.
-        point = tl.minimum(tile * S.tile + tl.arange(0, S.tile), P.count - 1)
+        point = tl.minimum(tile * S.tile + tl.arange(0, S.tile), P.length - 1)
         row = _stored_row(rows, cloud, point, P)
         total = tl.zeros((S.tile_queries, S.tile), tl.float32)
         if S.holds_queries:
@@ -207,7 +209,7 @@ def wide_maxima(
                 wanted = _load_queries(queries + own * P.width, start, P, S)
                 total = _add_products(total, wanted, points, row, centre, start, P, S)
         if bias is not None:
-            added = tl.load(bias + cloud * P.count + point)[None, :]
+            added = tl.load(bias + cloud * P.length + point)[None, :]
             total = tl.where(added == -float("inf"), added, total + added)
         best = tl.reduce(tl.reshape(total, (S.tile_queries, BLOCKS, S.block)), 2, maximum)
         block = tile * BLOCKS + tl.arange(0, BLOCKS)[None, :]

@@ -49,12 +49,12 @@ def _forward(
     vmapped: Vmapped,
 ) -> dict[str, jax.Array]:
     own_queries, own = _as_clouds(queries, points, bits, rows, mask)
-    columns = Columns.of(own.count, mesh_axes, uneven)
+    columns = Columns.of(own.length, mesh_axes, uneven)
     if columns.is_real is not None:
-        is_real = jnp.broadcast_to(columns.is_real, (len(own.stored), own.count))
+        is_real = jnp.broadcast_to(columns.is_real, (len(own.stored), own.length))
         own = own._replace(mask=is_real if mask is None else own.mask & is_real)
-    if own.count:
-        found = backend.nearest(own_queries, own, min(k, own.count), metric, vmapped.examples)
+    if own.length:
+        found = backend.nearest(own_queries, own, min(k, own.length), metric, vmapped.examples)
     else:
         empty = own_queries[..., :0].astype(wide(jnp.promote_types(queries.dtype, own.dtype)))
         found = empty, empty.astype(jnp.int32)
@@ -85,10 +85,10 @@ def _backward(
 ) -> dict[str, jax.Array]:
     """Gathers each query's k points, and sums the pairs' slopes by query and by point."""
     own_queries, own = _as_clouds(queries, points, bits, rows, None)
-    if own.count == 0:
+    if own.length == 0:
         return {"queries": jnp.zeros_like(queries), "points": jnp.zeros_like(points)}
-    columns, shape = Columns.of(own.count, mesh_axes, uneven), (*own_queries.shape[:2], k)
-    indices = own_indices(outputs["indices"].reshape(shape), columns.first, own.count)
+    columns, shape = Columns.of(own.length, mesh_axes, uneven), (*own_queries.shape[:2], k)
+    indices = own_indices(outputs["indices"].reshape(shape), columns.first, own.length)
     pairs = Pairs(indices, cotangent.reshape(shape))
     by_query, by_pair = backend.slopes(own_queries, own, pairs, metric, "points" in wanted)
     total = shards.summed(by_query, columns.split_over)

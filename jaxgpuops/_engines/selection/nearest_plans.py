@@ -30,7 +30,7 @@ _LEAST_PRODUCT = 16  # the least size of a tensor core's operand along any axis
 class Stored(NamedTuple):
     """How a kernel reads the points."""
 
-    count: int
+    length: int
     width: int
     stride: int  # of the stored rows
     bits: int  # of a code, or 0
@@ -38,7 +38,7 @@ class Stored(NamedTuple):
     @classmethod
     def of(cls, points: Points, width: int) -> "Stored":
         """Returns the layout of `points`, which have `width` columns once decoded."""
-        return cls(points.count, width, points.stored.shape[2], points.bits or 0)
+        return cls(points.length, width, points.stored.shape[2], points.bits or 0)
 
 
 class Tiles(NamedTuple):
@@ -76,7 +76,7 @@ def _scores(
 ) -> jax.Array:
     """Returns the scores for all points, or for the members of each query's `blocks`."""
     _, count, width = queries.shape
-    results = points.count if blocks is None else blocks.shape[1] * block
+    results = points.length if blocks is None else blocks.shape[1] * block
     tile_width = 1 if width <= NARROW else tiling.block(width, setting("scores.width", 128))
     cells = setting("scores.tile", 2**12) // (4 if tile_width == 1 else tile_width)
     tile = tiling.block(results, cells)
@@ -97,9 +97,9 @@ def _scores(
 
 def _narrow_maxima(points: Points, metric: str, block: int) -> Any:
     """Returns the function from queries to their blocks' best scores, by differences."""
-    clouds, blocks = len(points.stored), cdiv(points.count, block)
+    clouds, blocks = len(points.stored), cdiv(points.length, block)
     # Past the end, the last point stands in, which changes no maximum.
-    members = jnp.minimum(jnp.arange(blocks * block).reshape(blocks, block).T, points.count - 1)
+    members = jnp.minimum(jnp.arange(blocks * block).reshape(blocks, block).T, points.length - 1)
     members = jnp.broadcast_to(members.astype(jnp.int32), (clouds, block, blocks))
     columns = points.take(members).swapaxes(2, 3)
     mask = None if points.mask is None else along(points.mask, members)
@@ -127,13 +127,13 @@ def _wide_plan(queries: jax.Array, points: Points, block: int) -> tuple[Tiles, d
     is_roomy = SHARED_MEMORY_BYTES[architecture()] > 200_000
     tile_queries = setting("wide.queries", 128 if is_half or is_roomy else 64)
     tile_queries = max(min(tile_queries, ceil_pow2(count)), _LEAST_PRODUCT)
-    tile = max(min(setting("wide.tile", 128), ceil_pow2(points.count)), block, _LEAST_PRODUCT)
+    tile = max(min(setting("wide.tile", 128), ceil_pow2(points.length)), block, _LEAST_PRODUCT)
     tile_width = tiling.block(width, setting("wide.width", 64 if is_half and is_roomy else 32))
     holds_queries = is_half and width <= (128 if is_roomy else 96)
-    tiles, groups = cdiv(points.count, tile), clouds * cdiv(count, tile_queries)
+    tiles, groups = cdiv(points.length, tile), clouds * cdiv(count, tile_queries)
     steps = setting("wide.steps", min(cdiv(tiles * groups, 16 * MULTIPROCESSORS), 32))
     plan = Tiles(
-        *(count, cdiv(points.count, block), cdiv(tiles, steps), block, tile_queries, tile),
+        *(count, cdiv(points.length, block), cdiv(tiles, steps), block, tile_queries, tile),
         *(max(tile_width, _LEAST_PRODUCT), steps),
         holds_queries=holds_queries,
     )
@@ -176,9 +176,9 @@ def _block(queries: jax.Array, points: Points, k: int) -> int:
         return 1
     # A block's maximum costs about as much as reading 24 bytes of a candidate.
     cost = max(points.stored.shape[2] * points.stored.dtype.itemsize // 24, 1)
-    block = ceil_pow2(math.isqrt(points.count // (k * cost)))
+    block = ceil_pow2(math.isqrt(points.length // (k * cost)))
     block = setting("nearest.block", min(max(block, _LEAST_BLOCK), _MOST_BLOCK))
-    return floor_pow2(block) if k * block < points.count else 1
+    return floor_pow2(block) if k * block < points.length else 1
 
 
 def nearest(
@@ -187,9 +187,9 @@ def nearest(
     """See `reference.nearest`."""
     (clouds, _, width), block = queries.shape, _block(queries, points, k)
     if block == 1:
-        maxima, held = None, points.count
+        maxima, held = None, points.length
     else:
-        held = max(cdiv(points.count, block), k * block)
+        held = max(cdiv(points.length, block), k * block)
         dtype = jnp.promote_types(queries.dtype, points.dtype)
         in_wide = functools.partial(_wide_maxima, dtype=dtype, width=width)
         maxima = (_narrow_maxima if width <= NARROW else in_wide)(points, metric, block)

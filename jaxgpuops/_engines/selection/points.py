@@ -34,11 +34,11 @@ class Points(NamedTuple):
 
     stored: jax.Array  # [clouds, rows, n]
     bits: int | None  # of a code, if the rows are quantised
-    rows: jax.Array | None  # [count]: each point's row, if that is not its own number
-    mask: jax.Array | None  # [clouds, count]
+    rows: jax.Array | None  # [length]: each point's row, if that is not its own number
+    mask: jax.Array | None  # [clouds, length]
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.stored.shape[1] if self.rows is None else self.rows.shape[0]
 
     @property
@@ -64,8 +64,8 @@ class Points(NamedTuple):
 
         Squares that are expanded around it do not cancel, and an outlier cannot move it.
         """
-        clouds, count = self.stored.shape[0], min(_SAMPLED, self.count)
-        stride = self.count // count
+        clouds, count = self.stored.shape[0], min(_SAMPLED, self.length)
+        stride = self.length // count
         indices = lax.broadcasted_iota(jnp.int32, (clouds, count), 1) * stride
         is_valid = jnp.ones((clouds, count), bool)
         if self.mask is not None:  # the first valid point of each stretch

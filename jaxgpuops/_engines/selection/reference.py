@@ -99,7 +99,7 @@ def _all_scores(queries: jax.Array, points: jax.Array, centre: jax.Array | None)
 
 def _candidates(queries: jax.Array, points: Points, k: int, metric: str, size: int) -> jax.Array:
     """Returns the k best points in ascending order, or -1. It scores `size` points at a time."""
-    (clouds, count, _), total = queries.shape, points.count
+    (clouds, count, _), total = queries.shape, points.length
     centre = points.centre() if metric == "l2" else None
 
     def best_of(first: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -127,14 +127,14 @@ def _candidates(queries: jax.Array, points: Points, k: int, metric: str, size: i
 def nearest(
     queries: jax.Array, points: Points, k: int, metric: str, examples: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the scores and indices `[clouds, queries, k]` of the k <= count best points.
+    """Returns the scores and indices `[clouds, queries, k]` of the k <= length best points.
 
     A slot that stays empty has the score -inf and any index. `examples` counts those of a vmap.
     """
     clouds, count, width = queries.shape
     queries = queries.astype(jnp.promote_types(widen(queries).dtype, points.dtype))
     cells = setting("nearest.bytes", _HELD_BYTES) // 4 // nominal_size((clouds, examples))
-    size = min(max(min(_CHUNK_POINTS, _CHUNK_COORDINATES // width, cells), k), points.count)
+    size = min(max(min(_CHUNK_POINTS, _CHUNK_COORDINATES // width, cells), k), points.length)
     fixed = points._replace(stored=lax.stop_gradient(points.stored))
     search = functools.partial(_candidates, points=fixed, k=k, metric=metric, size=size)
     indices = in_chunks(search, lax.stop_gradient(queries), cells // size)
