@@ -17,7 +17,7 @@ from examples import (
     two_tower,
 )
 from jaxgpuops._checks.comparing import assert_close
-from tests.support import on_kernels
+from tests.support import on_kernels, some
 
 
 def test_the_cnn_reaches_97_percent():
@@ -55,24 +55,29 @@ def test_two_runs_learn_and_give_the_same_bits(example, least):
 
 
 @pytest.mark.no_device
-@pytest.mark.xdist_group("flights")
 def test_the_dlrm_learns_and_serves_as_well_from_8_bit_rows():
     scores = dlrm.main(steps=500)
     assert scores["float32"][1] >= 0.75
     assert_close(np.array(scores["8-bit"]), np.array(scores["float32"]), 1e-3)
 
 
-@pytest.mark.no_device
-def test_pointnet_learns_digits_from_their_ink():
+def pointnet_learns_digits_from_their_ink():
     assert pointnet.main(epochs=2) >= 0.4
 
 
-@pytest.mark.no_device
-@pytest.mark.xdist_group("flights")  # which are read once
-def test_two_towers_retrieve_as_well_from_8_bit_rows():
+def two_towers_retrieve_as_well_from_8_bit_rows():
     scores = two_tower.main(steps=40)
     assert scores["float32 rows"][1] >= 0.3 > 10 * scores["most popular"][1]
     np.testing.assert_allclose(scores["8-bit rows"], scores["float32 rows"], atol=0.01)
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    "check",
+    some([pointnet_learns_digits_from_their_ink, two_towers_retrieve_as_well_from_8_bit_rows], 2),
+)
+def test_the_examples_of_selection(check):
+    check()
 
 
 IMAGES, _, LABELS, _ = digits.load()

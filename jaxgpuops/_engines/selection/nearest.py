@@ -52,7 +52,7 @@ def _forward(
     columns = Columns.of(own.length, mesh_axes, uneven)
     if columns.is_real is not None:
         is_real = jnp.broadcast_to(columns.is_real, (len(own.stored), own.length))
-        own = own._replace(mask=is_real if mask is None else own.mask & is_real)
+        own = own._replace(mask=is_real if own.mask is None else own.mask & is_real)
     if own.length:
         found = backend.nearest(own_queries, own, min(k, own.length), metric, vmapped.examples)
     else:

@@ -149,11 +149,10 @@ def _wide_maxima(points: Points, metric: str, block: int, dtype: Any, width: int
     """
     is_half = dtype == jnp.bfloat16 or (dtype == jnp.float16 and metric == "dot")
     centre = points.centre() if metric == "l2" and not is_half else None
-    if metric == "l2":
+    bias = None if points.mask is None else jnp.where(points.mask, jnp.float32(0), -jnp.inf)
+    if metric == "l2":  # these scores are -inf where the mask is false, too
         origin = jnp.zeros((len(points.stored), 1, width), jnp.float32)
         bias = _scores(origin if centre is None else centre, points, metric) / 2
-    else:
-        bias = None if points.mask is None else jnp.where(points.mask, jnp.float32(0), -jnp.inf)
 
     def maxima(queries: jax.Array) -> jax.Array:
         queries = queries.astype(dtype if is_half else jnp.float32)

@@ -38,9 +38,8 @@ def _likely_positions(x: jax.Array, k: int) -> jax.Array:
     rows, length = x.shape
     block = ceil_pow2(math.isqrt(length // k))
     whole = length - length % block
-    maxima = cuts.key_of(
-        lax.stop_gradient(x)[:, :whole].reshape(rows, whole // block, block).max(2)
-    )
+    blocks = lax.stop_gradient(x)[:, :whole].reshape(rows, whole // block, block)
+    maxima = cuts.key_of(blocks.max(2))
     members = members_of(jnp.sort(_best_positions(maxima, x.dtype, k), 1), block)
     rest = whole + lax.broadcasted_iota(jnp.int32, (rows, length - whole), 1)
     return jnp.concatenate([members, rest], 1)
@@ -91,7 +90,8 @@ def _all_scores(queries: jax.Array, points: jax.Array, centre: jax.Array | None)
     if centre is None:
         return products(queries, points)
     if (width := points.shape[2]) <= NARROW:
-        return -sum(jnp.square(queries[..., None, i] - points[:, None, :, i]) for i in range(width))
+        differences = (queries[..., None, i] - points[:, None, :, i] for i in range(width))
+        return -functools.reduce(jnp.add, map(jnp.square, differences))
     queries, points = queries - centre, points - centre
     squares = jnp.square(points).sum(2)[:, None]
     return jnp.where(squares == jnp.inf, -jnp.inf, 2 * products(queries, points) - squares)
@@ -112,7 +112,7 @@ def _candidates(queries: jax.Array, points: Points, k: int, metric: str, size: i
         best, at = top_k(scores.reshape(clouds * count, size), k)
         return best, first + at
 
-    def merge(best: tuple[jax.Array, ...], first: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
+    def merge(best: Any, first: jax.Array) -> tuple[Any, None]:
         scores, indices = (jnp.concatenate(pair, 1) for pair in zip(best, best_of(first)))
         scores, at = top_k(scores, k)
         return (scores, along(indices, at)), None

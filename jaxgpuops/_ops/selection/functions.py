@@ -241,14 +241,12 @@ def farthest_points(
       >>> print(jgo.farthest_points(jnp.array([[0.0], [1], [4], [10]]), 3))
       [0 3 2]
     """
-    op, known, shape = "farthest_points", _on_the_host(start), getattr(points, "shape", ())
-    length = shape[-2] if len(shape) > 1 else None
-    if (
-        known is not None
-        and isinstance(length, int)
-        and ((known < 0) | (known >= max(length, 1))).any()
-    ):
-        raise ValueError(f"{op}: start={start!r}. Pass an index from 0 to {max(length - 1, 0)}.")
+    op, known = "farthest_points", _on_the_host(start)
+    shape: tuple[Any, ...] = getattr(points, "shape", ())
+    if known is not None and len(shape) > 1 and isinstance(shape[-2], int):
+        last = max(shape[-2] - 1, 0)
+        if ((known < 0) | (known > last)).any():
+            raise ValueError(f"{op}: start={start!r}. Pass an index from 0 to {last}.")
     return _farthest_points(op, points, count, start, mask, implementation)
 
 

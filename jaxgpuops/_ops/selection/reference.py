@@ -91,8 +91,8 @@ def draw(
     # At the maximum, expm1 adds 0 to the mass but has its derivative.
     masses = jnp.where(is_kept, jnp.where(logits < 0, jnp.exp(logits), jnp.expm1(logits)), 0)
     at_max = (is_kept & (logits == 0)).sum(1, jnp.int32, keepdims=True)
-    winner = (along(array, at) for array in (scores, classes, logits))
-    return row_max, cut, Draw(*winner, masses.sum(1, keepdims=True), at_max)
+    score, token, logit = (along(array, at) for array in (scores, classes, logits))
+    return row_max, cut, Draw(score, token, logit, masses.sum(1, keepdims=True), at_max)
 
 
 def log_prob_gradient(

@@ -398,7 +398,7 @@ def _nearest(
     checks.check_queries(op, queries, buffer.width, metric)
     rows, flat = _arrays_of(op, state, buffer)["rows"], jax.lax.collapse(queries, 0, -1)
     place = Placement.of(op, collection.stripes, *jax.tree.leaves(rows))
-    options = dict(k=k, metric=metric, implementation=implementation)
+    options: dict[str, Any] = dict(k=k, metric=metric, implementation=implementation)
     search = functools.partial(retrieval.on_a_device, buffer, table, place, **options)
     found = place.on_each_device(search, rows, flat, out=place.spec_for(len(flat)))
     scores, ids = (placement.split_as(a, [flat]).reshape(*queries.shape[:-1], k) for a in found)

@@ -28,7 +28,7 @@ def _held_ids(buffer: Buffer, table: str, place: Placement) -> jax.Array:
     tops = buffer.unstored_row(np.arange(buffer.stripes) * buffer.depth)  # each stripe's first row
     own = jnp.asarray(np.sort(np.int32(tops).reshape(place.devices, -1)))[place.first_row(1)]
     layers = np.arange(start - start % buffer.stripes, start + count, buffer.stripes)
-    return (np.int32(layers - start)[:, None] + own[None]).ravel()
+    return (own[None] + (layers - start).astype(np.int32)[:, None]).ravel()
 
 
 def _merged(place: Placement, own: Best, is_l2: bool, implementation: str | None) -> Best:
@@ -36,7 +36,7 @@ def _merged(place: Placement, own: Best, is_l2: bool, implementation: str | None
     k = own[0].shape[1]
     is_own = (lax.iota(jnp.int32, place.devices * k) // k == place.first_row(1))[None]
     scores, ids = (place.summed(jnp.where(is_own, jnp.tile(a, place.devices), 0)) for a in own)
-    best = {"outputs": ("indices",), "implementation": implementation}
+    best: dict[str, Any] = {"outputs": ("indices",), "implementation": implementation}
     [by_id] = TOP_K(x=-jnp.where(ids < 0, NOWHERE, ids), k=ids.shape[1], **best)
     scores, ids = along(scores, by_id, are_distinct=True), along(ids, by_id)
     [at] = TOP_K(x=lax.stop_gradient(-scores if is_l2 else scores), k=k, **best)

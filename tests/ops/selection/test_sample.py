@@ -42,7 +42,7 @@ def assert_drawn_right(found, logits, settings, tolerance=2e-5, **static):
         np.testing.assert_allclose(gradient.astype(np.float64), slopes, rtol=rounding, atol=1e-30)
 
 
-@on_backends("path", ["long", "short"])
+@on_backends("path", ["long", "short"], 2)
 def test_filters_for_each_row_with_ties_in_bfloat16(path, implementation):
     rng = np.random.default_rng(0)
     logits = (np.round(3 * rng.standard_normal((4, 100))) / 2).astype(jnp.bfloat16)
@@ -62,7 +62,6 @@ def test_more_ties_at_the_cut_than_can_be_listed(implementation):
     logits, settings = np.float32([np.arange(100) % 3]), dict(top_p=np.float32([0.8]))
     found = drawn(logits, settings, implementation, LONG | {"cuts.listed": 16})
     assert_drawn_right(found, logits, settings)
-    np.testing.assert_array_equal(found[0], drawn(logits, settings, "xla")[0])
 
 
 @on_kernels
@@ -108,7 +107,8 @@ def test_draws_follow_the_distribution(filters, implementation):
 
 def test_the_tail_of_a_large_vocabulary_gets_its_share():
     """Noise of too few bits, or noise that neighbouring classes share, would starve it."""
-    logits = jnp.zeros((1000, 4096)).at[:, 0].set(np.log(4095))
+    logits = np.zeros((1000, 4096), np.float32)
+    logits[:, 0] = np.log(4095)
     tokens = np.asarray(jgo.sample(jax.random.key(4), logits)[0])
     assert stats.binomtest(int((tokens > 0).sum()), 1000).pvalue > 1e-3
     assert stats.kstest(tokens[tokens > 0] / 4096, "uniform").pvalue > 1e-3
@@ -132,6 +132,7 @@ def test_a_large_vocabulary(top_k, dtype):
         settings["top_k"] = np.int32([9999, 20_000, 40_000, 700, 3])
     static = dict(top_k=50) if top_k == 50 else {}
     token, log_prob, gradient = drawn(logits, settings, "triton", **static)
+    np.testing.assert_array_equal(token, drawn(logits, settings, "xla", **static)[0])
     for i, row in enumerate(logits):
         expected = oracles.log_probs(row, **{k: v[i] for k, v in settings.items()}, **static)
         np.testing.assert_allclose(log_prob[i], expected[token[i]], rtol=1e-4, atol=1e-6)

@@ -25,7 +25,7 @@ PATHS = {
 DTYPES = ["bfloat16", "float16", "float64", "int32", "uint32", "uint8", "int8", "int64"]
 
 
-@on_backends("path", PATHS)
+@on_backends("path", PATHS, jnp_step=5)
 def test_top_k_is_a_stable_sort(path, implementation):
     length, k, tuning = PATHS[path]
     rng = np.random.default_rng(length)

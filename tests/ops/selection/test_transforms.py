@@ -47,7 +47,7 @@ def mesh_of(axis_type):
 @needs_devices
 @pytest.mark.parametrize(
     "name, implementation, axis_type",
-    some([(name, *way) for name in SPLIT for way in WAYS], 5, 3),
+    some([(name, *way) for name in SPLIT for way in WAYS], 9, 3),
 )
 def test_a_split_over_devices_changes_no_result(name, implementation, axis_type):
     function, args, specs = SPLIT[name]
