@@ -171,7 +171,7 @@ def _pointnet_loss(
     return -searches.along(jax.nn.log_softmax(logits), labels[:, None]).mean()
 
 
-def pointnet(scale: Scale) -> Workload:
+def _pointnet(scale: Scale, clouds: int, dtype: str) -> Workload:
     def plain(unroll: int, way: str) -> Function:
         choose = partial(searches.farthest_points, unroll=unroll)
         return partial(
@@ -183,7 +183,7 @@ def pointnet(scale: Scale) -> Workload:
         widths = [scale.side(width) for width in level]
         shapes += [(3, widths[0]), (features, widths[0]), *itertools.pairwise(widths)]
         features = widths[-1]
-    clouds, length = scale.batch(32), scale.width(4096)
+    length = scale.width(4096)
     return Workload(
         f"PointNet++, {clouds} clouds of {length} points",
         WHOLE_STEPS,
@@ -192,10 +192,18 @@ def pointnet(scale: Scale) -> Workload:
         (
             _on_a_grid((clouds, length, 3), 0),
             Ids((clouds,), partial(data.table_ids, clouds, _CLASSES)),
-            *[Floats(s, DTYPES[scale.half], s[0] ** -0.5) for s in [*shapes, (features, _CLASSES)]],
+            *[Floats(s, DTYPES[dtype], s[0] ** -0.5) for s in [*shapes, (features, _CLASSES)]],
         ),
         rereads=None,
     )
+
+
+def pointnet(scale: Scale) -> Workload:
+    """It is checked in full float32, as a rounding moves a maximum's gradient to another point."""
+    checked = _pointnet(scale, 2, "f32")
+    ours = jax.default_matmul_precision("highest")(checked.ours)
+    checked = dataclasses.replace(checked, ours=ours)
+    return dataclasses.replace(_pointnet(scale, scale.batch(32), scale.half), checked_as=checked)
 
 
 def workloads(scale: Scale) -> list[Workload]:
