@@ -45,6 +45,11 @@ def value_of(keys: jax.Array, dtype: Any) -> jax.Array:
     return lax.bitcast_convert_type(signed.astype(f"int{bits}"), dtype)
 
 
+def greatest(x: jax.Array) -> jax.Array:
+    """Returns the maximum along the last axis. XLA's own can drop NaN on a CPU, and this cannot."""
+    return jnp.where(jnp.isnan(x).any(-1), jnp.nan, x.max(-1)) if is_float(x.dtype) else x.max(-1)
+
+
 class Cut(NamedTuple):
     """Keeps the entries whose key is above `key`, and those with that key up to position `last`."""
 

@@ -39,7 +39,7 @@ def _likely_positions(x: jax.Array, k: int) -> jax.Array:
     block = ceil_pow2(math.isqrt(length // k))
     whole = length - length % block
     blocks = lax.stop_gradient(x)[:, :whole].reshape(rows, whole // block, block)
-    maxima = cuts.key_of(blocks.max(2))
+    maxima = cuts.key_of(cuts.greatest(blocks))
     members = members_of(jnp.sort(_best_positions(maxima, x.dtype, k), 1), block)
     rest = whole + lax.broadcasted_iota(jnp.int32, (rows, length - whole), 1)
     return jnp.concatenate([members, rest], 1)

@@ -21,9 +21,9 @@ def side_by_side(parts: jax.Array, columns: Columns) -> jax.Array:
     return lax.all_gather(parts, over, axis=1, tiled=True) if over else parts
 
 
-def over_devices(reduce: Callable[..., jax.Array], parts: jax.Array, columns: Columns) -> jax.Array:
-    """Reduces `[rows, parts]` over the parts of all devices. Unlike `pmax`, it keeps NaN."""
-    return reduce(side_by_side(parts, columns), 1)
+def row_maximum(parts: jax.Array, columns: Columns) -> jax.Array:
+    """Returns the maximum of `[rows, parts]` over all devices. Unlike `pmax`, it keeps NaN."""
+    return cuts.greatest(side_by_side(parts, columns))
 
 
 def searched(

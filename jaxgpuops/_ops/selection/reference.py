@@ -76,7 +76,7 @@ def draw(
     `classes` has the entries' numbers if they are candidates, and is otherwise None.
     """
     fixed = lax.stop_gradient(x)
-    row_max = filtering.over_devices(jnp.max, widen(fixed).max(1, keepdims=True), columns)
+    row_max = filtering.row_maximum(cuts.greatest(widen(fixed))[:, None], columns)
 
     def find(weights: Weights, amount: jax.Array) -> Cut:
         return filtering.searched(reference.weigher(fixed, weights), 2, x, weights, amount, columns)

@@ -89,7 +89,7 @@ def draw(
     plan = Chunks.of(x, max(2 * vector(x.dtype, length), 4))
     parts = jax.ShapeDtypeStruct((rows, plan.chunks), filters.scale.dtype)
     found = plan.run(kernels.extremes, x, lows=parts, highs=parts)
-    row_max = filtering.over_devices(jnp.max, found["highs"], columns)
+    row_max = filtering.row_maximum(found["highs"], columns)
 
     def together(weights: Weights, amount: jax.Array) -> Cut:
         weigh = cut_plans.weigher(x, weights)

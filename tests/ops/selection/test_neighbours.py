@@ -82,7 +82,7 @@ def test_quantised_points_are_their_decoded_rows(case, implementation):
 
 
 @on_kernels
-@pytest.mark.parametrize("seed", some(range(12), 7))
+@pytest.mark.parametrize("seed", some(range(12), 12))
 def test_nearest_of_random_shapes(seed, implementation):
     rng = np.random.default_rng(seed)
     count, length, width, k = map(int, rng.integers(1, [8, 50, 14, 22]))

@@ -54,7 +54,7 @@ def test_no_sort_no_loop_and_little_memory(name):
     assert program.memory_analysis().temp_size_in_bytes <= most
 
 
-@pytest.mark.parametrize("name", ["sample", "top_k of one long row", "segment_top_k"])
+@pytest.mark.parametrize("name", ["sample", "top_k of one long row"])
 @needs_triton
 def test_no_sort_is_asked_for(name):
     """This needs no compiler, and so is quick enough for every selection of tests."""

@@ -105,12 +105,13 @@ def test_draws_follow_the_distribution(filters, implementation):
     assert stats.chisquare(counts[expected > 0], draws * expected[expected > 0]).pvalue > 1e-3
 
 
-def test_the_tail_of_a_large_vocabulary_gets_its_share():
+def test_a_long_row_s_tail_gets_its_share_and_its_nan_is_seen():
     """Noise of too few bits, or noise that neighbouring classes share, would starve it."""
     logits = np.zeros((1000, 4096), np.float32)
-    logits[:, 0] = np.log(4095)
-    tokens = np.asarray(jgo.sample(jax.random.key(4), logits)[0])
-    assert stats.binomtest(int((tokens > 0).sum()), 1000).pvalue > 1e-3
+    logits[:, 0], logits[0, 7] = np.log(4095), np.nan  # a CPU's maximum can drop NaN at this size
+    spoiled, tokens = np.split(np.asarray(jgo.sample(jax.random.key(4), logits)[0]), [1])
+    assert spoiled == -1
+    assert stats.binomtest(int((tokens > 0).sum()), 999).pvalue > 1e-3
     assert stats.kstest(tokens[tokens > 0] / 4096, "uniform").pvalue > 1e-3
 
 
