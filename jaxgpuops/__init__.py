@@ -61,6 +61,13 @@ from jaxgpuops._ops.segments.functions import (
     segment_sum,
     segment_var,
 )
+from jaxgpuops._ops.selection.functions import (
+    farthest_points,
+    nearest,
+    sample,
+    segment_top_k,
+    top_k,
+)
 from jaxgpuops._ops.softmax.functions import log_softmax, logsumexp, softmax
 
 _table.mark_built_in()
@@ -82,6 +89,7 @@ __all__ = [
     "embedding_bag",
     "embedding_lookup",
     "extend",
+    "farthest_points",
     "gated",
     "gelu",
     "graph",
@@ -100,9 +108,11 @@ __all__ = [
     "max_pool",
     "max_unpool",
     "multiclass_cross_entropy",
+    "nearest",
     "primitives",
     "relu",
     "rms_norm",
+    "sample",
     "segment_argmax",
     "segment_cumsum",
     "segment_logmeanexp",
@@ -114,6 +124,7 @@ __all__ = [
     "segment_softmax",
     "segment_std",
     "segment_sum",
+    "segment_top_k",
     "segment_var",
     "selective_scan",
     "sigmoid",
@@ -126,6 +137,7 @@ __all__ = [
     "swish",
     "tables",
     "tanh",
+    "top_k",
     "transducer_loss",
     "use_implementation",
 ]

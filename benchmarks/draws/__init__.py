@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.draws import dense, indexed, lattices, losses, pools, scans
+from benchmarks.draws import dense, indexed, lattices, losses, pools, scans, selection
 from benchmarks.draws.dice import Dice
 from benchmarks.workloads import DETERMINISTIC, Workload
 
@@ -19,6 +19,7 @@ _DRAWERS: dict[Drawer, tuple[str, ...]] = (
     | indexed.DRAWERS
     | lattices.DRAWERS
     | scans.DRAWERS
+    | selection.DRAWERS
 )
 
 

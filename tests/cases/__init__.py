@@ -12,6 +12,7 @@ from tests.cases import (  # noqa: F401
     primitives,
     scans,
     segments,
+    selection,
     tables,
 )
 from tests.cases.table import CASES, over

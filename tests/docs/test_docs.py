@@ -65,6 +65,7 @@ def test_links_between_pages_lead_somewhere():
         "docs/graphs.md",
         "docs/norms.md",
         "docs/scans.md",
+        "docs/selection.md",
         "docs/tables.md",
         "docs/extending.md",
     ],

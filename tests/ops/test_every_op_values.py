@@ -65,7 +65,7 @@ def test_value_and_gradients(case, dtype, record_property):
             value, gradients = actual = run(case.function, *args, implementation=implementation)
             assert_close(actual, expected, what=f"{implementation}", **case.tolerances(args))
         if floats and "argmax" not in case.name:
-            is_wide = is_loss or "8-bit" in case.name
+            is_wide = is_loss or "8-bit" in case.name or case.name.startswith(("nearest", "sample"))
             wanted = np.float32 if is_wide and dtype != "float64" else dtype
             assert jax.tree.leaves(value)[0].dtype == wanted
             assert [g.dtype for g in gradients] == [a.dtype for a in floats]
