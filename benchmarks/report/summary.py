@@ -24,6 +24,9 @@ STEPS = {
     "GCN, 3 layers, 2.5M edges, bfloat16": "^graphs: GCN bf16.* 169343 ",
     "GraphSAGE, 3 layers, 2.5M edges, bfloat16": "^graphs: GraphSAGE bf16.* 169343 ",
     "GAT, 6 layers, 2.5M edges": "^graphs: GAT.* 169343 ",
+    "Mamba 130M, 8 x 2,048 tokens": "^whole steps: Mamba",
+    "PointNet++, 32 clouds of 4,096 points": "^whole steps: PointNet",
+    "Conformer with CTC, 32 x 750 frames": "^whole steps: Conformer",
 }
 FAMILIES = {
     "`max_pool`": "^pooling: max_pool",
@@ -32,6 +35,11 @@ FAMILIES = {
     "`cross_entropy`": "^losses: cross_entropy",
     "`linear_cross_entropy`": "^losses: linear_cross_entropy",
     "The same, half the labels ignored": "^heads: .*half ignored",
+    "`linear_recurrence`": "^scans: linear_recurrence",
+    "`selective_scan`": "^scans: selective_scan, ",
+    "`top_k`": "^selection: top_k",
+    "`nearest`": "^selection: nearest",
+    "`sample`": "^selection: sample",
     "`ctc_loss`": "^sequence losses: ctc_loss",
     "`transducer_loss`, `linear_transducer_loss`": "^sequence losses: .*transducer",
     "`rms_norm`, `layer_norm`": "^norms: (rms|layer)",

@@ -19,7 +19,7 @@ import jaxgpuops as jgo
 from benchmarks.report import picture
 from docs import build
 from jaxgpuops._checks.comparing import assert_close
-from tests import graph_oracles, oracles, scan_oracles
+from tests import graph_oracles, lattice_oracles, oracles, scan_oracles, selection_oracles
 from tests.cases import norms
 from tests.ops.embeddings.test_quantized_rows import packed_by_numpy
 from tests.support import HAS_TRITON, NEEDS_TRITON, ROOT
@@ -90,6 +90,10 @@ VALUES = dict(
     where=rng.integers(0, 6, (6, 4), np.int32),
     lengths=np.int32([2, 3, 1]),
     offsets=np.int32([0, 2, 5, 6]),
+    frames=rng.standard_normal((2, 6, 4), np.float32),
+    cells=rng.standard_normal((2, 6, 4, 4), np.float32),
+    spoken=np.int32([[1, 3, 3], [2, 1, 0]]),
+    counts=np.int32([3, 2]),
 )
 MIGRATIONS = re.findall(
     r"^\| `([^|]*?)` \| `([^|]*?)` \|[^|]*\|$",
@@ -101,11 +105,20 @@ MIGRATIONS = re.findall(
 def by_definition(theirs):
     """What PyTorch's and Caffe2's docs say that a call gives."""
     image, p, w, where = (VALUES[name] for name in ("image", "p", "w", "where"))
+    frames, cells, spoken, counts = map(VALUES.get, ("frames", "cells", "spoken", "counts"))
     if match := re.search(r"(Weighted)?(Sum|Mean|Max|LogSumExp|LogMeanExp)$", theirs):
         rows = x[indices] if theirs.startswith("Sparse") else x
         return oracles.segments(match[2].lower(), rows * w[:, None] if match[1] else rows, ids, 3)
     step = x / np.sqrt(w + (x**2).mean(1))[:, None] * np.isin(np.arange(6), indices)[:, None]
     answers = {
+        "ctc_loss": lambda: (
+            lattice_oracles.ctc_loss(frames, spoken, None, counts) / counts
+        ).mean(),
+        "rnnt_loss": lambda: lattice_oracles.transducer_loss(cells, spoken, None, counts).mean(),
+        "forced_align": lambda: lattice_oracles.ctc_align(frames[:1], spoken[:1])[0],
+        "NearestNeighbors": lambda: selection_oracles.nearest(p, x, 2),
+        "knn(": lambda: selection_oracles.nearest(p, x, 2)[1],
+        "fps(": lambda: selection_oracles.farthest_points(x, 3),
         'aggr="mean"': lambda: graph_oracles.aggregate("mean", x, w, indices, ids, 6),
         'aggr="std"': lambda: graph_oracles.aggregate("std", x, None, indices, ids, 6),
         "GATConv": lambda: graph_oracles.additive_attention(
