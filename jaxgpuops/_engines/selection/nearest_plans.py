@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.toolchain import SHARED_MEMORY_BYTES
-from jaxgpuops._engines.selection import top_k_plans
+from jaxgpuops._engines.selection import cancellation, top_k_plans
 from jaxgpuops._engines.selection.points import NARROW, Pairs, Points, along, in_chunks
 from jaxgpuops._kernels.selection import nearest as kernels
 from jaxgpuops._triton import tiling
@@ -141,14 +141,14 @@ def _wide_plan(queries: jax.Array, points: Points, block: int) -> tuple[Tiles, d
     return plan, dict(warps=warps, stages=setting("wide.stages", 3 if is_roomy else 2))
 
 
-def _wide_maxima(points: Points, metric: str, block: int, dtype: Any, width: int) -> Any:
+def _wide_maxima(
+    points: Points, metric: str, block: int, dtype: Any, width: int, centre: jax.Array | None
+) -> Any:
     """Returns the function from queries to numbers that rank as their blocks' best scores.
 
-    For "l2" those are `q . p - p . p / 2`, around the points' centre. Bfloat16 needs no centre,
-    since float32 holds its products exactly, with bits to spare.
+    For "l2" those are `q . p - p . p / 2`, around `centre` or else the origin.
     """
-    is_half = dtype == jnp.bfloat16 or (dtype == jnp.float16 and metric == "dot")
-    centre = points.centre() if metric == "l2" and not is_half else None
+    is_half = centre is None and dtype.itemsize == 2
     bias = None if points.mask is None else jnp.where(points.mask, jnp.float32(0), -jnp.inf)
     if metric == "l2":  # these scores are -inf where the mask is false, too
         origin = jnp.zeros((len(points.stored), 1, width), jnp.float32)
@@ -184,14 +184,29 @@ def nearest(
     queries: jax.Array, points: Points, k: int, metric: str, examples: int
 ) -> tuple[jax.Array, jax.Array]:
     """See `reference.nearest`."""
-    (clouds, _, width), block = queries.shape, _block(queries, points, k)
+    width, block = queries.shape[2], _block(queries, points, k)
+    search = functools.partial(_search, queries, points, metric, examples)
     if block == 1:
-        maxima, held = None, points.length
-    else:
-        held = max(cdiv(points.length, block), k * block)
-        dtype = jnp.promote_types(queries.dtype, points.dtype)
-        in_wide = functools.partial(_wide_maxima, dtype=dtype, width=width)
-        maxima = (_narrow_maxima if width <= NARROW else in_wide)(points, metric, block)
+        return search(1, None, k)
+    if width <= NARROW:
+        return search(block, _narrow_maxima(points, metric, block), k)
+    dtype = jnp.promote_types(queries.dtype, points.dtype)
+    # Bfloat16 stays on its own tensor cores, without a centre: float32 holds its products exactly.
+    centre = points.centre() if metric == "l2" and dtype != jnp.bfloat16 else None
+    maxima = _wide_maxima(points, metric, block, dtype, width, centre)
+    if metric == "dot":
+        return search(block, maxima, k)
+    searches = functools.partial(search, block, maxima), functools.partial(search, 1, None)
+    return cancellation.guarded(
+        *searches, queries if centre is None else queries - centre, points, k
+    )
+
+
+def _search(
+    queries: jax.Array, points: Points, metric: str, examples: int, block: int, maxima: Any, k: int
+) -> tuple[jax.Array, jax.Array]:
+    """Scores the members of each query's k blocks with the best `maxima`, or else all points."""
+    clouds, held = len(queries), max(cdiv(points.length, block), k * block)
 
     def search(some: jax.Array) -> tuple[jax.Array, jax.Array]:
         rows, blocks = clouds * some.shape[1], None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import lax
 
 from jaxgpuops._core.arguments import is_float, nominal_size, widen
 from jaxgpuops._core.numerics import chain
-from jaxgpuops._engines.selection import cuts
+from jaxgpuops._engines.selection import cancellation, cuts
 from jaxgpuops._engines.selection.points import (
     NARROW,
     Pairs,
@@ -22,6 +23,9 @@ from jaxgpuops._engines.selection.points import (
 )
 from jaxgpuops._triton.tiling import ceil_pow2
 from jaxgpuops.extend import setting
+
+# rank(queries, points) -> `[clouds, queries, points]` that are in the order of the scores.
+type Rank = Callable[[jax.Array, jax.Array], jax.Array]
 
 _HELD_BYTES = 2**24  # of scores
 _CHUNK_POINTS, _CHUNK_COORDINATES = 2**14, 2**18
@@ -84,30 +88,38 @@ def weigher(x: jax.Array, weights: cuts.Weights) -> cuts.Weigh:
     return weigh
 
 
-def _all_scores(queries: jax.Array, points: jax.Array, centre: jax.Array | None) -> jax.Array:
-    """Returns `[clouds, queries, points]` that rank as the scores do. `centre` is for "l2"."""
-    products = functools.partial(jnp.einsum, "cqw,cpw->cqp", precision="highest")
-    if centre is None:
-        return products(queries, points)
-    if (width := points.shape[2]) <= NARROW:
-        differences = (queries[..., None, i] - points[:, None, :, i] for i in range(width))
-        return -functools.reduce(jnp.add, map(jnp.square, differences))
+def _products(queries: jax.Array, points: jax.Array) -> jax.Array:
+    return jnp.einsum("cqw,cpw->cqp", queries, points, precision="highest")
+
+
+def _by_differences(queries: jax.Array, points: jax.Array) -> jax.Array:
+    """Returns minus the squared distances, added up column by column to hold no more than them."""
+
+    def square(column: tuple[jax.Array, ...]) -> jax.Array:
+        return jnp.square(column[0][:, :, None] - column[1][:, None])
+
+    columns = jnp.moveaxis(queries, 2, 0), jnp.moveaxis(points, 2, 0)
+    first, rest = tuple(c[0] for c in columns), tuple(c[1:] for c in columns)
+    return -lax.scan(lambda s, c: (s + square(c), None), square(first), rest, unroll=NARROW)[0]
+
+
+def _expanded(centre: jax.Array, queries: jax.Array, points: jax.Array) -> jax.Array:
+    """Ranks points by products around `centre`, in the order of minus their squared distances."""
     queries, points = queries - centre, points - centre
     squares = jnp.square(points).sum(2)[:, None]
-    return jnp.where(squares == jnp.inf, -jnp.inf, 2 * products(queries, points) - squares)
+    return jnp.where(squares == jnp.inf, -jnp.inf, 2 * _products(queries, points) - squares)
 
 
-def _candidates(queries: jax.Array, points: Points, k: int, metric: str, size: int) -> jax.Array:
+def _candidates(queries: jax.Array, points: Points, k: int, rank: Rank, size: int) -> jax.Array:
     """Returns the k best points in ascending order, or -1. It scores `size` points at a time."""
     (clouds, count, _), total = queries.shape, points.length
-    centre = points.centre() if metric == "l2" else None
 
     def best_of(first: jax.Array) -> tuple[jax.Array, jax.Array]:
         indices = jnp.broadcast_to(first + lax.iota(jnp.int32, size), (clouds, size))
         is_valid, indices = indices < total, jnp.minimum(indices, total - 1)
         if points.mask is not None:
             is_valid &= along(points.mask, indices)
-        scores = _all_scores(queries, points.take(indices).astype(queries.dtype), centre)
+        scores = rank(queries, points.take(indices).astype(queries.dtype))
         scores = jnp.where(is_valid[:, None], scores, -jnp.inf)
         best, at = top_k(scores.reshape(clouds * count, size), k)
         return best, first + at
@@ -131,12 +143,26 @@ def nearest(
 
     A slot that stays empty has the score -inf and any index. `examples` counts those of a vmap.
     """
-    clouds, count, width = queries.shape
     queries = queries.astype(jnp.promote_types(widen(queries).dtype, points.dtype))
+
+    def search(rank: Rank) -> cancellation.Search:
+        return lambda k: _search(queries, points, k, metric, examples, rank)
+
+    if metric == "dot" or queries.shape[2] <= NARROW:
+        return search(_products if metric == "dot" else _by_differences)(k)
+    centre = points.centre()
+    searches = search(functools.partial(_expanded, centre)), search(_by_differences)
+    return cancellation.guarded(*searches, queries - centre, points, k)
+
+
+def _search(
+    queries: jax.Array, points: Points, k: int, metric: str, examples: int, rank: Rank
+) -> tuple[jax.Array, jax.Array]:
+    clouds, count, width = queries.shape
     cells = setting("nearest.bytes", _HELD_BYTES) // 4 // nominal_size((clouds, examples))
     size = min(max(min(_CHUNK_POINTS, _CHUNK_COORDINATES // width, cells), k), points.length)
     fixed = points._replace(stored=lax.stop_gradient(points.stored))
-    search = functools.partial(_candidates, points=fixed, k=k, metric=metric, size=size)
+    search = functools.partial(_candidates, points=fixed, k=k, rank=rank, size=size)
     indices = in_chunks(search, lax.stop_gradient(queries), cells // size)
     # The winners are scored again from differences, which is also what JAX differentiates.
     is_found = (indices >= 0)[..., None]

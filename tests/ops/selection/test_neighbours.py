@@ -1,5 +1,6 @@
 """`nearest` and `farthest_points`, on each of their paths, against NumPy and scikit-learn."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -59,6 +60,25 @@ def test_neighbours_far_from_the_origin_are_those_of_scikit_learn(width, impleme
     assert (np.argsort(expanded, 1)[:, :4] != indices).any()
     found = call(jgo.nearest, queries, points, k=4, implementation=implementation)
     assert_neighbours(found, (distances**2, indices))
+
+
+@on_backends("dtype", [np.float32], jnp_step=1)
+def test_neighbours_in_tight_clusters_that_are_far_apart(dtype, implementation):
+    """No one centre is near both clusters."""
+    rng = np.random.default_rng(0)
+    queries, points = (
+        (rng.standard_normal((n, 12)) + 1e5 * (np.arange(n) % 2)[:, None]).astype(dtype)
+        for n in (4, 60)
+    )
+    found = call(jgo.nearest, queries, points, k=2, implementation=implementation)
+    assert_neighbours(found, oracles.nearest(queries, points, 2))
+
+
+@pytest.mark.no_device
+def test_under_vmap_only_one_of_the_two_searches_runs():
+    search = jax.vmap(lambda q, p: jgo.nearest(q, p, 2, implementation="xla"))
+    clouds = jax.ShapeDtypeStruct((3, 20, 12), np.float32)
+    assert "stablehlo.case" in jax.jit(search).lower(clouds, clouds).as_text()
 
 
 @on_backends("width", [16, 2], 2)

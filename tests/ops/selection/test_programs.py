@@ -50,7 +50,8 @@ def test_no_sort_no_loop_and_little_memory(name):
     function, args, most = PROGRAMS[name]
     program = offline.compile_for_h100s(function, args)
     assert hlo.sorts(program) == 0
-    assert loop_trips(program) == [2] * (name == "nearest of many")  # two chunks of queries
+    # Two chunks of queries; and the chunks of the search that runs only if the products cancel.
+    assert sorted(loop_trips(program)) == [2, 256] * (name == "nearest of many")
     assert program.memory_analysis().temp_size_in_bytes <= most
 
 
