@@ -1,6 +1,5 @@
 import collections
 import gc
-import itertools
 import os
 import random
 import shutil
@@ -11,8 +10,8 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi"):  # lets the CUDA plugin load without a driver, to compile
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # The CPU programs here are so small that compiling them takes nearly all the time. XLA's older
-    # emitters take half as long. CI's tests of the wheel run on the usual ones.
+    # The CPU programs here are so small that compiling them takes nearly all the time. The older
+    # emitters of jax 0.11 take half as long. CI's tests of the wheel run on the usual ones.
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_backend_optimization_level=0 "
@@ -66,7 +65,13 @@ def sampled(names):
 
 def _is_sampling(config):
     is_whole_suite = not config.option.file_or_dir and not config.option.keyword
-    return is_whole_suite and support.SELECTION == "quick"
+    return is_whole_suite and support.SELECTION != "all"
+
+
+def _is_added_in_ci(item):
+    """CI runs every op's test of values, and the checks of arguments, which cost little."""
+    is_of_values = item.originalname == "test_value_and_gradients"
+    return support.SELECTION == "ci" and (is_of_values or item.path.stem.startswith("test_bad_a"))
 
 
 def needs_the_device(item):
@@ -88,7 +93,7 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker("device")
     if _is_sampling(config):
         flags = sampled([item.nodeid for item in items])
-        items[:] = itertools.compress(items, flags)
+        items[:] = [item for item, flag in zip(items, flags) if flag or _is_added_in_ci(item)]
     # Tracing makes many objects, and the collector would go over all of JAX's again and again.
     gc.freeze()
     gc.set_threshold(100_000)
@@ -96,7 +101,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter, config):
     if _is_sampling(config):
-        terminalreporter.line("This was the quick selection. TESTS=all runs every test.")
+        terminalreporter.line(f"This was the {support.SELECTION} selection. TESTS=all runs it all.")
 
 
 def _fail_unexpected_skip(report, config):

@@ -11,7 +11,7 @@ import numpy as np
 import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads import scan_baselines as baselines
-from benchmarks.workloads.scales import FULL, Scale
+from benchmarks.workloads.scales import SMALL, TINY, Scale
 from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Shape, Workload, simple
 
 GROUP = "scans"
@@ -98,7 +98,8 @@ def workloads(scale: Scale) -> list[Workload]:
         cumsum(scale.matrix(2**20, 64), scale.batch(2**12), "f32"),
         selective(shape, 16, scale.half),
     ]
-    if scale is FULL:  # the rival has backward kernels for states of up to 32
+    # These are for a GPU alone. The rival has backward kernels for states of up to 32.
+    if scale not in (SMALL, TINY):
         found.append(selective(shape, 64, scale.half))
         found += [selective(shape, state, scale.half, against_rival=True) for state in (4, 16, 32)]
     return found

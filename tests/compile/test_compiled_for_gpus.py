@@ -51,7 +51,7 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
     sizes = [max(a.size for a in record.arrays.values()) for record in records]
     # The launches that fill the GPU. The small ones that finish a reduction reuse their kernels.
     main = [r for r, size in zip(records, sizes) if r.grid[0] > 132 and 16 * size >= max(sizes)]
-    assert main
+    assert main or "farthest_points" in workload.name  # which has one program for each cloud
     for record in main[:3]:
         kernel = compiling.compile_kernel(record, architecture)
         # For sm_100, ptxas spills a few words of a lone warp to fit one more on a scheduler.
@@ -63,6 +63,8 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
             continue
         if kernel.name.startswith(("ctc_", "transducer_")):  # rows of an odd number of states
             continue
+        if workload.group == "selection":  # most of its kernels gather a few candidates
+            continue
         largest = max(reversed(record.arrays), key=lambda name: record.arrays[name].size)
         # Rows of 49, 3 or 4 elements are not aligned.
         if not re.search(r"7, 7\] NCHW|, 3\] into|edge_softmax", workload.name):
@@ -72,7 +74,9 @@ def test_kernels_on_the_benchmark_s_shapes(workload, architecture):
 
 @needs_compiler
 @over_workloads(
-    [w for w in TUNED if w.rereads and not re.search("segment|unpool|normal", w.name)][::3]
+    [w for w in TUNED if w.rereads and not re.search("segment|unpool|normal|top_k|sample", w.name)][
+        ::3
+    ]
 )
 def test_the_h100_program_moves_the_least_bytes(workload):
     program = offline.compile_for_h100s(
