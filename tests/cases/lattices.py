@@ -6,8 +6,7 @@ import optax
 
 import jaxgpuops as jgo
 from tests import lattice_oracles
-from tests.cases.table import case, fixed, normal
-from tests.support import SELECTION
+from tests.cases.table import case, fixed, normal, with_all_tests
 
 # Each row has its number of frames, its number of labels, and the labels. There is a repeated label
 # with just enough frames, an example with no labels, and padding that is no class.
@@ -46,18 +45,13 @@ def _linear_oracle(encoded, predicted, kernel, bias, labels, **lengths):
     return lattice_oracles.transducer_loss(logits, labels, **lengths).mean()
 
 
-def _with_every_test(*batched):
-    """The transforms of a scan take long to compile, so CI has only those in `ops/lattices`."""
-    return batched if SELECTION == "all" else None
-
-
 case(
     "ctc_loss",
     unpacked(jgo.ctc_loss),
     unpacked(optax_ctc_loss),
     normal(4, 3, 5),
     transcripts,
-    batched=_with_every_test(0, 1),
+    batched=with_all_tests(0, 1),
     slack=4,
 )
 case(
@@ -66,7 +60,7 @@ case(
     unpacked(_float_first(lattice_oracles.ctc_align)),
     normal(4, 3, 5),
     transcripts,
-    batched=_with_every_test(0, 1),
+    batched=with_all_tests(0, 1),
 )
 case(
     "transducer_loss",
@@ -74,7 +68,7 @@ case(
     unpacked(lattice_oracles.transducer_loss),
     normal(4, 3, 4, 5),
     transcripts,
-    batched=_with_every_test(0, 1),
+    batched=with_all_tests(0, 1),
     slack=4,
 )
 case(
@@ -86,7 +80,7 @@ case(
     normal(8, 5, scale=0.5),
     normal(5),
     transcripts,
-    batched=_with_every_test(0, 1, 4),
+    batched=with_all_tests(0, 1, 4),
     rounds_inside=True,
     slack=10,
 )

@@ -4,13 +4,7 @@ from functools import partial
 
 import jaxgpuops as jgo
 from tests import scan_oracles as oracles
-from tests.cases.table import case, ids, normal, uniform
-from tests.support import SELECTION
-
-
-def with_all_tests(*batched):
-    """The transforms of a scan take long to compile, so CI has only those of tests/ops/scans."""
-    return batched if SELECTION == "all" else None
+from tests.cases.table import case, ids, normal, uniform, with_all_tests
 
 
 def flags(*shape):

@@ -7,11 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgpuops as jgo
-from tests.cases.table import case, fixed, normal, tied
-from tests.support import SELECTION
+from tests.cases.table import case, fixed, normal, tied, with_all_tests
 
-# These rows' transforms are slow to compile, so CI has only those of tests/ops/selection.
-BATCHED_IF_ALL = (0,) if SELECTION == "all" else None
 LENGTHS = np.int32([3, 0, 20, 7])
 
 
@@ -68,7 +65,7 @@ case(
     grouped_by_sorting,
     normal(4, 2, 3),
     normal(12, 3),
-    batched=BATCHED_IF_ALL,
+    batched=with_all_tests(0),
 )
 case(
     "sample",
@@ -76,5 +73,5 @@ case(
     sample_by_log_softmax,
     normal(4, 12),
     lambda _, dtype: np.array(0.75, dtype),
-    batched=BATCHED_IF_ALL,
+    batched=with_all_tests(0),
 )

@@ -7,6 +7,13 @@ from collections.abc import Callable
 import numpy as np
 import pytest
 
+from tests.support import SELECTION
+
+
+def with_all_tests(*batched):
+    """`batched` for an op whose transforms compile so slowly that only TESTS=all runs them all."""
+    return batched if SELECTION == "all" else None
+
 
 def normal(*shape, scale=1.0):
     return lambda rng, dtype: (scale * rng.standard_normal(shape)).astype(dtype)
