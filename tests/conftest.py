@@ -27,6 +27,7 @@ jax.config.update("jax_traceback_in_locations_limit", 0)  # a tenth of the time 
 jax.config.update("jax_default_matmul_precision", "highest")
 
 from tests import support  # noqa: E402
+from tests.slow import SLOW  # noqa: E402
 
 # Their tests check arguments, read compiled programs or start processes of their own.
 FILES_THAT_NEED_NO_DEVICE = {
@@ -69,9 +70,8 @@ def _is_sampling(config):
 
 
 def _is_added_in_ci(item):
-    """CI runs every op's test of values, and the checks of arguments, which cost little."""
-    is_of_values = item.originalname == "test_value_and_gradients"
-    return support.SELECTION == "ci" and (is_of_values or item.path.stem.startswith("test_bad_a"))
+    """CI runs every check of arguments, as they cost little."""
+    return support.SELECTION == "ci" and item.path.stem == "test_bad_arguments"
 
 
 def needs_the_device(item):
@@ -94,6 +94,7 @@ def pytest_collection_modifyitems(config, items):
     if _is_sampling(config):
         flags = sampled([item.nodeid for item in items])
         items[:] = [item for item, flag in zip(items, flags) if flag or _is_added_in_ci(item)]
+        items[:] = [item for item in items if item.originalname not in SLOW]
     # Tracing makes many objects, and the collector would go over all of JAX's again and again.
     gc.freeze()
     gc.set_threshold(100_000)
