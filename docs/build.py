@@ -27,7 +27,8 @@ Every op also takes a keyword-only `implementation`:
 | `None` | The kernels where the program is compiled for an NVIDIA GPU, and jnp code elsewhere |
 | `"triton"` | The kernels, or an error that says why not |
 | `"interpret"` | The same kernels on the CPU, slowly. It needs the `interpret` extra. |
-| `"xla"` | Plain jnp code, which XLA can fuse with its neighbours |
+| `"xla"` | The reference: plain jnp code, which XLA can fuse with its neighbours |
+| `"cpu"` | What a CPU runs by default: the reference, or jnp code that is faster there |
 """
 
 

@@ -54,6 +54,8 @@ def define_op(
     forward: table.Source | None = None,
     backward: table.Source | None = None,
     reference_backward: Callable[..., Any] | None = None,
+    cpu: table.Source | None = None,
+    cpu_backward: table.Source | None = None,
     saves: Saved | Callable[..., Saved] | None = None,
     results: Sequence[str] = (),
     linear_in: Sequence[str] = (),
@@ -65,7 +67,7 @@ def define_op(
     The functions get the arrays under the names that `axes` gives them, and return a dict by
     name, or just an array for the first output. An argument may be None, or a pytree.
 
-    The four passes may also declare `wanted`, the names of the values that they must return;
+    The passes may also declare `wanted`, the names of the values that they must return;
     `mesh_axes`, which maps each capitalised label that is split to the mesh axis names for its
     collectives; and `uneven`, which gives the whole length of such a label if it does not divide,
     so that the last devices' parts end in padding of any content.
@@ -85,6 +87,9 @@ def define_op(
       backward: `backward(cotangent, outputs, **arrays, **options)` returns the arguments'
         gradients, and calls `launch`. If omitted, the reference's gradient is used.
       reference_backward: Like `backward`, in jnp. If omitted, JAX derives it from `reference`.
+      cpu: Like `reference`, and the default on a CPU: jnp code that is faster or smaller there.
+        JAX never differentiates it, so it may use loops and bit masks.
+      cpu_backward: Like `backward`, beside `cpu`. If omitted, the reference's gradient is used.
       saves: A `Saved`, or a function of the op's arguments that returns one, and may declare
         `wanted`. By default the backward pass gets every argument and output.
       results: The outputs that a call returns; by default, the first. With several, `cotangent`
@@ -106,6 +111,8 @@ def define_op(
     entries = {table.REFERENCE: table.Entry(reference, reference_backward)}
     if forward is not None:
         entries[table.TRITON] = table.Entry(forward, backward)
+    if cpu is not None:
+        entries[table.CPU] = table.Entry(cpu, cpu_backward)
     groups = tuple(tuple(part.strip() for part in group.split(",")) for group in linear_in)
     backends = table.Backends(name, entries)
     table.enter(backends)
@@ -118,12 +125,17 @@ def define_op_over(
     backward: Callable[..., Any],
     reference: Any,
     kernels: Any,
+    cpu: Any = None,
     **options: Any,
 ) -> Op:
-    """`define_op` for passes that are written once, over two engines.
+    """`define_op` for passes that are written once, over an engine for each backend.
 
-    Each pass gets `reference` or `kernels` as its first argument. The options are `define_op`'s.
+    Each pass gets `reference`, `kernels` or `cpu` as its first argument. The options are
+    `define_op`'s.
     """
+    if cpu is not None:
+        options["cpu"] = functools.partial(forward, cpu)
+        options["cpu_backward"] = functools.partial(backward, cpu)
     return define_op(
         name,
         functools.partial(forward, reference),

@@ -52,12 +52,12 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * len(equation.invars), equation.replace(outvars=outputs, params=params)
 
 
-def _lower(context: Any, *values: Any, call: Call, for_cuda: bool) -> Any:
-    target = targets.choose(call.op.backends, call.implementation, context, for_cuda)
+def _lower(context: Any, *values: Any, call: Call, platform: str | None) -> Any:
+    target = targets.choose(call.op.backends, call.implementation, context, platform)
     with call.config.restored(), jax.named_scope(repr(call)):
         return meshes.lower_untyped(sharding.split_pass(call, target, context), context, values)
 
 
 partial_eval.dce_rules[op_pass] = _drop_unused
-mlir.register_lowering(op_pass, functools.partial(_lower, for_cuda=False))
-mlir.register_lowering(op_pass, functools.partial(_lower, for_cuda=True), platform="cuda")
+for _platform in (None, "cpu", "cuda"):
+    mlir.register_lowering(op_pass, functools.partial(_lower, platform=_platform), _platform)

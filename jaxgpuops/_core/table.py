@@ -15,6 +15,7 @@ type Direction = Literal["forward", "backward"]
 type Source = Callable[..., Any] | str
 
 REFERENCE = "xla"
+CPU = "cpu"  # jnp code that is arranged for a CPU's speed, where an op has any
 TRITON = "triton"
 INTERPRET = "interpret"
 _OURS = "jaxgpuops."
@@ -49,10 +50,15 @@ class Backends:
     entries: dict[str, Entry]
 
     def lookup(self, implementation: str) -> Entry:
-        """Returns an implementation's entry, or raises ValueError. `"interpret"` gets Triton's."""
+        """Returns an implementation's entry, or raises ValueError.
+
+        `"interpret"` gets Triton's entry, and `"cpu"` the reference's if it has none of its own.
+        """
         backend = TRITON if implementation == INTERPRET else implementation
         if backend in self.entries:
             return self.entries[backend]
+        if backend == CPU:
+            return self.entries[REFERENCE]
         choices = [None, *self.entries, *[INTERPRET] * (TRITON in self.entries)]
         raise ValueError(
             f"{self.op}: implementation={implementation!r} needs backend {backend!r}, which is "
@@ -64,7 +70,7 @@ class Backends:
         """Returns the implementation asked for, or the default. None leaves it to lowering."""
         if implementation is None:
             implementation = default_implementation.value
-            if implementation not in (TRITON, INTERPRET, *self.entries):
+            if implementation not in (TRITON, INTERPRET, CPU, *self.entries):
                 return None
         self.lookup(implementation)
         return implementation
@@ -97,7 +103,7 @@ def register(backend: str, op: str, forward: Source, backward: Source | None = N
 
     Args:
       backend: A new name, or `"triton"` for an op that has no kernels yet. Registering one of
-        your own again replaces it.
+        your own again replaces it. The backend `"cpu"` is the op's default on a CPU.
       op: An op's name, as `table` lists it.
       forward: Takes what the op's reference takes. Outputs that it leaves out come from the
         reference.

@@ -8,7 +8,9 @@ import warnings
 from typing import Any
 
 from jaxgpuops._core import convolutions, jax_private, toolchain
-from jaxgpuops._core.table import INTERPRET, REFERENCE, TRITON, Backends, Target
+from jaxgpuops._core.table import CPU, INTERPRET, REFERENCE, TRITON, Backends, Target
+
+_PLATFORM_BACKENDS: dict[str | None, str] = {"cuda": TRITON, "cpu": CPU}
 
 
 @functools.cache
@@ -33,17 +35,23 @@ def kernel_problem(context: Any, is_asked_for: bool) -> str | None:
     return toolchain.compiler_problem() or toolchain.architecture_problem(_architecture(context))
 
 
-def choose(backends: Backends, implementation: str | None, context: Any, for_cuda: bool) -> Target:
-    """Returns a pass's target: by default Triton on CUDA, and the reference elsewhere.
+def choose(
+    backends: Backends, implementation: str | None, context: Any, platform: str | None
+) -> Target:
+    """Returns a pass's target: by default its platform's own backend, or else the reference.
 
     If the kernels cannot run, an explicit `implementation` raises RuntimeError, and the default
     warns and takes the reference.
     """
-    backend = implementation or (TRITON if for_cuda and TRITON in backends.entries else REFERENCE)
+    backend = implementation or _PLATFORM_BACKENDS.get(platform, REFERENCE)
+    if backend not in (INTERPRET, *backends.entries):
+        backend = REFERENCE
+    if backend == CPU and jax_private.has_symbolic_sizes(context):  # it chooses by the sizes
+        backend = REFERENCE
     problem = None
     if backend == INTERPRET:
         problem = toolchain.interpreter_problem()
-    elif backend == TRITON and for_cuda:
+    elif backend == TRITON and platform == "cuda":
         problem = kernel_problem(context, is_asked_for=implementation is not None)
     elif backend == TRITON:
         problem = (

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxgpuops._core import settings
 from jaxgpuops._core.convolutions import Images
-from jaxgpuops._core.table import REFERENCE
+from jaxgpuops._core.table import CPU, REFERENCE
 
 type Pass = Callable[..., Any]
 
@@ -52,7 +52,7 @@ def follows_convolutions(describe: Callable[..., Channels | None]) -> Callable[[
         @functools.wraps(function)
         def in_their_layout(*args: Any, **named: Any) -> Any:
             channels, target = describe(**named), settings.current_target()
-            is_jnp = target is None or target.backend == REFERENCE  # XLA lays out jnp code
+            is_jnp = target is None or target.backend in (REFERENCE, CPU)  # XLA lays that out
             if is_jnp or channels is None or channels.axes[-1] == -1:
                 return function(*args, **named)
             is_stored_last = any(map(channels.are_stored_last, target.channels_last))

@@ -70,7 +70,7 @@ def options(op: str, classes: int, smoothing: Any, z_loss: Any, softcap: Any) ->
 
 def _of_labels(class_weights: jax.Array, labels: jax.Array, implementation: str | None) -> Any:
     """`class_weights[labels]`, without an atomic scatter for its gradient."""
-    if implementation not in (table.REFERENCE, table.TRITON, table.INTERPRET):
+    if implementation not in (table.REFERENCE, table.CPU, table.TRITON, table.INTERPRET):
         implementation = None  # a backend that was registered for the loss alone
     whole, indices = meshes.replicated(class_weights), jnp.maximum(labels, 0)
     return LOOKUP(table=whole, indices=indices, implementation=implementation)
