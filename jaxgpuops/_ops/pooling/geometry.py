@@ -12,6 +12,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core.arguments import one_of
@@ -19,6 +20,7 @@ from jaxgpuops._triton.tiling import cdiv
 
 # A float32 sum of up to this many terms, added one after another, is good to about 1e-5.
 MOST_SERIAL_TERMS = 512
+MOST_IN_A_TABLE = 4096  # a longer constant would slow the compiler
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,6 +125,11 @@ class Axis:
             divides_as=self.dividing,
         )
 
+    def numbers(self) -> Any:
+        """Returns the windows' numbers, `arange(out)`, as a constant unless that would be long."""
+        is_constant = self.out <= MOST_IN_A_TABLE or (self.adaptive and self.overflows)
+        return np.arange(self.out) if is_constant else jnp.arange(self.out)
+
     # These methods take window numbers `o`, as a NumPy or JAX array.
 
     def starts(self, o: Any) -> Any:
@@ -210,6 +217,12 @@ def with_spatial(shape: Sequence[int], dims: range, sizes: Sequence[int]) -> tup
     for dim, size in zip(dims, sizes, strict=True):
         result[dim] = size
     return tuple(result)
+
+
+def along(table: Any, dim: int, rank: int) -> Any:
+    """Reshapes a table to `rank` axes for broadcasting, with its own last axis at `dim`."""
+    shape = table.shape + (1,) * (-dim - 1)
+    return table.reshape((1,) * (rank - len(shape)) + shape)
 
 
 def likely_strides(small: Sequence[int], large: Sequence[int]) -> tuple[int, ...]:

@@ -1,8 +1,9 @@
 """Defines the ops `max_pool`, `avg_pool` and `max_unpool`, which the adaptive pools use too.
 
-Each pass is written once, and calls a `backend`: the module of jnp references, or that of launch
-plans. For its backward pass, `max_pool` saves each maximum's `place`, which is its cell's number in
-the window. `max_unpool` saves `destinations`, which say whether each value is in the result.
+Each pass is written once, and calls a `backend`: the module of the reference, of the launch plans
+or of the CPU's code. For its backward pass, `max_pool` saves each maximum's `place`, which is its
+cell's number in the window. `max_unpool` saves `destinations`, which say whether each value is in
+the result.
 """
 
 import dataclasses
@@ -12,7 +13,8 @@ from typing import Any
 import jax
 
 from jaxgpuops._core import axes
-from jaxgpuops._ops.pooling import reference, unpool_reference
+from jaxgpuops._ops.pooling import cpu, reference, unpool_reference
+from jaxgpuops._ops.pooling.cpu import unpooling
 from jaxgpuops._ops.pooling.geometry import Geometry, spatial_dims
 from jaxgpuops._triton.layouts import Channels, follows_convolutions
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
@@ -126,6 +128,7 @@ max_pool = define_op_over(
     _max_pool_backward,
     reference,
     _plans,
+    cpu,
     axes=lambda geometry, **_: _signature(geometry.dims, ["x", "blend"], ["y", "place"]),
     saves=Saved(outputs=["place"]),
 )
@@ -135,6 +138,7 @@ avg_pool = define_op_over(
     _avg_pool_backward,
     reference,
     _plans,
+    cpu,
     axes=lambda geometry, **_: _signature(geometry.dims, ["x", "blend"], ["y"]),
     saves=Saved(),
     linear_in=["x, blend"],
@@ -145,6 +149,7 @@ max_unpool = define_op_over(
     _max_unpool_backward,
     unpool_reference,
     _unpool_plans,
+    unpooling,
     axes=lambda dims, **_: _signature(dims, ["y", "indices"], ["unpooled", "destinations"]),
     saves=Saved(args=["indices"], outputs=["destinations"]),
     linear_in=["y"],

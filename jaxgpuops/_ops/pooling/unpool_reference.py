@@ -1,12 +1,8 @@
 """The passes of `max_unpool` in jnp: each value goes to its index in an array of zeros.
 
 Forward also returns each value's destination for the backward pass: 0 if the value was dropped or
-overwritten, 1 if it is in the result, and 255 if its plane (one image's channel) has a bad index. A
-value's box is the block of the output that its pooling window probably covered.
+overwritten, 1 if it is in the result, and 255 if its plane (one image's channel) has a bad index.
 """
-
-import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +11,8 @@ from jax import lax
 
 from jaxgpuops._core.arguments import invalid_value, is_float
 from jaxgpuops._core.numerics import chain
-from jaxgpuops._ops.pooling import views
-from jaxgpuops._ops.pooling.geometry import likely_strides, planes, with_spatial
-from jaxgpuops._triton import tiling
+from jaxgpuops._ops.pooling.geometry import planes, with_spatial
 
-_MOST_CELLS = 32  # of a box
 _INVALID = 255  # the destination of a value whose plane holds a bad index
 
 
@@ -47,11 +40,13 @@ def _inside(index: jax.Array, positions: int) -> jax.Array:
     return jnp.where((index < -1) | (index >= positions), positions - 1, index)
 
 
-def _anywhere(
+def max_unpool(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """Unpools for any indices. A scatter-max finds the last value that names each output."""
+    """Returns the result, and each value's destination. Of values with one index, the last wins."""
     shape = with_spatial(y.shape, dims, sizes)
+    if 0 in [y.shape[dim] for dim in dims]:
+        return jnp.zeros(shape, y.dtype), jnp.zeros_like(y, jnp.uint8)
     small, large = planes(y.shape, dims), planes(shape, dims)
     index = indices.reshape(small)
     invalid = jnp.any((index < -1) | (index >= large.positions), axis=1, keepdims=True)
@@ -64,44 +59,6 @@ def _anywhere(
     out = jnp.where(owners > 0, _taken(y.reshape(small), owners.astype(jnp.int32) - 1), 0)
     destinations = jnp.where(invalid, _INVALID, _taken(owners, index) == position) * (index >= 0)
     return _invalidate(out, invalid).reshape(shape), destinations.astype(jnp.uint8).reshape(y.shape)
-
-
-def _in_own_boxes(
-    y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
-) -> tuple[jax.Array, jax.Array]:
-    """Unpools indices that all lie in their own boxes, by comparing each with its box's cells."""
-    within = [dim - (len(dims) - 1 - i) for i, dim in enumerate(dims)]
-    split = [n for dim, size in zip(dims, sizes) for n in (y.shape[dim], size // y.shape[dim])]
-    positions = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(split)
-    is_here = jnp.expand_dims(indices, within) == views.along(
-        positions, dims[-1], y.ndim + len(dims)
-    )
-    out = jnp.where(is_here, jnp.expand_dims(y, within), 0)
-    return out.reshape(with_spatial(y.shape, dims, sizes)), (indices >= 0).astype(jnp.uint8)
-
-
-def max_unpool(
-    y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the result, and each value's destination, which is 0 if it is not in the result.
-
-    If a pool's windows tiled the output, each index lies in its own box, and nothing is scattered.
-    """
-    small = [y.shape[dim] for dim in dims]
-    if 0 in small:
-        return jnp.zeros(with_spatial(y.shape, dims, sizes), y.dtype), jnp.zeros_like(y, jnp.uint8)
-    box, steps = likely_strides(small, sizes), tiling.strides(sizes, len(sizes))
-    anywhere = functools.partial(_anywhere, dims=dims, sizes=sizes)
-    if tuple(np.multiply(small, box)) != sizes or math.prod(box) > _MOST_CELLS:
-        return anywhere(y, indices)
-    distance = indices  # from the corner of the box
-    for dim, count, side, step in zip(dims, small, box, steps):
-        distance -= views.along(jnp.arange(count, dtype=jnp.int32) * (side * step), dim, y.ndim)
-    in_box = [distance == int(np.dot(cell, steps)) for cell in np.ndindex(box)]
-    in_own_boxes = functools.partial(_in_own_boxes, dims=dims, sizes=sizes)
-    return lax.cond(
-        functools.reduce(jnp.logical_or, in_box).all(), in_own_boxes, anywhere, y, indices
-    )
 
 
 def max_unpool_backward(

@@ -13,7 +13,16 @@ from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, cotangent_for, with_gradients
 from jaxgpuops._triton import tiling
 from tests import oracles
-from tests.support import assert_right, needs_gpu, needs_triton, on_both_backends, run, some
+from tests.support import (
+    KERNELS,
+    assert_right,
+    needs_gpu,
+    needs_triton,
+    on_both_backends,
+    on_every_implementation,
+    run,
+    some,
+)
 
 # Settings under which small inputs take the paths of large ones.
 IN_STAGES = {"pool_stages.launch": 0}
@@ -21,6 +30,7 @@ IN_PARTS = {"pool_loops.tile": 64, "pool_loops.steps": 2}
 IN_THREE_LAUNCHES = {"unpool.small": 0, "unpool.tile": 64}
 
 KINDS = ["max", "avg"]
+in_jnp = pytest.mark.parametrize("implementation", ["xla", "cpu"])
 over_kinds = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -98,22 +108,23 @@ def launched(function, x, tuning=None):
         return compiling.launches(function, x)
 
 
-@on_both_backends
+@on_every_implementation
 @pytest.mark.parametrize(
     "name, kind", [(name, kind) for i, name in enumerate(LARGE) for kind in some(KINDS, 2, i)]
 )
 def test_large_windows(implementation, name, kind):
     case = LARGE[name]
     x, pool = tied(kind, 1, *case.sizes, 3), pool_of(kind, case)
-    if implementation:
+    if implementation in KERNELS.values:
         assert len(launched(pool, x, case.tuning)) == case.launches
     assert_right(pool, oracle_of(kind, case), x, implementation=implementation, tuning=case.tuning)
 
 
-def test_a_nan_wins_a_long_window_on_a_cpu():
+@in_jnp
+def test_a_nan_wins_a_long_window_in_jnp(implementation):
     x = np.zeros((2, 30_000, 8), np.float32)
     x[1, 20_077, 3] = np.nan
-    y, indices = jgo.adaptive_max_pool(x, (1,), return_indices=True, implementation="xla")
+    y, indices = jgo.adaptive_max_pool(x, (1,), return_indices=True, implementation=implementation)
     np.testing.assert_array_equal(y, x.max(1, keepdims=True))
     np.testing.assert_array_equal(indices, x.argmax(1, keepdims=True))
 
@@ -127,8 +138,9 @@ def test_long_windows_are_not_written_out_on_a_cpu(kind):
     assert program.memory_analysis().temp_size_in_bytes < 16 * x.size * 4
 
 
+@in_jnp
 @pytest.mark.parametrize("shape", [(2, 131, 3), (2, 9, 67, 3)])
-def test_a_few_long_uneven_windows_in_jnp(shape):
+def test_a_few_long_uneven_windows_in_jnp(implementation, shape):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     pool = partial(jgo.adaptive_avg_pool, output_shape=(3,) * (len(shape) - 2))
 
@@ -138,7 +150,18 @@ def test_a_few_long_uneven_windows_in_jnp(shape):
             x = jnp.stack([x.take(window, axis).mean(axis) for window in windows], axis)
         return x
 
-    assert_right(pool, oracle, x, implementation="xla")
+    assert_right(pool, oracle, x, implementation=implementation)
+
+
+@in_jnp
+@pytest.mark.parametrize("stride", [1, 1009])
+def test_long_sums_of_positive_terms_are_accurate(implementation, stride):
+    x = np.full((1, 60_000, 1), 0.1, np.float32)
+    pool = partial(jgo.avg_pool, window_shape=(30_000,), strides=stride)
+    y, pullback = jax.vjp(partial(pool, implementation=implementation), x)
+    np.testing.assert_allclose(y, 0.1, rtol=1e-5)
+    holding = np.convolve(np.arange(30_001) % stride == 0, np.ones(30_000))
+    np.testing.assert_allclose(pullback(np.ones_like(y))[0].ravel(), holding / 30_000, rtol=1e-5)
 
 
 def test_a_cpu_stores_the_winners_places_for_the_gradient():

@@ -4,7 +4,6 @@ They are an average pool's two passes, without the division. Small windows are u
 one axis at a time, and long ones are summed in blocks, which keeps float32 accurate.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -15,14 +14,14 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core.arguments import widen
-from jaxgpuops._ops.pooling import gathering, stages, views
+from jaxgpuops._ops.pooling import reference, stages
+from jaxgpuops._ops.pooling.cpu import gathering, views
+from jaxgpuops._ops.pooling.cpu.views import Axes
 from jaxgpuops._ops.pooling.geometry import MOST_SERIAL_TERMS, Axis, with_spatial
-from jaxgpuops._ops.pooling.views import Axes
 
 _MOST_UNROLLED = 16  # terms
 _MOST_PADDED = 9  # terms that are padded one by one
 _MOST_WINDOWS = 16  # that are sliced out one by one
-_BLOCK = 8  # the cells that a long window is summed by
 
 
 def _total(terms: list[jax.Array]) -> jax.Array:
@@ -35,38 +34,10 @@ def _is_unrolled(axes: Axes) -> bool:
     return is_regular and math.prod(axis.window for axis in axes.values()) <= most
 
 
-def _serially(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
-    """Sums regular windows, one cell after another."""
-    along = [axis if other == dim else Axis() for other in range(-x.ndim, 0)]
-    sums = lax.reduce_window(
-        x,
-        0.0,
-        lax.add,
-        window_dimensions=[axis.window for axis in along],
-        window_strides=[axis.stride for axis in along],
-        padding=[(axis.before, max(axis.after, 0)) for axis in along],
-        window_dilation=[axis.dilation for axis in along],
-    )
-    return views.sliced(sums, dim, 0, axis.out)
-
-
-def _in_blocks(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
-    """Sums regular windows of any length, in short sums of short sums."""
-    visits = axis.out * axis.window
-    if axis.window <= MOST_SERIAL_TERMS and visits <= _MOST_UNROLLED * max(axis.size, axis.out):
-        return _serially(x, axis, dim)
-    blocks, rest = divmod(axis.window, _BLOCK)
-    block_span = _BLOCK * axis.dilation
-    reach = (axis.out - 1) * axis.stride + (blocks - 1) * block_span + 1  # from the first start
-    block_sums = _serially(x, dataclasses.replace(axis, window=_BLOCK, stride=1, out=reach), dim)
-    over_blocks = dataclasses.replace(
-        axis, size=reach, window=blocks, dilation=block_span, before=0
-    )
-    sums = _in_blocks(block_sums, over_blocks, dim)
-    if rest:
-        tail = dataclasses.replace(axis, window=rest, before=axis.before - blocks * block_span)
-        sums += _serially(x, tail, dim)
-    return sums
+def _sliding(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
+    """Sums regular windows, in blocks as soon as that visits fewer cells."""
+    is_cheap = axis.out * axis.window <= _MOST_UNROLLED * max(axis.size, axis.out)
+    return reference.sliding_sums(x, axis, dim, MOST_SERIAL_TERMS if is_cheap else _MOST_UNROLLED)
 
 
 def _whole(x: jax.Array, dim: int) -> jax.Array:
@@ -112,15 +83,12 @@ def _along(x: jax.Array, axis: Axis, dim: int) -> jax.Array:
     if axis.window > _MOST_UNROLLED and (pair := stages.tiled(axis)):
         return _along(_along(x, pair[0], dim), pair[1], dim)
     if axis.adaptive or (axis.tiles and axis.window > _MOST_UNROLLED):
-        return views.windows(x, axis, dim, 0).sum(dim)
-    return _in_blocks(x, axis, dim)
+        return reference.windows(x, axis, dim, 0).sum(dim)
+    return _sliding(x, axis, dim)
 
 
 def sums(x: jax.Array, axes: Axes) -> jax.Array:
-    """Returns the sum of each window, in float32 or wider.
-
-    A cell is widened before two windows share it, so that JAX's own gradient is added as widely.
-    """
+    """Returns the sum of each window, in float32 or wider."""
     whole = [dim for dim, axis in axes.items() if axis.is_global]
     x = widen(x).sum(whole, keepdims=True) if whole else x
     axes = {dim: axis for dim, axis in axes.items() if dim not in whole}
@@ -150,7 +118,7 @@ def _spread_along(values: jax.Array, axis: Axis, dim: int) -> jax.Array:
         )
         return jax.vjp(functools.partial(_along, axis=axis, dim=dim), zeros)[1](values)[0]
     apart = [(0, 0, (axis.stride - 1) * (d == dim)) for d in range(-values.ndim, 0)]
-    return _in_blocks(lax.pad(values, np.zeros((), values.dtype), apart), axis.mirrored(), dim)
+    return _sliding(lax.pad(values, np.zeros((), values.dtype), apart), axis.mirrored(), dim)
 
 
 def spread(values: jax.Array, axes: Axes) -> jax.Array:

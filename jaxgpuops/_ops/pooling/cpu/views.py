@@ -1,4 +1,4 @@
-"""Slices, pads and gathers that give jnp code the cells (the elements) of a pool's windows.
+"""Slices and pads that give jnp code the cells (the elements) of a pool's windows.
 
 A `dim` counts from the end of an array's axes. XLA fuses slices and pads into their consumers, and
 vectorises those on a CPU; what it gathers or reduces it may first write out whole.
@@ -10,28 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._ops.pooling.geometry import MOST_SERIAL_TERMS, Axis
+from jaxgpuops._ops.pooling.geometry import Axis
 from jaxgpuops._triton.tiling import cdiv
 
 type Axes = Mapping[int, Axis]  # by dim
-
-MOST_IN_A_TABLE = 4096  # a longer constant would slow the compiler
-
-
-def along(table: Any, dim: int, rank: int) -> Any:
-    """Reshapes a table to `rank` axes for broadcasting, with its own last axis at `dim`."""
-    shape = table.shape + (1,) * (-dim - 1)
-    return table.reshape((1,) * (rank - len(shape)) + shape)
-
-
-def numbers(axis: Axis) -> Any:
-    """Returns the windows' numbers, `arange(axis.out)`, as a constant unless that would be long."""
-    is_constant = axis.out <= MOST_IN_A_TABLE or (axis.adaptive and axis.overflows)
-    return np.arange(axis.out) if is_constant else jnp.arange(axis.out)
 
 
 def padded(x: jax.Array, edges: Mapping[int, tuple[int, int]], fill: Any) -> jax.Array:
@@ -88,32 +73,3 @@ def ranges(axis: Axis) -> list[range]:
 def each_window(x: jax.Array, axis: Axis, dim: int) -> list[jax.Array]:
     """Returns one slice of `x` for each window along `dim`. The windows must have no padding."""
     return [sliced(x, dim, window.start, len(window), window.step) for window in ranges(axis)]
-
-
-def copy_of_each_window(axes: Sequence[Axis]) -> jax.Array:
-    """Assigns each window to a copy of the input, so that few in a copy share a position.
-
-    A scatter adds one term after another, but the copies' gradients can be added pairwise.
-    """
-    rank = jnp.zeros((), int)  # among the windows that can hold one position
-    for axis in axes:
-        turn = jnp.arange(axis.out) % axis.overlap
-        rank = rank[..., None] * axis.overlap + along(turn, -1, rank.ndim + 1)
-    return rank.ravel() // MOST_SERIAL_TERMS
-
-
-def windows(x: jax.Array, axis: Axis, dim: int, fill: Any) -> jax.Array:
-    """Replaces axis `dim` by two: the window, and the cell in it."""
-    if axis.tiles:
-        x = padded(x, {dim: (axis.before, axis.after)}, fill)
-        return x.reshape(*x.shape[:dim], axis.out, axis.window, *x.shape[x.ndim + dim + 1 :])
-    o, k = numbers(axis)[:, None], jnp.arange(axis.window)[None, :]
-    positions = jnp.asarray(axis.starts(o), int) + k * axis.dilation
-    has_data = (positions >= 0) & (positions < axis.size) & (k < jnp.asarray(axis.lengths(o), int))
-    positions = jnp.clip(positions, 0, axis.size - 1)
-    copies = cdiv(axis.overlap, MOST_SERIAL_TERMS)
-    if copies > 1:
-        positions += copy_of_each_window([axis])[:, None] * axis.size
-        x = jnp.tile(x, (copies,) + (1,) * (-dim - 1))
-    values = jnp.take(x, positions, axis=dim, mode="clip")
-    return jnp.where(along(has_data, dim, values.ndim), values, np.array(fill, x.dtype))

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core.arguments import lowest
-from jaxgpuops._engines.fast_value import with_fast_value
-from jaxgpuops._ops.pooling import stages, views
-from jaxgpuops._ops.pooling.geometry import Axis, Geometry
-from jaxgpuops._ops.pooling.views import Axes
+from jaxgpuops._ops.pooling import reference, stages
+from jaxgpuops._ops.pooling.cpu import views
+from jaxgpuops._ops.pooling.cpu.views import Axes
+from jaxgpuops._ops.pooling.geometry import Axis, Geometry, along
 from jaxgpuops._triton.tiling import cdiv
 
 _MOST_AT_ONCE = 27  # cells of a window
@@ -40,12 +40,6 @@ class Winners(NamedTuple):
     places: jax.Array | None
 
 
-def _first_with_data(axis: Axis, dim: int, rank: int) -> Any:
-    """Returns each window's first cell that is not padding. It wins if all tie with the padding."""
-    first = axis.cells_before(views.numbers(axis), 0).clip(max=axis.window - 1)
-    return views.along(first, dim, rank)
-
-
 def _best(
     candidates: Sequence[Winners], offsets: Sequence[int], counts: Sequence[Any], dtype: np.dtype
 ) -> Winners:
@@ -58,13 +52,7 @@ def _best(
         )
         for (values, inner), offset, does_count in zip(candidates, offsets, counts)
     )
-    # `where` and not `maximum`, so that JAX's own gradient goes to the winner alone.
-    best = last[0]
-    for values, _, does_count in reversed(earlier):
-        best = jnp.where(((values >= best) | (values != values)) & does_count, values, best)
-    best = with_fast_value(
-        best, functools.reduce(jnp.maximum, [values for values, _ in candidates])
-    )
+    best = functools.reduce(jnp.maximum, [values for values, _ in candidates])
     winner = jnp.broadcast_to(last[1], best.shape)
     for values, place, does_count in reversed(earlier):
         winner = jnp.where(((values == best) | (values != values)) & does_count, place, winner)
@@ -81,7 +69,8 @@ def _unrolled(found: Winners, axes: Axes, step: int, dtype: np.dtype) -> Winners
         has_begun: Any = True
         for (dim, axis), k in zip(axes.items(), cell):
             if k * axis.dilation < axis.before:
-                has_begun = has_begun & (_first_with_data(axis, dim, found.values.ndim) <= k)
+                first = reference.first_with_data(axis, dim, found.values.ndim)
+                has_begun = has_begun & (first <= k)
         return has_begun
 
     offsets, cells = range(0, step * len(values), step), views.cell_numbers(axes)
@@ -99,31 +88,13 @@ def _argmax(x: jax.Array, dim: int) -> jax.Array:
     blocks = {dim: Axis(size=size, out=cdiv(size, _BLOCK), window=_BLOCK, stride=_BLOCK)}
     maxima = functools.reduce(jnp.maximum, views.cells(x, blocks, lowest(x.dtype), may_copy=False))
     start = _argmax(maxima, dim) * _BLOCK
-    block = jnp.take_along_axis(
-        x, start + views.along(jnp.arange(_BLOCK), dim, x.ndim), dim, mode="clip"
-    )
+    block = jnp.take_along_axis(x, start + along(jnp.arange(_BLOCK), dim, x.ndim), dim, mode="clip")
     return start + jnp.argmax(block, dim, keepdims=True)
 
 
 def _searched(windows: Winners, dim: int, first: Any, step: int, dtype: np.dtype) -> Winners:
     """Pools the whole of axis `dim` to size 1 with an argmax. No cell before `first` wins."""
-    size = windows.values.shape[dim]
-    if size > _MOST_INDEXED:
-        starts = range(0, size, _MOST_INDEXED)
-        parts = [
-            jax.tree.map(
-                functools.partial(
-                    views.sliced, dim=dim, start=i, count=min(size - i, _MOST_INDEXED)
-                ),
-                windows,
-            )
-            for i in starts
-        ]
-        found = [
-            _searched(part, dim, first * (i == 0), step, dtype) for i, part in enumerate(parts)
-        ]
-        return _best(found, [step * i for i in starts], [True] * len(found), dtype)
-    cell = jnp.maximum(_argmax(jax.lax.stop_gradient(windows.values), dim), first)
+    cell = jnp.maximum(_argmax(windows.values, dim), first)
     values, inner = jax.tree.map(lambda a: jnp.take_along_axis(a, cell, dim, mode="clip"), windows)
     places = cell.astype(dtype) * np.array(step, dtype)
     return Winners(values, places if inner is None else places + inner.astype(dtype))
@@ -155,6 +126,9 @@ def _along(found: Winners, axis: Axis, dim: int, step: int) -> Winners:
     """Pools one axis, by the method that suits the length and the number of its windows."""
     dtype = np.min_scalar_type(step * axis.window - 1)
     rank, fill = found.values.ndim, lowest(found.values.dtype)
+    if axis.window > _MOST_INDEXED:
+        inner = jnp.zeros(found.values.shape, dtype) if found.places is None else found.places
+        return Winners(*reference.max_along(found.values, inner.astype(dtype), axis, dim, step))
     if axis.window <= _MOST_UNROLLED and not axis.adaptive:
         return _unrolled(found, {dim: axis}, step, dtype)
     if axis.out <= _MOST_WINDOWS and not axis.is_padded and axis.overlap <= _MOST_UNROLLED:
@@ -170,9 +144,9 @@ def _along(found: Winners, axis: Axis, dim: int, step: int) -> Winners:
         return _along(_along(found, pair[0], dim, step), pair[1], dim, step * pair[0].window)
     if not axis.adaptive and axis.out * axis.window > _MOST_COPIES * axis.size:
         return _in_pieces(found, axis, dim, step, dtype)
-    inner = None if found.places is None else views.windows(found.places, axis, dim, 0)
-    windows = Winners(views.windows(found.values, axis, dim, fill), inner)
-    first = _first_with_data(axis, dim - 1, rank + 1) if axis.before else 0
+    inner = None if found.places is None else reference.windows(found.places, axis, dim, 0)
+    windows = Winners(reference.windows(found.values, axis, dim, fill), inner)
+    first = reference.first_with_data(axis, dim - 1, rank + 1) if axis.before else 0
     return jax.tree.map(lambda a: a.squeeze(dim), _searched(windows, dim, first, step, dtype))
 
 

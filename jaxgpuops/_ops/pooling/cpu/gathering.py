@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._ops.pooling import views
-from jaxgpuops._ops.pooling.geometry import Axis
-from jaxgpuops._ops.pooling.views import Axes
+from jaxgpuops._ops.pooling.cpu import views
+from jaxgpuops._ops.pooling.cpu.views import Axes
+from jaxgpuops._ops.pooling.geometry import MOST_IN_A_TABLE, Axis, along
 from jaxgpuops._triton.tiling import cdiv
 
 MOST_MEETINGS = 9  # the most terms that are worth unrolling
@@ -120,7 +120,7 @@ def _meetings(axes: Axes) -> int:
 
 def fits(axes: Axes) -> bool:
     """Whether `gathered` suits these windows: it needs few terms, and short tables if adaptive."""
-    has_tables = all(a.size <= views.MOST_IN_A_TABLE for a in axes.values() if a.adaptive)
+    has_tables = all(a.size <= MOST_IN_A_TABLE for a in axes.values() if a.adaptive)
     return has_tables and _meetings(axes) <= MOST_MEETINGS
 
 
@@ -153,7 +153,7 @@ def gathered(values: jax.Array, places: jax.Array | None, axes: Axes) -> jax.Arr
     terms = []
     for shifts in itertools.product(*[blocks.shifts for blocks in every]):
         found = [
-            [views.along(table, dim, rank + len(every)) for table in blocks.cells(shift)]
+            [along(table, dim, rank + len(every)) for table in blocks.cells(shift)]
             for blocks, shift, dim in zip(every, shifts, within)
         ]
         holds = functools.reduce(jnp.logical_and, [is_cell for _, is_cell in found])
