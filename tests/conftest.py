@@ -1,7 +1,5 @@
-import collections
 import gc
 import os
-import random
 import shutil
 
 import pytest
@@ -10,13 +8,8 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi"):  # lets the CUDA plugin load without a driver, to compile
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # The CPU programs here are so small that compiling them takes nearly all the time. The older
-    # emitters of jax 0.11 take half as long. CI's tests of the wheel run on the usual ones.
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_optimization_level=0 "
-        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
-    )
+    # The programs are so small that compiling takes nearly all the time. `users_flags` undoes this.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 else:  # no test needs the fastest matrix product, and XLA takes seconds to find it
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
@@ -26,8 +19,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # a tenth of the time of lowering
 jax.config.update("jax_default_matmul_precision", "highest")
 
-from tests import support  # noqa: E402
-from tests.slow import SLOW  # noqa: E402
+from tests import selections, support  # noqa: E402
 
 # Their tests check arguments, read compiled programs or start processes of their own.
 FILES_THAT_NEED_NO_DEVICE = {
@@ -51,27 +43,21 @@ def pytest_addoption(parser):
     )
 
 
-def sampled(names):
-    """Whether each test is in the quick selection: one in four of a function's several cases."""
-    functions = [name.partition("[")[0] for name in names]
-    sizes, seen = collections.Counter(functions), collections.Counter()
-    flags = []
-    for function in functions:
-        group, place = divmod(seen[function], 4)
-        chosen = random.Random(group).randrange(4)  # so that no parameter always has one place
-        flags.append(sizes[function] < 4 or place == chosen)
-        seen[function] += 1
-    return flags
+@pytest.fixture(autouse=True)
+def users_flags(request):
+    """The ops' default path is compiled as a user's is, since fused roundings can cause faults."""
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    is_of_ops = support.ROOT / "tests/ops" in request.path.parents
+    if is_of_ops and parameters.get("implementation") in (None, "cpu"):
+        with support.compiling_quickly(False):
+            yield
+    else:
+        yield
 
 
 def _is_sampling(config):
     is_whole_suite = not config.option.file_or_dir and not config.option.keyword
     return is_whole_suite and support.SELECTION != "all"
-
-
-def _is_added_in_ci(item):
-    """CI runs every check of arguments, as they cost little."""
-    return support.SELECTION == "ci" and item.path.stem == "test_bad_arguments"
 
 
 def needs_the_device(item):
@@ -92,9 +78,7 @@ def pytest_collection_modifyitems(config, items):
     for item in filter(needs_the_device, items):
         item.add_marker("device")
     if _is_sampling(config):
-        flags = sampled([item.nodeid for item in items])
-        items[:] = [item for item, flag in zip(items, flags) if flag or _is_added_in_ci(item)]
-        items[:] = [item for item in items if item.originalname not in SLOW]
+        items[:] = selections.select(items, support.SELECTION)
     # Tracing makes many objects, and the collector would go over all of JAX's again and again.
     gc.freeze()
     gc.set_threshold(100_000)

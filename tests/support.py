@@ -80,6 +80,18 @@ SMALL_BLOCKS = {
 }
 
 
+@contextlib.contextmanager
+def compiling_quickly(is_quick):
+    """Turns most of XLA's optimisations off for a block, or back on. A GPU always has them."""
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    jax.config.update(name, is_quick and not HAS_GPU)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
 def run(function, *args, implementation=None, tuning=None):
     """A function's value and gradients."""
     with jgo.use_implementation(implementation), jgo.extend.tuning(tuning or {}):
@@ -94,7 +106,7 @@ def right_answer(oracle, *args, transform=with_gradients):
         rest = iter(floats)
         return oracle(*[next(rest) if f else np.asarray(a) for a, f in zip(args, is_float)])
 
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]), compiling_quickly(True):
         floats = [np.asarray(a, np.float64) for a, f in zip(args, is_float) if f]
         return jax.device_get(jax.jit(transform(of_floats))(*floats))
 

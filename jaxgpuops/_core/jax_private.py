@@ -13,9 +13,8 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import config, dispatch
-from jax._src.core import Primitive  # as in jax.extend, which takes 50 ms to import
-from jax._src.lax.lax import _convert_element_type
 from jax._src.sharding_impls import parse_flatten_op_sharding
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
@@ -27,14 +26,26 @@ def primitive(name: str) -> Primitive:
     """
     made = Primitive(name)
     made.multiple_results = True
-    made.def_impl(functools.partial(dispatch.apply_primitive, made))
+    made.def_impl(functools.partial(_eagerly, made))
     dispatch.prim_requires_devices_during_lowering.add(made)
     return made
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _bound(made: Primitive, params: tuple[tuple[str, Any], ...], *arrays: jax.Array) -> Any:
+    return made.bind(*arrays, **dict(params))
+
+
+def _eagerly(made: Primitive, *arrays: jax.Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _bound(made, tuple(params.items()), *arrays)
+
+
 def weak(array: jax.Array) -> jax.Array:
     """The array with a weak type, as a Python number has."""
-    return _convert_element_type(array, array.dtype, weak_type=True)
+    return lax.convert_element_type_p.bind(
+        array, new_dtype=array.dtype, weak_type=True, sharding=None
+    )
 
 
 def ignoring_what_varies() -> contextlib.AbstractContextManager[Any]:

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import jax_private, meshes
+from jaxgpuops._core import meshes
 
 
 def shift(max_value: jax.Array) -> jax.Array:
@@ -97,7 +98,7 @@ def _type(left: Any, right: Any, *, either: bool) -> Any:
     return left.update(weak_type=left.weak_type and right.weak_type)
 
 
-_product = jax_private.Primitive("jaxgpuops_product")
+_product = Primitive("jaxgpuops_product")
 _product.def_impl(jax.jit(_evaluate, static_argnames="either"))
 _product.def_abstract_eval(_type)
 ad.defjvp(_product, _by_left, _by_right)

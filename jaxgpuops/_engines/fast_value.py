@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import jax_private, meshes
+from jaxgpuops._core import meshes
 
 
 def with_fast_value(value: jax.Array, quick: jax.Array) -> jax.Array:
@@ -26,7 +27,7 @@ def _vmap(arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[jax.Array, int]:
 
 
 # Inside `scan`, JAX may drop a `custom_jvp` and differentiate the quick form.
-_fast_value = jax_private.Primitive("jaxgpuops_fast_value")
+_fast_value = Primitive("jaxgpuops_fast_value")
 _fast_value.def_impl(lambda _value, quick: quick)
 _fast_value.def_abstract_eval(lambda value, _quick: value)
 ad.defjvp(_fast_value, lambda tangent, _value, _quick: tangent, None)

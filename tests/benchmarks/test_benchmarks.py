@@ -20,7 +20,6 @@ from benchmarks import (
 )
 from benchmarks.draws import draws
 from benchmarks.workloads import (
-    Floats,
     activations,
     at_scale,
     graphs,
@@ -33,28 +32,10 @@ from benchmarks.workloads import (
 from benchmarks.workloads.scales import TINY
 from benchmarks.workloads.spec import WHOLE_STEPS
 from jaxgpuops._checks import compiling
+from tests.contenders import assert_contenders_are_right
 from tests.support import needs_compiler, needs_devices, some
 
 HAS_TOKAMAX = importlib.util.find_spec("tokamax") is not None
-QUICK_COMPILE = {"xla_backend_optimization_level": 0}
-
-
-def tiny_inputs(workload):
-    """In float32 whatever the workload's dtype, so that errors are small and nothing ties."""
-    rng = np.random.default_rng(0)
-
-    def make(spec):
-        if not isinstance(spec, Floats):
-            return spec.make()
-        if spec.scale is None:
-            return np.float32(rng.uniform(0.05, 0.95, spec.shape))
-        return np.float32(spec.scale * rng.standard_normal(spec.shape))
-
-    return [make(spec) for spec in programs.specs(workload)]
-
-
-def run_quickly(function, arrays):
-    return jax.device_get(jax.jit(function).lower(*arrays).compile(QUICK_COMPILE)(*arrays))
 
 
 def what_it_runs(workload):
@@ -69,28 +50,13 @@ DISTINCT = list({repr(what_it_runs(workload)): workload for workload in at_scale
 
 
 def assert_every_contender_is_right(workload):
-    arrays = tiny_inputs(workload)
     contenders = {"ours": workload.ours} | {
         name: function
         for name, function in workload.stock.items()
         if HAS_TOKAMAX or name not in workload.optional
     }
-
-    def all_of_them(*arrays):
-        return {name: programs.both_passes(workload, f)(*arrays) for name, f in contenders.items()}
-
     with jax.default_device(jax.devices("cpu")[0]):
-        results = run_quickly(all_of_them, arrays)
-        with jax.enable_x64():
-            wide = [a.astype(np.float64) if a.dtype == np.float32 else a for a in arrays]
-            expected = run_quickly(programs.both_passes(workload, workload.right_answer), wide)
-    for name, found in results.items():
-        for i, (got, want) in enumerate(zip(found, expected, strict=True)):
-            if workload.updates:  # a small step would hide behind the table's own values
-                got, want = got - wide[i], want - wide[i]
-            size = np.abs(want[np.isfinite(want)]).max()
-            allowed = 1e-3 if workload.updates else 1e-5
-            np.testing.assert_allclose(got, want, rtol=0, atol=allowed * size, err_msg=name)
+        assert_contenders_are_right(workload, contenders)
 
 
 @pytest.mark.parametrize("workload", some(list(DISTINCT), 2), ids=lambda w: w.name)

@@ -10,6 +10,8 @@ import pytest
 import jaxgpuops as jgo
 from jaxgpuops import primitives
 
+pytestmark = pytest.mark.every_case_in_ci
+
 image, rows, ids = np.ones((2, 6, 6, 3), np.float32), np.ones((4, 5), np.float32), np.arange(4)
 graph, segments = jgo.graph.Graph.from_edges(ids, ids, 4), jgo.Segments.from_ids(ids, 4)
 collection = jgo.tables.Collection({"t": jgo.tables.Table(4, 2)}, {"f": jgo.tables.Feature("t")})

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests import conftest, support
+from tests import selections, support
 from tests.support import ROOT, needs_compiler, needs_devices
 
 
@@ -117,8 +117,7 @@ def test_a_run_that_skips_the_kernels_fails(tmp_path):
 
 
 def test_the_selections_are_fixed(monkeypatch):
-    names = ["alone", *[f"test[{i}]" for i in range(12)]]
-    assert np.flatnonzero(conftest.sampled(names)).tolist() == [0, 4, 6, 9]
+    assert np.flatnonzero(selections.one_in(5, ["alone", *["many"] * 12])).tolist() == [0, 4, 7, 11]
     for selection, expected in [("ci", [1, 4, 7]), ("all", list(range(10)))]:
         monkeypatch.setattr(support, "SELECTION", selection)
         assert list(support.some(range(10), 3, start=1)) == expected

@@ -19,6 +19,8 @@ from tests.support import (
     IMPLEMENTATIONS,
     SMALL_BLOCKS,
     assert_right,
+    compiling_quickly,
+    needs_devices,
     needs_triton,
     on_every_implementation,
     on_kernels,
@@ -52,15 +54,12 @@ def _what_ran(case, dtype):
     }
 
 
-@pytest.mark.parametrize("case, dtype", TYPED)
-def test_value_and_gradients(case, dtype, record_property):
+def assert_right_on(implementations, case, dtype):
     args = case.arguments(jnp.dtype(dtype))
     floats = [a for a in args if a.dtype == dtype]
     expected = right_answer(case.oracle, *args)
     is_loss = any(word in case.name for word in LOSSES)
-    if HAS_GPU:
-        record_property("ran_on_gpu", _what_ran(case, dtype))
-    for implementation in IMPLEMENTATIONS:
+    for implementation in implementations:
         with x64_if(dtype):
             value, gradients = actual = run(case.function, *args, implementation=implementation)
             assert_close(actual, expected, what=f"{implementation}", **case.tolerances(args))
@@ -69,6 +68,22 @@ def test_value_and_gradients(case, dtype, record_property):
             wanted = np.float32 if is_wide and dtype != "float64" else dtype
             assert jax.tree.leaves(value)[0].dtype == wanted
             assert [g.dtype for g in gradients] == [a.dtype for a in floats]
+
+
+@pytest.mark.parametrize("case, dtype", TYPED)
+def test_value_and_gradients(case, dtype, record_property):
+    """Of the kernels and the reference."""
+    if HAS_GPU:
+        record_property("ran_on_gpu", _what_ran(case, dtype))
+    with compiling_quickly(True):
+        assert_right_on(filter(None, IMPLEMENTATIONS), case, dtype)
+
+
+@needs_devices
+@pytest.mark.every_case_in_ci
+@pytest.mark.parametrize("case, dtype", TYPED)
+def test_value_and_gradients_on_a_cpu(case, dtype):
+    assert_right_on([None], case, dtype)
 
 
 @over([case for case in CASES if "long rows" not in case.name])

@@ -1,7 +1,7 @@
 """Pooling with large or adaptive windows, in loops whose code does not grow with the window.
 
 Forward loops over the cells of each window, and backward over the windows that hold each input. A
-lane is one row of a program's tile, and no CUDA lane. `L` is a `loop_plans.Forward` or a
+worker is one row of a program's tile. `L` is a `loop_plans.Forward` or a
 `loop_plans.Backward`. `windows.py` explains `P`, `A` and places.
 """
 
@@ -15,13 +15,13 @@ from .windows import (
     divisor,
     first_place,
     inside,
-    lanes,
     length,
     scaled,
     share,
     start,
     store_result,
     unravel,
+    workers,
 )
 
 
@@ -81,12 +81,12 @@ def pool_loops_forward(
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
-    SHAPE: tl.constexpr = (L.lanes, L.rows * L.columns, L.channels)
+    SHAPE: tl.constexpr = (L.workers, L.rows * L.columns, L.channels)
     PLACE: tl.constexpr = tl.int64 if P.has_wide_places else tl.int32
     _, tile, part, block = unravel(bounded_program(L.programs, P), L.programs, L.parts, L.blocks)
-    lane = tile * L.lanes + tl.arange(0, L.lanes)[:, None, None]
+    worker = tile * L.workers + tl.arange(0, L.workers)[:, None, None]
     channel = block * L.channels + tl.arange(0, L.channels)[None, None, :]
-    image, od, oh, ow = unravel(lane, D.out, H.out, W.out)
+    image, od, oh, ow = unravel(worker, D.out, H.out, W.out)
     live = (image < P.batch) & (channel < P.channels)
 
     result = widen(tl.full(SHAPE, P.identity, x.dtype.element_ty))
@@ -123,7 +123,7 @@ def pool_loops_forward(
         winner = tl.where(winner == P.nowhere, fallback, winner)
     else:
         result = tl.sum(result, 1, keep_dims=True) / divisor(od, oh, ow, P)
-    offsets = (lane * L.parts + part) * P.channels + channel
+    offsets = (worker * L.parts + part) * P.channels + channel
     store_result(y, blend, offsets, result, live, P)
     if places is not None:
         store(places + offsets, winner, live)
@@ -172,20 +172,20 @@ def pool_loops_backward(
 ) -> None:
     """Writes `dx`: each input gathers the cotangents of the windows that cover it.
 
-    Finding those windows costs more than the gather, so a lane takes a column of inputs, which
+    Finding those windows costs more than the gather, so a worker takes a column of inputs, which
     share the search and the loads.
     """
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
     PLACE: tl.constexpr = tl.int64 if P.has_wide_places else tl.int32
-    item, channel = lanes(bounded_program(L.programs, P) * L.lanes, L.lanes, L.vector, P)
+    item, channel = workers(bounded_program(L.programs, P) * L.workers, L.workers, L.vector, P)
     image, d, band, run = unravel(item, D.size, L.bands, W.size // L.columns)
     live = item < P.batch * D.size * L.bands * (W.size // L.columns)
     h, w = band * L.rows, run * L.columns
     column = tl.arange(0, L.columns)[None, :]
 
-    SHAPE: tl.constexpr = (L.lanes, L.vector * L.columns)
+    SHAPE: tl.constexpr = (L.workers, L.vector * L.columns)
     zero = widen(tl.full(SHAPE, 0, tl.float64 if L.is_long else dy.dtype.element_ty))
     totals, inners = (), ()
     for _ in tl.static_range(tl.constexpr(L.rows)):

@@ -1,11 +1,11 @@
 """Pooling with small windows, unrolled.
 
-Each lane owns a run of neighbouring windows in each of a few rows. It loads the strip of input that
-they cover as a tuple of columns, so windows share loads and every position is known at compile
+Each worker owns a run of neighbouring windows in each of a few rows. It loads the strip of input
+that they cover as a tuple of columns, so windows share loads and every position is known at compile
 time. With channels last a column is a vector of channels. With one channel the strip is loaded in
 vectors along the width, which are taken apart in registers. `S` is a `strip_plans.Strips`.
 
-A lane is one row of a program's tile, and no CUDA lane. `windows.py` explains `P` and places, and
+A worker is one row of a program's tile. `windows.py` explains `P` and places, and
 `sliding.py` explains items.
 """
 
@@ -20,17 +20,17 @@ from .windows import (
     divisor,
     first_place,
     inside,
-    lanes,
     scaled,
     share,
     store_result,
     unravel,
+    workers,
 )
 
 
 @triton.jit
 def _columns(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Splits a tile [lanes, COUNT] into a tuple of COUNT columns [lanes, 1]."""
+    """Splits a tile [workers, COUNT] into a tuple of COUNT columns [workers, 1]."""
     if COUNT == 1:
         return (tile,)
     else:
@@ -56,26 +56,26 @@ def _tile(
 
 
 @triton.jit
-def _corner(lane: tl.tuple, SIZES: tl.constexpr, P: tl.constexpr) -> tl.tensor:
-    """The offsets of a lane's (image, layer, row, column, channels) in an array of these sizes."""
-    image, d, h, w, channel = lane
+def _corner(worker: tl.tuple, SIZES: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """The offsets of a worker's (image, layer, row, column, channels) in an array of `SIZES`."""
+    image, d, h, w, channel = worker
     position = ((image * SIZES[0] + d) * SIZES[1] + h) * SIZES[2] + w
     return position if P.channels == 1 else position * P.channels + channel
 
 
 @triton.jit
 def _near(
-    lane: tl.tuple,
+    worker: tl.tuple,
     SHIFT: tl.constexpr,
     VECTOR: tl.constexpr,
     SIZES: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Returns how far VECTOR columns at SHIFT lie from a lane's corner, and whether they exist.
+    """Returns how far VECTOR columns at SHIFT lie from a worker's corner, and whether they exist.
 
     The distance is constant, so added to the corner's pointers it is part of the instruction.
     """
-    image, d, h, w, _ = lane
+    image, d, h, w, _ = worker
     distance = ((SHIFT[0] * SIZES[1] + SHIFT[1]) * SIZES[2] + SHIFT[2]) * P.channels
     column = w + SHIFT[2]
     if VECTOR > 1:
@@ -88,7 +88,7 @@ def _near(
 @triton.jit
 def _load_strip(
     array: tl.tensor,
-    lane: tl.tuple,
+    worker: tl.tuple,
     SHIFT: tl.constexpr,
     COUNT: tl.constexpr,
     SIZES: tl.constexpr,
@@ -98,10 +98,10 @@ def _load_strip(
 ) -> tl.tuple:
     """Loads COUNT columns from SHIFT on, as a tuple. The compiler drops the unused loads."""
     VECTOR: tl.constexpr = S.load_vector
-    corner = array + _corner(lane, SIZES, P)
+    corner = array + _corner(worker, SIZES, P)
     strip = ()
     for first in tl.static_range(SHIFT[2] // VECTOR * VECTOR, SHIFT[2] + COUNT, VECTOR):
-        distance, mask = _near(lane, (SHIFT[0], SHIFT[1], first), VECTOR, SIZES, P)
+        distance, mask = _near(worker, (SHIFT[0], SHIFT[1], first), VECTOR, SIZES, P)
         columns = _columns(tl.load(corner + distance, mask=mask, other=FILL), VECTOR)
         for i in tl.static_range(VECTOR):
             if first + i >= SHIFT[2]:
@@ -113,7 +113,7 @@ def _load_strip(
 def _pool_row(
     x: tl.tensor,
     inner_places: tl.tensor,
-    lane: tl.tuple,
+    worker: tl.tuple,
     SHIFT: tl.constexpr,
     S: tl.constexpr,
     P: tl.constexpr,
@@ -121,17 +121,19 @@ def _pool_row(
     """Pools one row of the input along the width. Returns an item for each window of a run."""
     W: tl.constexpr = P.width
     COUNT: tl.constexpr = (S.run - 1) * W.stride + W.span
-    values = _load_strip(x, lane, SHIFT, COUNT, P.sizes, P.identity, S, P)
+    values = _load_strip(x, worker, SHIFT, COUNT, P.sizes, P.identity, S, P)
     if inner_places is not None:
-        inner = _load_strip(inner_places, lane, SHIFT, COUNT, P.sizes, 0, S, P)
+        inner = _load_strip(inner_places, worker, SHIFT, COUNT, P.sizes, 0, S, P)
     items = ()
     for i in tl.static_range(COUNT):
         if inner_places is not None:
-            item = (values[i], inner[i].to(tl.int32), lane[3] + i < W.before)
+            item = (values[i], inner[i].to(tl.int32), worker[3] + i < W.before)
         else:
             value = values[i] if P.is_max else widen(values[i])
             if P.divides_inputs:
-                value *= share(lane[1] + SHIFT[0], lane[2] + SHIFT[1], lane[3] + SHIFT[2] + i, P)
+                value *= share(
+                    worker[1] + SHIFT[0], worker[2] + SHIFT[1], worker[3] + SHIFT[2] + i, P
+                )
             item = (value, tl.zeros(value.shape, tl.int32), tl.zeros((1, 1), tl.int1))
         items = items + (item,)
     return slide(items, S.run, P.inner_cells, W, P.is_max)
@@ -171,10 +173,10 @@ def pool_strips_forward(
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     W: tl.constexpr = P.width
-    item, channel = lanes(bounded_program(S.programs, P) * S.lanes, S.lanes, S.vector, P)
+    item, channel = workers(bounded_program(S.programs, P) * S.workers, S.workers, S.vector, P)
     image, od, band, run = unravel(item, D.out, S.bands, S.runs)
     oh, ow = band * S.rows, run * S.run
-    lane = (image, od * D.stride, oh * H.stride, ow * W.stride, channel)
+    worker = (image, od * D.stride, oh * H.stride, ow * W.stride, channel)
 
     layers = ()
     for d in tl.static_range(tl.constexpr(-D.before), tl.constexpr(D.span - D.before)):
@@ -182,7 +184,9 @@ def pool_strips_forward(
         for h in tl.static_range(
             tl.constexpr(-H.before), tl.constexpr((S.rows - 1) * H.stride + H.span - H.before)
         ):
-            rows = rows + (_pool_row(x, inner_places, lane, (d, h, tl.constexpr(-W.before)), S, P),)
+            rows = rows + (
+                _pool_row(x, inner_places, worker, (d, h, tl.constexpr(-W.before)), S, P),
+            )
         layers = layers + (_slide_across(rows, S.rows, W.window, H, P),)
     pooled = _slide_across(layers, 1, H.window * W.window, D, P)
 
@@ -197,12 +201,12 @@ def pool_strips_forward(
             winner = tl.maximum(winner, first_place(od, row, column, P))
         results, winners = results + (widen(result),), winners + (winner,)
 
-    lane = (image, od, oh, ow, channel)
-    corner = _corner(lane, P.outs, P)
+    worker = (image, od, oh, ow, channel)
+    corner = _corner(worker, P.outs, P)
     if blend is not None:
         blend += corner
     for i in tl.static_range(0, len(results), tl.constexpr(S.store_vector)):
-        distance, mask = _near(lane, (0, i // S.run, i % S.run), S.store_vector, P.outs, P)
+        distance, mask = _near(worker, (0, i // S.run, i % S.run), S.store_vector, P.outs, P)
         store_result(y + corner, blend, distance, _tile(results, i, S.store_vector, 1), mask, P)
         if places is not None:
             store(places + corner + distance, _tile(winners, i, S.store_vector, 1), mask)
@@ -228,7 +232,7 @@ def _add_row(
     strip: tl.tuple,
     dy: tl.tensor,
     places: tl.tensor,
-    lane: tl.tuple,
+    worker: tl.tuple,
     BEYOND: tl.constexpr,
     K: tl.constexpr,
     S: tl.constexpr,
@@ -236,8 +240,8 @@ def _add_row(
 ) -> tl.tuple:
     """Adds to a strip's gradients the cotangents of the windows whose row K the strip lies in.
 
-    Such windows would start BEYOND = (layers, rows) of input after the lane's first window. If the
-    strides put none there, nothing is added.
+    Such windows would start BEYOND = (layers, rows) of input after the worker's first window. If
+    the strides put none there, nothing is added.
     """
     if BEYOND[0] % P.depth.stride == 0 and BEYOND[1] % P.height.stride == 0:
         W: tl.constexpr = P.width
@@ -245,9 +249,9 @@ def _add_row(
         COUNT: tl.constexpr = (S.run * W.stride - 1 + W.before) // W.stride + 1 - FIRST
         DEEP: tl.constexpr = BEYOND[0] // P.depth.stride
         DOWN: tl.constexpr = BEYOND[1] // P.height.stride
-        cotangents = _load_strip(dy, lane, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
+        cotangents = _load_strip(dy, worker, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
         if P.is_max:
-            winners = _load_strip(places, lane, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
+            winners = _load_strip(places, worker, (DEEP, DOWN, FIRST), COUNT, P.outs, 0, S, P)
         windows = ()
         for o in tl.static_range(COUNT):
             cotangent = widen(cotangents[o])
@@ -255,7 +259,7 @@ def _add_row(
                 cell, inner = cell_and_inner(winners[o].to(tl.int32), P)
                 windows = windows + ((cotangent, cell, inner),)
             else:
-                cotangent *= share(lane[1] + DEEP, lane[2] + DOWN, lane[3] + FIRST + o, P)
+                cotangent *= share(worker[1] + DEEP, worker[2] + DOWN, worker[3] + FIRST + o, P)
                 windows = windows + ((cotangent, 0, 0),)
         added = ()
         for i in tl.static_range(len(strip)):
@@ -284,15 +288,15 @@ def pool_strips_backward(
 ) -> None:
     """Writes `dx`: each input gathers the cotangents of the windows that cover it.
 
-    A lane owns a box of inputs, which is `S.rows` strides tall and `S.run` strides wide.
+    A worker owns a box of inputs, which is `S.rows` strides tall and `S.run` strides wide.
     """
     D: tl.constexpr = P.depth
     H: tl.constexpr = P.height
     TALL: tl.constexpr = S.rows * H.stride
     WIDE: tl.constexpr = S.run * P.width.stride
-    item, channel = lanes(bounded_program(S.programs, P) * S.lanes, S.lanes, S.vector, P)
+    item, channel = workers(bounded_program(S.programs, P) * S.workers, S.workers, S.vector, P)
     image, layer, band, run = unravel(item, D.strides_in_size, S.bands, S.runs)
-    zeros = tl.full((S.lanes, S.vector), 0, tl.int32)
+    zeros = tl.full((S.workers, S.vector), 0, tl.int32)
 
     # All loads come before the first store, so that the compiler can merge the repeated ones.
     sums, inners = (), ()
@@ -317,11 +321,11 @@ def pool_strips_backward(
         for i in tl.static_range(WIDE):
             sums, inners = sums + (strip[i][0],), inners + (strip[i][1],)
 
-    lane = (image, layer * D.stride, band * TALL, run * WIDE, channel)
-    corner = _corner(lane, P.sizes, P)
+    worker = (image, layer * D.stride, band * TALL, run * WIDE, channel)
+    corner = _corner(worker, P.sizes, P)
     for i in tl.static_range(0, len(sums), tl.constexpr(S.store_vector)):
         distance, mask = _near(
-            lane, (i // WIDE // TALL, i // WIDE % TALL, i % WIDE), S.store_vector, P.sizes, P
+            worker, (i // WIDE // TALL, i // WIDE % TALL, i % WIDE), S.store_vector, P.sizes, P
         )
         store(dx + corner + distance, scaled(_tile(sums, i, S.store_vector, 1), P), mask)
         if inner_places is not None:

@@ -7,7 +7,7 @@ is a stray, and only tiles that hold one have work for `unpool_claim` and `unpoo
 Indices may repeat, and then the last value wins. An integer maximum settles that whatever order
 the programs run in, so the result is deterministic although `unpool_claim` uses atomics.
 
-A lane is one row of a program's tile, and no CUDA lane. It has one box, for a vector of channels. A
+A worker is one row of a program's tile. It has one box, for a vector of channels. A
 plane is one channel of one image.
 """
 
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from ..common import program, store
-from .windows import inside, lanes, unravel
+from .windows import inside, unravel, workers
 
 # A value's destination is DROPPED if it is not in the output, AT_ITS_INDEX if it is where its index
 # says, FIRST_CELL + k if it is in cell k of its own box, and INVALID if a bad index has made its
@@ -37,9 +37,9 @@ def _position(d: tl.tensor, h: tl.tensor, w: tl.tensor, SIZES: tl.constexpr) -> 
 
 @triton.jit
 def _offsets(
-    lane: tl.tuple, position: tl.tensor, PLANE: tl.constexpr, U: tl.constexpr
+    worker: tl.tuple, position: tl.tensor, PLANE: tl.constexpr, U: tl.constexpr
 ) -> tl.tensor:
-    image, channel = lane[0], lane[1]
+    image, channel = worker[0], worker[1]
     if U.channels == 1:
         return image * PLANE + position
     else:
@@ -47,26 +47,26 @@ def _offsets(
 
 
 @triton.jit
-def _lane(tile: tl.tensor, U: tl.constexpr) -> tl.tuple:
-    """Returns each lane's image, its channels, whether it has a box, and that box's (d, h, w)."""
-    item, channel = lanes(tile * U.lanes_used, U.lanes, U.vector, U)
+def _worker(tile: tl.tensor, U: tl.constexpr) -> tl.tuple:
+    """Returns each worker's image, its channels, whether it has a box, and that box's (d, h, w)."""
+    item, channel = workers(tile * U.workers_used, U.workers, U.vector, U)
     image, d, h, w = unravel(item, U.boxes[0], U.boxes[1], U.boxes[2])
-    live = (image < U.batch) & (tl.arange(0, U.lanes)[:, None] < U.lanes_used)
+    live = (image < U.batch) & (tl.arange(0, U.workers)[:, None] < U.workers_used)
     return image, channel, live, d, h, w
 
 
 @triton.jit
-def _value(lane: tl.tuple, U: tl.constexpr) -> tl.tuple:
-    """The position and the offsets of a lane's values, and whether it has any."""
-    _, _, live, d, h, w = lane
+def _value(worker: tl.tuple, U: tl.constexpr) -> tl.tuple:
+    """The position and the offsets of a worker's values, and whether it has any."""
+    _, _, live, d, h, w = worker
     position, exists = _position(d, h, w, U.small)
-    return position, _offsets(lane, position, U.small_plane, U), live & exists
+    return position, _offsets(worker, position, U.small_plane, U), live & exists
 
 
 @triton.jit
-def _cells(lane: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, U: tl.constexpr) -> tl.tuple:
-    """The output positions of neighbouring cells in a lane's box, and whether they exist."""
-    _, _, live, d, h, w = lane
+def _cells(worker: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, U: tl.constexpr) -> tl.tuple:
+    """The output positions of neighbouring cells in a worker's box, and whether they exist."""
+    _, _, live, d, h, w = worker
     w = w * U.box[2] + FIRST % U.box[2]
     if COUNT > 1:
         w = w + tl.arange(0, COUNT)[None, :]
@@ -76,45 +76,45 @@ def _cells(lane: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, U: tl.const
 
 
 @triton.jit
-def _destination_in_box(lane: tl.tuple, index: tl.tensor, U: tl.constexpr) -> tl.tensor:
-    """Returns FIRST_CELL + k where `index` is cell k of the lane's box, and otherwise DROPPED."""
+def _destination_in_box(worker: tl.tuple, index: tl.tensor, U: tl.constexpr) -> tl.tensor:
+    """Returns FIRST_CELL + k where `index` is cell k of the worker's box, and otherwise DROPPED."""
     destination = tl.full(index.shape, DROPPED, tl.int32)
     for cell in tl.static_range(tl.constexpr(U.cells)):
-        position, exists = _cells(lane, cell, 1, U)
+        position, exists = _cells(worker, cell, 1, U)
         destination = tl.where(exists & (index == position), FIRST_CELL + cell, destination)
     return destination
 
 
 @triton.jit
-def _strays(indices: tl.tensor, lane: tl.tuple, U: tl.constexpr) -> tl.tuple:
-    """Returns each lane's indices, and masks of the strays inside the output and of bad indices."""
-    _, offsets, exists = _value(lane, U)
+def _strays(indices: tl.tensor, worker: tl.tuple, U: tl.constexpr) -> tl.tuple:
+    """Returns each worker's indices, and masks of strays inside the output and of bad indices."""
+    _, offsets, exists = _value(worker, U)
     index = tl.load(indices + offsets, mask=exists, other=-1)
     lands = inside(index, U.large_plane)
-    return index, lands & (_destination_in_box(lane, index, U) == DROPPED), ~lands & (index != -1)
+    return index, lands & (_destination_in_box(worker, index, U) == DROPPED), ~lands & (index != -1)
 
 
 @triton.jit
 def _rival(
-    indices: tl.tensor, lane: tl.tuple, index: tl.tensor, mask: tl.tensor, U: tl.constexpr
+    indices: tl.tensor, worker: tl.tuple, index: tl.tensor, mask: tl.tensor, U: tl.constexpr
 ) -> tl.tuple:
     """Returns the position of the value whose box a stray points into, and if it has that index."""
     _, d, h, w = unravel(index, U.large[0], U.large[1], U.large[2])
     position, exists = _position(d // U.box[0], h // U.box[1], w // U.box[2], U.small)
-    offsets = _offsets(lane, position, U.small_plane, U)
+    offsets = _offsets(worker, position, U.small_plane, U)
     return position, mask & (tl.load(indices + offsets, mask=mask & exists, other=-1) == index)
 
 
 @triton.jit
 def _claim(
-    indices: tl.tensor, owners: tl.tensor, invalid: tl.tensor, lane: tl.tuple, U: tl.constexpr
+    indices: tl.tensor, owners: tl.tensor, invalid: tl.tensor, worker: tl.tuple, U: tl.constexpr
 ) -> tl.tensor:
     """Records the last stray for each output cell, and the planes that hold a bad index."""
-    position, _, _ = _value(lane, U)
-    index, strays, is_bad = _strays(indices, lane, U)
-    claimed = owners + _offsets(lane, index, U.large_plane, U)
+    position, _, _ = _value(worker, U)
+    index, strays, is_bad = _strays(indices, worker, U)
+    claimed = owners + _offsets(worker, index, U.large_plane, U)
     tl.atomic_max(claimed, position.to(tl.int32), mask=strays, sem="relaxed")
-    tl.store(invalid + _offsets(lane, 0, 1, U), 1, mask=is_bad)
+    tl.store(invalid + _offsets(worker, 0, 1, U), 1, mask=is_bad)
     return _any(is_bad)
 
 
@@ -126,27 +126,27 @@ def _settle(
     invalid: tl.tensor,
     out: tl.tensor,
     destinations: tl.tensor,
-    lane: tl.tuple,
+    worker: tl.tuple,
     U: tl.constexpr,
 ) -> None:
     """Writes the strays that won, and the planes that hold a bad index."""
-    position, offsets, exists = _value(lane, U)
-    is_invalid = tl.load(invalid + _offsets(lane, 0, 1, U), mask=lane[2], other=0) != 0
-    index, strays, _ = _strays(indices, lane, U)
-    target = _offsets(lane, index, U.large_plane, U)
+    position, offsets, exists = _value(worker, U)
+    is_invalid = tl.load(invalid + _offsets(worker, 0, 1, U), mask=worker[2], other=0) != 0
+    index, strays, _ = _strays(indices, worker, U)
+    target = _offsets(worker, index, U.large_plane, U)
     wins = tl.load(owners + target, mask=strays & ~is_invalid, other=-1) == position
-    rival, is_contested = _rival(indices, lane, index, wins, U)
+    rival, is_contested = _rival(indices, worker, index, wins, U)
     wins &= ~is_contested | (rival < position)
     tl.store(out + target, tl.load(y + offsets, mask=exists), mask=wins)
     tl.store(destinations + offsets, AT_ITS_INDEX, mask=wins)
     tl.store(
-        destinations + _offsets(lane, rival, U.small_plane, U), DROPPED, mask=wins & is_contested
+        destinations + _offsets(worker, rival, U.small_plane, U), DROPPED, mask=wins & is_contested
     )
     if _any(is_invalid):
         store(destinations + offsets, tl.where(index == -1, DROPPED, INVALID), exists & is_invalid)
         for cell in tl.static_range(tl.constexpr(U.cells)):
-            spot, in_output = _cells(lane, cell, 1, U)
-            filled = out + _offsets(lane, spot, U.large_plane, U)
+            spot, in_output = _cells(worker, cell, 1, U)
+            filled = out + _offsets(worker, spot, U.large_plane, U)
             tl.store(filled, tl.full((), U.invalid, out.dtype.element_ty), in_output & is_invalid)
 
 
@@ -167,27 +167,27 @@ def unpool_spread(
     It also clears what `unpool_claim` and `unpool_settle` will use. If a tile has whole images, it
     does their work too.
     """
-    lane = _lane(program(U.huge), U)
-    position, offsets, exists = _value(lane, U)
+    worker = _worker(program(U.huge), U)
+    position, offsets, exists = _value(worker, U)
     index = tl.load(indices + offsets, mask=exists, other=-1)
     value = tl.load(y + offsets, mask=exists, other=0)
     for cell in tl.static_range(0, tl.constexpr(U.cells), tl.constexpr(U.columns)):
-        spot, in_output = _cells(lane, cell, U.columns, U)
+        spot, in_output = _cells(worker, cell, U.columns, U)
         spread = tl.where(index == spot, value, tl.zeros((), value.dtype))
-        tl.store(out + _offsets(lane, spot, U.large_plane, U), spread, mask=in_output)
-    destination = _destination_in_box(lane, index, U)
+        tl.store(out + _offsets(worker, spot, U.large_plane, U), spread, mask=in_output)
+    destination = _destination_in_box(worker, index, U)
     store(destinations + offsets, destination, exists)
-    tl.store(invalid + _offsets(lane, 0, 1, U), 0, mask=exists & (position == 0))
+    tl.store(invalid + _offsets(worker, 0, 1, U), 0, mask=exists & (position == 0))
 
     is_unfinished = _any((destination == DROPPED) & (index != -1))
     if is_unfinished:
-        stray_index, strays, _ = _strays(indices, lane, U)
-        tl.store(owners + _offsets(lane, stray_index, U.large_plane, U), -1, mask=strays)
+        stray_index, strays, _ = _strays(indices, worker, U)
+        tl.store(owners + _offsets(worker, stray_index, U.large_plane, U), -1, mask=strays)
         if U.has_whole_images:
             tl.debug_barrier()
-            _claim(indices, owners, invalid, lane, U)
+            _claim(indices, owners, invalid, worker, U)
             tl.debug_barrier()
-            _settle(y, indices, owners, invalid, out, destinations, lane, U)
+            _settle(y, indices, owners, invalid, out, destinations, worker, U)
     if not U.has_whole_images:
         store(has_strays + program(U.huge), is_unfinished, True)
         tl.store(any_invalid, 0, mask=program(U.huge) == 0)
@@ -212,8 +212,8 @@ def unpool_claim(
     """Records in `owners` the last stray for each output cell, and flags the invalid planes."""
     if _any_strays(has_strays, U):
         for i in range(U.tiles_each):
-            lane = _lane(program(U.huge) * U.tiles_each + i, U)
-            tl.store(any_invalid, 1, mask=_claim(indices, owners, invalid, lane, U))
+            worker = _worker(program(U.huge) * U.tiles_each + i, U)
+            tl.store(any_invalid, 1, mask=_claim(indices, owners, invalid, worker, U))
 
 
 @triton.jit
@@ -231,8 +231,8 @@ def unpool_settle(
     """Writes the strays that won their cells, and fills the invalid planes with `U.invalid`."""
     if _any_strays(has_strays, U) | (tl.load(any_invalid) != 0):
         for i in range(U.tiles_each):
-            lane = _lane(program(U.huge) * U.tiles_each + i, U)
-            _settle(y, indices, owners, invalid, out, destinations, lane, U)
+            worker = _worker(program(U.huge) * U.tiles_each + i, U)
+            _settle(y, indices, owners, invalid, out, destinations, worker, U)
 
 
 @triton.jit
@@ -244,19 +244,23 @@ def unpool_backward(
     U: tl.constexpr,
 ) -> None:
     """Writes `dy`: the cotangent at each value's destination, or 0 if the value was dropped."""
-    lane = _lane(program(U.huge), U)
-    _, offsets, exists = _value(lane, U)
+    worker = _worker(program(U.huge), U)
+    _, offsets, exists = _value(worker, U)
     destination = tl.load(destinations + offsets, mask=exists, other=DROPPED).to(tl.int32)
     gradient = tl.zeros(destination.shape, dy.dtype.element_ty)
     for cell in tl.static_range(tl.constexpr(U.cells)):
-        spot, in_output = _cells(lane, cell, 1, U)
-        found = tl.load(cotangent + _offsets(lane, spot, U.large_plane, U), mask=in_output, other=0)
+        spot, in_output = _cells(worker, cell, 1, U)
+        found = tl.load(
+            cotangent + _offsets(worker, spot, U.large_plane, U), mask=in_output, other=0
+        )
         gradient = tl.where(destination == FIRST_CELL + cell, found, gradient)
     strays = (destination == AT_ITS_INDEX) | (destination == INVALID)
     if _any(strays):
         index = tl.load(indices + offsets, mask=exists, other=0)
         index = tl.where(inside(index, U.large_plane), index, U.large_plane - 1)
-        fetched = tl.load(cotangent + _offsets(lane, index, U.large_plane, U), mask=strays, other=0)
+        fetched = tl.load(
+            cotangent + _offsets(worker, index, U.large_plane, U), mask=strays, other=0
+        )
         fetched = tl.where((destination == INVALID) & (fetched != 0), float("nan"), fetched).to(
             fetched.dtype
         )

@@ -7,8 +7,8 @@ A place is a cell's number in its window. Where a pool is one stage of a larger 
 the winner of an earlier stage, and has its own place there in `inner_places`. The place in the
 whole window is then `cell * P.inner_cells + inner place`.
 
-`o`, `od`, `oh` and `ow` are windows' numbers along an axis. A lane is one row of a program's tile,
-and no CUDA lane.
+`o`, `od`, `oh` and `ow` are windows' numbers along an axis. A worker is one row of a program's
+tile.
 """
 
 import triton
@@ -112,18 +112,20 @@ def unravel(index: tl.tensor, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr)
 
 
 @triton.jit
-def lanes(first: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """Gives each lane one vector of channels, so that no lane is idle whatever their number.
+def workers(
+    first: tl.tensor, WORKERS: tl.constexpr, VECTOR: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """Gives each worker one vector of channels, so that no worker is idle whatever their number.
 
-    Returns each lane's flat index over the other axes as [LANES, 1], and its channels as
-    [LANES, VECTOR].
+    Returns each worker's flat index over the other axes as [WORKERS, 1], and its channels as
+    [WORKERS, VECTOR].
     """
     VECTORS: tl.constexpr = P.channels // VECTOR
-    lane = first + tl.arange(0, LANES)[:, None]
+    worker = first + tl.arange(0, WORKERS)[:, None]
     if VECTORS == 1:
-        return lane, tl.arange(0, VECTOR)[None, :]
+        return worker, tl.arange(0, VECTOR)[None, :]
     else:
-        return lane // VECTORS, lane % VECTORS * VECTOR + tl.arange(0, VECTOR)[None, :]
+        return worker // VECTORS, worker % VECTORS * VECTOR + tl.arange(0, VECTOR)[None, :]
 
 
 @triton.jit

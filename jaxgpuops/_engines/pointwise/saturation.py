@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import jax_private, meshes
+from jaxgpuops._core import meshes
 from jaxgpuops._core.arguments import is_float
 
 
@@ -35,7 +36,7 @@ def _transposed(cotangent: jax.Array | ad.Zero, _x: object, *, is_on: bool) -> l
 # setting is the other's transpose. With the slope of `clip`, forward mode and second derivatives
 # would be 0 wherever a gradient saturates. A `custom_vjp` would rule out forward mode, and a
 # `custom_jvp` cannot see the cotangent.
-_saturate = jax_private.Primitive("jaxgpuops_saturate")
+_saturate = Primitive("jaxgpuops_saturate")
 _saturate.def_impl(_saturated)
 _saturate.def_abstract_eval(lambda x, *, is_on: x)
 ad.deflinear2(_saturate, _transposed)

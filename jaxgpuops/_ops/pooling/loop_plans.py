@@ -4,7 +4,7 @@ Forward loops over a window's cells, a rectangular patch of them at each step. I
 programs, each window is split into parts, and a second launch pools the parts' results. Backward
 loops over the windows that may hold an input; a turn is one step of that loop.
 
-A lane is one row of a program's tile, and no CUDA lane. It has one window in forward, and a column
+A worker is one row of a program's tile. It has one window in forward, and a column
 of inputs in backward. A place is a cell's number in its window.
 """
 
@@ -38,7 +38,7 @@ class Forward:
     """The forward plan. A program steps through one part of a few windows, patch by patch."""
 
     programs: int
-    lanes: int  # the windows in a tile
+    workers: int  # the windows in a tile
     channels: int
     blocks: int  # of channels
     rows: int  # of a patch; over 1 only if its columns cover the window's
@@ -53,14 +53,14 @@ class Forward:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backward:
-    """The backward plan. A lane owns a column of inputs, and visits each window near it in turn."""
+    """The backward plan. A worker owns a column of inputs, and visits each window near it."""
 
     programs: int
-    lanes: int
+    workers: int
     vector: int  # of channels
     columns: int  # in one store, if there is one channel; they lie in the same windows
     rows: int
-    bands: int  # the lanes down a plane
+    bands: int  # the workers down a plane
     turns_deep: int
     turns_down: int
     turns_across: int
@@ -113,11 +113,11 @@ def _forward_plan(pool: Pool, *, may_split: bool) -> Forward:
     tile = setting("pool_loops.tile", _tile(pool))
     channels = tiling.block(pool.channels, min(tile, _MOST_CHANNELS))
     rows, columns = _patch(pool, tile=tile, channels=channels)
-    lanes = min(tile // (channels * rows * columns), ceil_pow2(pool.windows))
+    workers = min(tile // (channels * rows * columns), ceil_pow2(pool.windows))
     blocks = cdiv(pool.channels, channels)
     down, across = cdiv(pool.height.window, rows), cdiv(pool.width.window, columns)
     steps = pool.depth.window * down * across
-    programs = cdiv(pool.windows, lanes) * blocks
+    programs = cdiv(pool.windows, workers) * blocks
     wanted = setting("pool_loops.waves", _EVEN_WAVES) * tiling.MULTIPROCESSORS // programs
     most_parts = min(wanted, steps // setting("pool_loops.steps", _LEAST_STEPS))
     is_idle = programs < _EVEN_WAVES // 2 * tiling.MULTIPROCESSORS
@@ -125,7 +125,7 @@ def _forward_plan(pool: Pool, *, may_split: bool) -> Forward:
     parts = cdiv(steps, steps_each)
     return Forward(
         programs=programs * parts,
-        lanes=lanes,
+        workers=workers,
         channels=channels,
         blocks=blocks,
         rows=rows,
@@ -176,14 +176,14 @@ def forward(
 
 
 def _turns(axis: Axis, positions: int = 1) -> int:
-    """Returns how many windows a lane visits along an axis, for this many neighbouring inputs."""
+    """Returns how many windows a worker visits along an axis, for this many neighbouring inputs."""
     if axis.tiles and math.gcd(axis.stride, axis.before) % positions == 0:
         return 1
     return axis.window if axis.is_sparse else axis.windows_over(positions)
 
 
 def _rows(height: Axis, most: int) -> int:
-    """Returns the number of inputs in a lane's column. It is best if all lie in one window."""
+    """Returns the number of inputs in a worker's column. It is best if all lie in one window."""
     if height.is_sparse:
         return 1
     in_one_window = [rows for rows in range(cdiv(most, 4), most + 1) if _turns(height, rows) == 1]
@@ -216,13 +216,13 @@ def backward(pool: Pool, **arrays: Any) -> dict[str, jax.Array]:
     bands = cdiv(pool.height.size, rows)
     warps = 4
     per_thread = max(access, 16 // ceil_pow2(rows))
-    lanes = floor_pow2(setting("pool_loops_backward.tile", WARP * warps * per_thread) // access)
+    workers = floor_pow2(setting("pool_loops_backward.tile", WARP * warps * per_thread) // access)
     deep, down, across = _turns(pool.depth), _turns(pool.height, rows), _turns(pool.width)
     row_accesses = pool.width.size * pool.channels // access
     unroll = setting("pool_loops_backward.unroll", _UNROLL)
     plan = Backward(
-        programs=cdiv(pool.batch * pool.depth.size * bands * row_accesses, lanes),
-        lanes=lanes,
+        programs=cdiv(pool.batch * pool.depth.size * bands * row_accesses, workers),
+        workers=workers,
         vector=pool.vector,
         columns=columns,
         rows=rows,

@@ -2,8 +2,8 @@
 
 The output is cut into one box for each value: the window that the value probably came from. One
 launch writes every box. A stray is an index outside its own box, and two more launches deal with
-those, unless each tile holds whole images and can do so itself. A lane is one row of a tile, and no
-CUDA lane; it has one box, for one vector of channels.
+those, unless each tile holds whole images and can do so itself. A worker is one row of a tile; it
+has one box, for one vector of channels.
 """
 
 import dataclasses
@@ -44,8 +44,8 @@ class Unpool:
     boxes: Sizes  # enough for every value and every output cell
     vector: int  # of channels
     columns: int  # of a box, in one store
-    lanes: int
-    lanes_used: int
+    workers: int
+    workers_used: int
     has_whole_images: bool  # in each tile
     huge: bool
     invalid: Any  # the value in a plane that has a bad index
@@ -77,8 +77,8 @@ class Unpool:
             boxes=boxes,
             vector=vector,
             columns=tiling.vector(values.dtype, box[-1]) if flat.channels == 1 else 1,
-            lanes=tile // vector,
-            lanes_used=(tile - tile % image if has_whole_images else tile) // vector,
+            workers=tile // vector,
+            workers_used=(tile - tile % image if has_whole_images else tile) // vector,
             has_whole_images=has_whole_images,
             huge=tiling.is_huge(flat.batch * image * math.prod(box)),
             invalid=invalid_value(values.dtype),
@@ -98,8 +98,8 @@ class Unpool:
 
     @property
     def tiles(self) -> int:
-        lanes = self.batch * math.prod(self.boxes) * self.channels // self.vector
-        return cdiv(lanes, self.lanes_used)
+        workers = self.batch * math.prod(self.boxes) * self.channels // self.vector
+        return cdiv(workers, self.workers_used)
 
     @property
     def tiles_each(self) -> int:
@@ -107,7 +107,7 @@ class Unpool:
         return floor_pow2(2 * self.tiles // _IDLE_PROGRAMS)
 
     def launch(self, kernel: Any, programs: int, /, **arrays: Any) -> dict[str, jax.Array]:
-        warps = max(tiling.warps_for(self.lanes * self.vector, 8), 4)
+        warps = max(tiling.warps_for(self.workers * self.vector, 8), 4)
         return launch(kernel, programs, warps=warps, U=self, **arrays)
 
 

@@ -1,4 +1,4 @@
-"""Properties on seeded random shapes and options. Each shape is a kernel of its own."""
+"""Properties under seeded options and ids that no benchmark has: odd paddings, and bad ids."""
 
 from functools import partial
 
@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxgpuops as jgo
-from jaxgpuops import primitives
 from jaxgpuops._checks.comparing import assert_close
 from tests import oracles
 from tests.support import HAS_GPU, SMALL_BLOCKS, assert_right, on_both_backends, run
@@ -72,36 +71,6 @@ def test_pooling(rng, check):
     )
 
 
-def test_adaptive_pooling(rng, check):
-    rank, kind = rng.integers(1, 4), pick(rng, "max", "avg")
-    sizes, out = rng.integers(1, (100, 20, 8)[rank - 1], (2, rank)).tolist()
-    check(
-        partial(
-            getattr(jgo, f"adaptive_{kind}_pool"),
-            output_shape=out,
-            **{"return_indices": True} if kind == "max" else {},
-        ),
-        partial(oracles.pool, kind, per_axis=[*map(oracles.adaptive_windows, sizes, out)]),
-        np.round(floats(rng, 2, *sizes, pick(rng, 1, 5, 8, 72))),
-    )
-
-
-def test_rows(rng, check):
-    length = int(2 ** rng.uniform(0, 17 if HAS_GPU else 10))
-    shape = (rng.integers(1, 6), length, *pick(rng, (), (), (3,), (8,)))
-    x, labels = floats(rng, *shape), rng.integers(0, length, shape[:1] + shape[2:], np.int32)
-    name = pick(rng, "softmax", "log_softmax", "logsumexp", "sum", "none")
-    if name in ("sum", "none"):
-        options = dict(
-            reduction=name, label_smoothing=pick(rng, 0.0, 0.1), softcap=pick(rng, None, 5.0)
-        )
-        oracle = lambda x, y: oracles.cross_entropy(jnp.moveaxis(x, 1, -1), y, **options)  # noqa: E731
-        check(partial(jgo.cross_entropy, axis=1, **options), oracle, x, labels)
-    else:
-        ours, stock = (partial(getattr(module, name), axis=1) for module in (jgo, jax.nn))
-        check(ours, stock, x, slack=3, rounded_like=saved_result(name, x))
-
-
 def wild_ids(rng, count, size):
     """Skewed ids, among them negative and huge ones."""
     ids = (count * rng.random(size) ** pick(rng, 1, 6)).astype(np.int32)
@@ -161,29 +130,3 @@ def test_any_lengths_and_offsets_give_one_answer(rng, implementation):
         for i in (implementation, "xla")
     ]
     assert_close(*results, rounded_like=saved_result(op.__name__, x))
-
-
-def test_broadcasting_and_sums(rng, check):
-    shape = [pick(rng, 1, 2, 5, 8, 19) for _ in range(rng.integers(1, 4))] + [
-        pick(rng, 3, 16, 7 * SCALE)
-    ]
-    a, b = (floats(rng, *[pick(rng, n, n, 1) for n in shape]).astype(np.float32) for _ in range(2))
-    order = rng.permutation(len(shape)).tolist()
-    axes = tuple(axis for axis in range(len(shape)) if rng.random() < 0.4)
-
-    def chain(module, a, b):
-        return module.sum(module.transpose(module.multiply(a, b), order), axes)
-
-    check(partial(chain, primitives), partial(chain, jnp), a, b, slack=10)
-
-
-def test_matmul(rng, check):
-    m, k, n = (int(2 ** rng.uniform(0, 10 if HAS_GPU else 6)) for _ in range(3))
-    a = floats(rng, *pick(rng, (), (2,), (2, 1)), m, k)
-    check(
-        primitives.matmul,
-        jnp.matmul,
-        a,
-        floats(rng, *pick(rng, (), (1,), (2,)), k, n).astype(a.dtype),
-        slack=3,
-    )
