@@ -1,4 +1,8 @@
-"""The two sets of functions that the sequence losses' passes are written over."""
+"""The backends of the sequence losses: the reference `JNP`, `CPU`, and Triton's `KERNELS`.
+
+`CPU` runs the reference's functions. As JAX does not differentiate it, it need not clear the
+padding, and the fused transducer can skip the cells that do not count.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +22,9 @@ class Backend(NamedTuple):
     sweep: Sweep
     lattices: Any
     on_gpu: bool  # also true when Triton's interpreter stands in for the GPU
+    is_differentiated: bool = False  # whether JAX may take derivatives of the pass's own code
 
 
-JNP = Backend(rows.JNP.sweep, reference, on_gpu=False)
+JNP = Backend(rows.JNP.sweep, reference, on_gpu=False, is_differentiated=True)
+CPU = JNP._replace(is_differentiated=False)
 KERNELS = Backend(rows.KERNELS.sweep, LazyModule("jaxgpuops._ops.lattices.plans"), on_gpu=True)

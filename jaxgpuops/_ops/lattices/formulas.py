@@ -1,4 +1,4 @@
-"""The row formula of the sequence losses, and the two things that they ask of a row of logits.
+"""The log-softmax of the sequence losses' logits and its gradient, as a formula of the row engine.
 
 Two arcs leave a transducer's node: the blank, and the next label. Their scores are log-softmaxes,
 and `gradient` is that of minus their weighted sum. In its job, `row_factors` is the blank's weight,

@@ -6,7 +6,7 @@ forward pass keeps two scores of each cell, and the backward pass computes the l
 """
 
 import dataclasses
-from collections.abc import Callable, Set
+from collections.abc import Set
 from functools import partial
 from typing import Any
 
@@ -45,22 +45,17 @@ class Joint:
         """Returns the log-probabilities of each cell's blank and label; 0 in the padding."""
         plan = self._plan(layer, shares_kernel="kernel" not in self.vmapped.arguments)
         cells, dtype = _cells(layer, transcripts), wide(layer["encoded"].dtype)
+        padded = _padded(layer, plan)
 
-        def run(loop: Any, arrays: Arrays) -> Arrays:
-            def step(rows: Arrays) -> Found:
-                _, job = self._logits(arrays, rows)
-                stats, _ = self.backend.sweep(job, emits=False)
-                scores = formulas.arc_scores(job, stats, rows["labels"])
-                return dict(zip(("blank", "label"), scores)), {}
+        def step(rows: Arrays) -> Found:
+            _, job = self._logits(padded, rows)
+            stats, _ = self.backend.sweep(job, emits=False)
+            scores = formulas.arc_scores(job, stats, rows["labels"])
+            return dict(zip(("blank", "label"), scores)), {}
 
-            per_row = {name: arrays[name] for name in cells}
-            zeros = dict.fromkeys(("blank", "label"), jnp.zeros_like(arrays["cells"], dtype))
-            return loop(step, plan, per_row, (zeros, {}))[0]
-
-        every, skipping = (
-            partial(run, f) for f in (loops.over_every_row, loops.over_rows_that_count)
-        )
-        found = self._either(plan, every, skipping)(_padded(layer, plan) | cells)
+        zeros = dict.fromkeys(("blank", "label"), jnp.zeros_like(cells["cells"], dtype))
+        loop = loops.over_rows_that_count if self._skips(plan) else loops.over_every_row
+        found, _ = loop(step, plan, cells, (zeros, {}))
         return found["blank"].reshape(_shape(layer)), found["label"].reshape(_shape(layer))
 
     def gradients(
@@ -73,23 +68,18 @@ class Joint:
     ) -> Arrays:
         """Returns the wanted gradients of minus the sum of `arc_scores` times their `weights`.
 
-        It leaves out each cell for which `matters` is false, unless it is itself differentiated.
+        Every backend but the reference may leave out the cells for which `matters` is false.
         """
         plan = self._plan(layer, "kernel" not in {*self.vmapped.arguments, *wanted})
         cells = _cells(layer, transcripts)
         cells |= dict(of_blank=weights[0].ravel(), of_label=weights[1].ravel())
-
-        def run(loop: Any, counts: str, arrays: Arrays) -> Arrays:
-            per_row = {name: arrays[name] for name in cells} | {"counts": arrays[counts]}
-            places = jnp.where(arrays[counts], jnp.cumsum(arrays[counts], dtype=jnp.int32) - 1, -1)
-            zeros = {n: jnp.zeros_like(arrays[n], wide(arrays[n].dtype)) for n in sorted(wanted)}
-            step, add = partial(self._terms, arrays, wanted), partial(self._add, arrays, places)
-            return loop(step, plan, per_row, ({}, zeros), add)[1]
-
-        every = partial(run, loops.over_every_row, "counts")
-        skipping = partial(run, loops.over_rows_that_count, "matters")
-        arrays = _padded(layer, plan) | cells | {"matters": matters.ravel()}
-        found = self._either(plan, every, skipping)(arrays)
+        padded, loop = _padded(layer, plan), loops.over_every_row
+        if self._skips(plan):
+            cells["counts"], loop = matters.ravel(), loops.over_rows_that_count
+        places = jnp.where(cells["counts"], jnp.cumsum(cells["counts"], dtype=jnp.int32) - 1, -1)
+        zeros = {n: jnp.zeros_like(padded[n], wide(padded[n].dtype)) for n in sorted(wanted)}
+        step, add = partial(self._terms, padded, wanted), partial(self._add, padded, places)
+        _, found = loop(step, plan, cells, ({}, zeros), add)
         return {name: total[..., : layer[name].shape[-1]] for name, total in found.items()}
 
     def _plan(self, layer: Arrays, shares_kernel: bool) -> plans.Plan:
@@ -104,14 +94,9 @@ class Joint:
         # A chunk also holds its hidden rows, and their cotangent.
         return plans.plan(self.backend.on_gpu, *sizes, shares_kernel, 2 * width * itemsize)
 
-    def _either(self, plan: plans.Plan, every: Any, skipping: Any) -> Callable[[Arrays], Arrays]:
-        """Chooses between the loops. Only the jnp code is differentiated, or has symbolic sizes."""
-        if self.backend.on_gpu:
-            return skipping
-        is_symbolic = jax.export.is_symbolic_dim(plan.chunks)
-        return (
-            loops.with_derivatives_of(every, skipping) if plan.skips and not is_symbolic else every
-        )
+    def _skips(self, plan: plans.Plan) -> bool:
+        """Returns whether to skip cells, in a loop of unknown length that JAX cannot reverse."""
+        return self.backend.on_gpu or (plan.skips and not self.backend.is_differentiated)
 
     def _dot(self, subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
         return jnp.einsum(subscripts, a, b, precision=self.precision, preferred_element_type=dtype)

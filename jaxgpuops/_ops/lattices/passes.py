@@ -1,8 +1,11 @@
-"""The ops of the sequence losses, with each pass written once for jnp and for the kernels.
+"""The ops of the sequence losses, with each pass written once for all three backends.
 
 A forward pass turns logits into the scores of a lattice's arcs, and sums over its paths. If a
 gradient is wanted it also saves each arc's occupancy: the probability that a path takes it. The
 backward pass needs no lattice: the gradient is the softmax less the occupancy of each class.
+
+JAX differentiates the reference's forward pass itself, under "xla" and for higher derivatives. So
+where `backend.is_differentiated`, that pass also attaches this gradient to its result.
 """
 
 import math
@@ -13,13 +16,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core import axes, settings
+from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import Vmapped
 from jaxgpuops._core.numerics import chain, product
 from jaxgpuops._engines.rows.jobs import Stats
 from jaxgpuops._ops.lattices import formulas
-from jaxgpuops._ops.lattices.backends import JNP, KERNELS, Backend
+from jaxgpuops._ops.lattices.backends import CPU, JNP, KERNELS, Backend
 from jaxgpuops._ops.lattices.joint import Joint
 from jaxgpuops._ops.lattices.transcripts import Transcripts
 from jaxgpuops.extend import Op, define_op_over
@@ -60,27 +63,22 @@ def _with_one_batch_axis(function: Callable[..., Arrays]) -> Callable[..., Array
     return of_any_batch
 
 
-def _is_differentiated(backend: Backend) -> bool:
-    """Whether JAX may take derivatives of the pass that is being traced."""
-    return not backend.on_gpu and not settings.is_final.value
-
-
 def _without_padding(backend: Backend, logits: jax.Array, is_real: jax.Array) -> jax.Array:
     """Zeroes the padding where its NaN could reach a derivative. The passes themselves mask it."""
-    return jnp.where(is_real[..., None], logits, 0) if _is_differentiated(backend) else logits
+    return jnp.where(is_real[..., None], logits, 0) if backend.is_differentiated else logits
 
 
 @jax.custom_jvp
-def _with_slopes(value: jax.Array, x: jax.Array, slopes: jax.Array) -> jax.Array:
-    """Each example's `value`, whose derivative by `x` is `slopes`: the backward pass's own."""
+def _with_gradient(value: jax.Array, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Returns each example's `value`, and tells JAX that its derivative by `x` is `gradient`."""
     return value
 
 
-@_with_slopes.defjvp
-def _with_slopes_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    _, x, slopes = primals
-    terms = chain(widen(tangents[1]), slopes)
-    return _with_slopes(*primals), terms.sum(tuple(range(1, x.ndim)))
+@_with_gradient.defjvp
+def _with_gradient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    _, x, gradient = primals
+    terms = chain(widen(tangents[1]), gradient)
+    return _with_gradient(*primals), terms.sum(tuple(range(1, x.ndim)))
 
 
 def _factors(cotangent: Any, loss: jax.Array) -> jax.Array:
@@ -98,7 +96,7 @@ def _factors(cotangent: Any, loss: jax.Array) -> jax.Array:
 def _frames(
     backend: Backend, logits: jax.Array, transcripts: Transcripts, blank: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the logits, each frame's maximum, and what then normalises each example's paths."""
+    """Returns the logits, each frame's maximum, and each example's sum of logsumexp less that."""
     has_frame = transcripts.has_frame(logits.shape[1])
     logits = _without_padding(backend, logits, has_frame)
     stats, _ = backend.sweep(formulas.job_of(logits, blank), emits=False)
@@ -134,13 +132,15 @@ def _ctc_forward(
     **_: Any,
 ) -> Arrays:
     logits, row_max, normaliser = _frames(backend, logits, transcripts, blank)
-    occupies = "occupancy" in wanted or _is_differentiated(backend)
-    total, occupancy = backend.lattices.ctc_sums(logits, row_max, transcripts, blank, occupies)
+    wants_occupancy = "occupancy" in wanted or backend.is_differentiated
+    total, occupancy = backend.lattices.ctc_sums(
+        logits, row_max, transcripts, blank, wants_occupancy
+    )
     loss = normaliser - total
-    if _is_differentiated(backend):
+    if backend.is_differentiated:
         factors = _factors(None, loss)
-        slopes = _ctc_gradient(backend, widen(logits), transcripts, blank, factors, occupancy)
-        loss = _with_slopes(lax.stop_gradient(loss), logits, slopes)
+        gradient = _ctc_gradient(backend, widen(logits), transcripts, blank, factors, occupancy)
+        loss = _with_gradient(lax.stop_gradient(loss), logits, gradient)
     return dict(loss=loss, occupancy=occupancy)
 
 
@@ -182,10 +182,10 @@ def _align_forward(
         transcripts.has_frame(logits.shape[1]),
     )
     tokens = jnp.where(has_frame & (log_prob > -jnp.inf)[:, None], tokens, -1)
-    if _is_differentiated(backend):
+    if backend.is_differentiated:
         weights = jnp.where(has_frame, _factors(None, -log_prob)[:, None], 0)
-        slopes = _path_gradient(backend, widen(logits), blank, tokens, weights)
-        log_prob = _with_slopes(log_prob, logits, slopes)
+        gradient = _path_gradient(backend, widen(logits), blank, tokens, weights)
+        log_prob = _with_gradient(log_prob, logits, gradient)
     return dict(log_prob=log_prob, tokens=tokens)
 
 
@@ -212,8 +212,8 @@ def _of_scores(
     backend: Backend, scores: tuple[jax.Array, ...], transcripts: Transcripts, wanted: Set[str]
 ) -> Arrays:
     """Returns the transducer's outputs, from the scores of each cell's blank and label."""
-    occupies = not wanted.isdisjoint(_ARCS) or _is_differentiated(backend)
-    total, *occupancy = backend.lattices.transducer_sums(*scores, transcripts, occupies)
+    wants_occupancy = not wanted.isdisjoint(_ARCS) or backend.is_differentiated
+    total, *occupancy = backend.lattices.transducer_sums(*scores, transcripts, wants_occupancy)
     loss = jnp.where(transcripts.is_valid, 0 - total, jnp.nan)
     return dict(loss=loss, **dict(zip(_ARCS, occupancy)))
 
@@ -247,10 +247,10 @@ def _transducer_forward(
     job, labels = _cell_logits(backend, logits, transcripts, blank)
     stats, _rows = backend.sweep(job, emits=False)
     found = _of_scores(backend, formulas.arc_scores(job, stats, labels), transcripts, wanted)
-    if _is_differentiated(backend):
+    if backend.is_differentiated:
         weights = _arc_weights(None, found, transcripts)
-        slopes = formulas.gradient(backend.sweep, job.widened(), labels, weights, stats)
-        found["loss"] = _with_slopes(lax.stop_gradient(found["loss"]), job.x, slopes)
+        gradient = formulas.gradient(backend.sweep, job.widened(), labels, weights, stats)
+        found["loss"] = _with_gradient(lax.stop_gradient(found["loss"]), job.x, gradient)
     return found | {name: getattr(stats, name) for name in _STATS}
 
 
@@ -288,7 +288,7 @@ def _without_nan(inputs: Arrays) -> Arrays:
 def _linear_forward(
     backend: Backend, *, transcripts: Transcripts, wanted: Set[str], **inputs: Any
 ) -> Arrays:
-    if _is_differentiated(backend):
+    if backend.is_differentiated:
         of_frames, of_states = (jnp.isnan(inputs[n]).any(2) for n in ("encoded", "predicted"))
         has_nan = of_frames[:, :, None] | of_states[:, None]
         has_nan = (has_nan & transcripts.has_cell(has_nan.shape[1])).any((1, 2))
@@ -296,9 +296,11 @@ def _linear_forward(
         inputs = _without_nan(inputs)
     scores = _joint(backend, inputs).arc_scores(inputs, transcripts)
     found = _of_scores(backend, scores, transcripts, wanted)
-    if _is_differentiated(backend):
-        slopes = -jnp.stack(_arc_weights(None, found, transcripts), 1)
-        found["loss"] = _with_slopes(lax.stop_gradient(found["loss"]), jnp.stack(scores, 1), slopes)
+    if backend.is_differentiated:
+        gradient = -jnp.stack(_arc_weights(None, found, transcripts), 1)
+        found["loss"] = _with_gradient(
+            lax.stop_gradient(found["loss"]), jnp.stack(scores, 1), gradient
+        )
     return found
 
 
@@ -332,6 +334,7 @@ def _define(
         _with_one_batch_axis(backward),
         JNP,
         KERNELS,
+        CPU,
         axes=axes.signature(arguments | _TRANSCRIPTS, outputs),
     )
 

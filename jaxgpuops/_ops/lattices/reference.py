@@ -24,12 +24,12 @@ type Pair = tuple[jax.Array, jax.Array]
 
 
 def _log_add(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`logaddexp`, whose derivatives stay finite where both terms are -inf."""
+    """Returns `logaddexp(a, b)`, with derivatives that stay finite where both terms are -inf."""
     high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
     return high + jnp.log1p(jnp.exp(low - shift(high)))
 
 
-def _moved_up(values: jax.Array) -> jax.Array:
+def _from_state_below(values: jax.Array) -> jax.Array:
     """Gives each state the value of the state below it."""
     return jnp.pad(values[:, :-1], ((0, 0), (1, 0)), constant_values=-jnp.inf)
 
@@ -45,12 +45,12 @@ def _walk(
 
     def rescaled(variables: Any, step: Any) -> Any:
         variables, output = move(variables, step)
-        top = shift(lax.stop_gradient(jnp.stack(variables)).max((0, 2)))
-        return tuple(values - top[:, None] for values in variables), (top, output)
+        maximum = shift(lax.stop_gradient(jnp.stack(variables)).max((0, 2)))
+        return tuple(values - maximum[:, None] for values in variables), (maximum, output)
 
-    end, (tops, outputs) = lax.scan(rescaled, start, steps)
+    end, (maxima, outputs) = lax.scan(rescaled, start, steps)
     is_last = jnp.arange(end[0].shape[1]) == transcripts.label_lengths[:, None]
-    return jnp.where(is_last, end[0], 0).sum(1) + tops.sum(0), outputs
+    return jnp.where(is_last, end[0], 0).sum(1) + maxima.sum(0), outputs
 
 
 def _start(transcripts: Transcripts, dtype: Any) -> Pair:
@@ -89,9 +89,13 @@ def _can_skip(transcripts: Transcripts) -> jax.Array:
 
 
 def ctc_sums(
-    logits: jax.Array, row_max: jax.Array, transcripts: Transcripts, blank: int, occupies: bool
+    logits: jax.Array,
+    row_max: jax.Array,
+    transcripts: Transcripts,
+    blank: int,
+    wants_occupancy: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Returns the totals, and if it `occupies` the labels' occupancy as [batch, states, frames].
+    """Returns the totals, and if it is wanted the labels' occupancy as [batch, states, frames].
 
     A score is a logit less its frame's `row_max`.
     """
@@ -100,7 +104,7 @@ def ctc_sums(
 
     def move(variables: Pair, step: Pair) -> tuple[Pair, None]:
         (at_blank, at_label), (blank_score, label_score) = variables, step
-        to_blank = _log_add(at_blank, _moved_up(at_label))
+        to_blank = _log_add(at_blank, _from_state_below(at_label))
         to_label = _log_add(at_label, jnp.where(can_skip, to_blank, at_blank))
         return (to_blank + blank_score[:, None], to_label + label_score), None
 
@@ -111,7 +115,7 @@ def ctc_sums(
         return _walk(again, _start(transcripts, scores.dtype), steps, transcripts)[0]
 
     label_scores = _ctc_label_scores(scores, has_frame, transcripts)
-    if not occupies:
+    if not wants_occupancy:
         return total_of(label_scores), None
     total, occupancy = _with_occupancy(total_of, label_scores)
     return total, occupancy[:, :-1].swapaxes(1, 2)
@@ -131,8 +135,8 @@ def ctc_best_path(
         """Also returns by how many nodes each node's best path has moved, in one byte a state."""
         at_blank, at_label = variables
         row, is_real = (part[:, None] for part in frame)
-        from_below = _moved_up(at_label) > at_blank
-        to_blank = jnp.where(from_below, _moved_up(at_label), at_blank)
+        from_below = _from_state_below(at_label) > at_blank
+        to_blank = jnp.where(from_below, _from_state_below(at_label), at_blank)
         entering = jnp.where(can_skip, to_blank, at_blank)
         enters = entering > at_label
         to_label = jnp.where(enters, entering, at_label)
@@ -192,9 +196,12 @@ def _diagonals(cells: jax.Array, fill: float) -> jax.Array:
 
 
 def transducer_sums(
-    blank_scores: jax.Array, label_scores: jax.Array, transcripts: Transcripts, occupies: bool
+    blank_scores: jax.Array,
+    label_scores: jax.Array,
+    transcripts: Transcripts,
+    wants_occupancy: bool,
 ) -> tuple[jax.Array, ...]:
-    """Returns the totals, and if it `occupies` the occupancy of the blanks and of the labels.
+    """Returns the totals, and if it is wanted the occupancy of the blanks and of the labels.
 
     The scores and the occupancies are [batch, frames, states], by the node that an arc leaves.
     """
@@ -203,7 +210,7 @@ def transducer_sums(
 
     def move(variables: tuple[jax.Array], step: Pair) -> tuple[tuple[jax.Array], None]:
         [at_node], (blank_score, label_score) = variables, step
-        return (_log_add(at_node + blank_score, _moved_up(at_node + label_score)),), None
+        return (_log_add(at_node + blank_score, _from_state_below(at_node + label_score)),), None
 
     def total_of(blanks: jax.Array, labels: jax.Array) -> jax.Array:
         steps = (
@@ -212,7 +219,7 @@ def transducer_sums(
         )
         return _walk(move, _start(transcripts, blanks.dtype)[:1], steps, transcripts)[0]
 
-    if not occupies:
+    if not wants_occupancy:
         return (total_of(blank_scores, label_scores),)
     return _with_occupancy(total_of, blank_scores, label_scores)
 

@@ -34,7 +34,8 @@ on_most_implementations = pytest.mark.parametrize(
 
 
 def on_one_backend(turn):
-    return pytest.mark.parametrize("implementation", some(EVERY[:-1], 2, turn))
+    chosen = EVERY if SELECTION == "all" else some(EVERY[:-1], 2, turn)
+    return pytest.mark.parametrize("implementation", chosen)
 
 
 def normal(seed, *shape, scale=1.0):
