@@ -170,7 +170,7 @@ class Call:
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         """Traces this pass as plain jnp code, on whole arrays."""
-        with self._traced_for(Target()), settings.is_final(False):
+        with self._traced_for(Target()):
             one = functools.partial(self._in_jnp, Share(vmapped=self._vmapped(arrays)))
             return self.under_its_vmaps(one)(*arrays)
 
@@ -221,16 +221,11 @@ class Call:
                     "agree."
                 )
         if missing := tuple(key for key in self.wanted if key not in found):
-            rest = functools.partial(self.but(wanted=missing)._finally_in_jnp, share)
+            rest = functools.partial(self.but(wanted=missing)._in_jnp, share)
             types = [jax.core.ShapedArray(expected[k].shape, expected[k].dtype) for k in missing]
             code = opaque.Code(repr(self), rest, tuple(types), self.implementation)
             found |= dict(zip(missing, opaque.bind(code, *arrays)))
         return [found[key] for key in self.wanted]
-
-    def _finally_in_jnp(self, share: Share, *arrays: jax.Array) -> list[jax.Array]:
-        """Runs the reference, with `is_final` set unless JAX must derive this pass from it."""
-        with settings.is_final(self.op.backends.lookup(REFERENCE).load(self.direction) is not None):
-            return self._in_jnp(share, *arrays)
 
     @jax.numpy_rank_promotion("allow")  # opaque code is traced later, outside `_traced_for`
     @jax.numpy_dtype_promotion("standard")

@@ -21,8 +21,6 @@ type Tuning = tuple[tuple[str, int], ...]
 _declared: set[str] = set()
 _target = jax.make_user_context(default_value=None)
 _tuning = jax.make_user_context(default_value=())
-# Whether the jnp code that is being traced will run as it is: nothing differentiates or splits it.
-is_final = jax.make_user_context(default_value=False)
 _asked: contextvars.ContextVar[dict[str, int] | None] = contextvars.ContextVar("", default=None)
 
 

@@ -1,7 +1,7 @@
 """The forward and backward passes of the segment ops, from `segment_sum` to `segment_softmax`.
 
 Each op takes `data` `[rows, ...]`, checked `segments`, and `weights` or None. Its passes are
-written once, as jobs of the segment engine, and run on either backend.
+written once, as jobs of the segment engine, and run on each of its backends.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.numerics import chain, product, shift
 from jaxgpuops._engines.embeddings import passes as embeddings
 from jaxgpuops._engines.segments import (
+    CPU,
     JNP,
     KERNELS,
     faults,
@@ -58,7 +59,7 @@ _ROWS = "N"
 
 
 class _LocalRows:
-    """One device's rows, and the engine's two operations on them."""
+    """One device's rows of the data, with methods that run the engine's jobs on them."""
 
     def __init__(self, backend: Backend, data: jax.Array, segments: Segments, mesh_axes: MeshAxes):
         self.backend, self.over = backend, mesh_axes.get(_ROWS, ())
@@ -75,7 +76,7 @@ class _LocalRows:
         return self.backend.spread(Spread(formula, **job))
 
     def blame(self, argument: str) -> Blame:
-        """A bad segment may have no rows at all, so the data's last row takes the NaN too."""
+        """Returns the rows that bad ids make NaN. A bad segment may have none, hence the last."""
         return (
             faults.last_row(self.over, entries=True) if argument == "data" else faults.BAD_ENTRIES
         )
@@ -107,32 +108,32 @@ def _define(
     The result has a row for each segment, or `by_row` for each row of the data.
     """
 
-    def faults_of(share: _LocalRows) -> Faults:
-        ids, bad = share.segments.ids, share.segments.bad
+    def faults_of(local: _LocalRows) -> Faults:
+        ids, bad = local.segments.ids, local.segments.bad
         return Faults(gather_indices=ids) if by_row else Faults(ids, bad=bad)
 
-    def checked_forward(share: _LocalRows, *, weights: Any, **rest: Any) -> Arrays:
-        outputs = forward(share, weights=weights, **rest)
-        if share.segments.bad is None:
+    def checked_forward(local: _LocalRows, *, weights: Any, **rest: Any) -> Arrays:
+        outputs = forward(local, weights=weights, **rest)
+        if local.segments.bad is None:
             return outputs
-        arguments = {"data": share.x, "weights": weights if weights is None else flat(weights)}
-        blamed = [(array, share.blame(name)) for name, array in arguments.items()]
-        result = share.backend.tied(flat(outputs["result"]), faults_of(share), blamed)
-        return {**outputs, **share.shaped(result=result)}
+        arguments = {"data": local.x, "weights": weights if weights is None else flat(weights)}
+        blamed = [(array, local.blame(name)) for name, array in arguments.items()]
+        result = local.backend.tied(flat(outputs["result"]), faults_of(local), blamed)
+        return {**outputs, **local.shaped(result=result)}
 
     def checked_backward(
-        share: _LocalRows, cotangent: jax.Array, *saved: Any, **rest: Any
+        local: _LocalRows, cotangent: jax.Array, *saved: Any, **rest: Any
     ) -> Arrays:
-        gradients = backward(share, cotangent, *saved, **rest)
-        if share.segments.bad is None:
+        gradients = backward(local, cotangent, *saved, **rest)
+        if local.segments.bad is None:
             return gradients
-        evidence = flat(cotangent), faults_of(share)
+        evidence = flat(cotangent), faults_of(local)
         return {
-            name: share.backend.marked(flat(g), *evidence, share.blame(name)).reshape(g.shape)
+            name: local.backend.marked(flat(g), *evidence, local.blame(name)).reshape(g.shape)
             for name, g in gradients.items()
         }
 
-    def on_a_share(function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_local_rows(function: Callable[..., Any]) -> Callable[..., Any]:
         def run(
             backend: Backend,
             *leading: Any,
@@ -142,30 +143,30 @@ def _define(
             wanted: Collection[str],
             mesh_axes: MeshAxes,
         ) -> Arrays:
-            share = _LocalRows(backend, data, segments, mesh_axes)
-            return function(share, *leading, weights=weights, wanted=wanted)
+            local = _LocalRows(backend, data, segments, mesh_axes)
+            return function(local, *leading, weights=weights, wanted=wanted)
 
         return run
 
-    passes = on_a_share(checked_forward), on_a_share(checked_backward)
-    return define_op_over(name, *passes, JNP, KERNELS, **options)
+    passes = on_local_rows(checked_forward), on_local_rows(checked_backward)
+    return define_op_over(name, *passes, JNP, KERNELS, CPU, **options)
 
 
 # Sums and means.
 
 
 def _sum(
-    reduction: Reduction, share: _LocalRows, *, weights: Any, wanted: Collection[str]
+    reduction: Reduction, local: _LocalRows, *, weights: Any, wanted: Collection[str]
 ) -> Arrays:
-    dtype = share.dtype if weights is None else jnp.result_type(share.dtype, weights)
-    state = share.reduce(
+    dtype = local.dtype if weights is None else jnp.result_type(local.dtype, weights)
+    state = local.reduce(
         reduction, dtype, weights=flat_weights(weights), wants_count="sizes" in wanted
     )
-    return {**share.shaped(result=state.value), "sizes": state.count}
+    return {**local.shaped(result=state.value), "sizes": state.count}
 
 
 def _sum_backward(
-    share: _LocalRows,
+    local: _LocalRows,
     cotangent: jax.Array,
     outputs: Arrays,
     *,
@@ -175,12 +176,12 @@ def _sum_backward(
     arrays = dict(source=flat(cotangent), weights=flat_weights(weights))
     gradients: dict[str, jax.Array] = {}
     if "data" in wanted:
-        rows = share.spread(spreads.COPY, divisors=outputs.get("sizes"), **arrays)
-        gradients |= share.shaped(data=rows)
+        rows = local.spread(spreads.COPY, divisors=outputs.get("sizes"), **arrays)
+        gradients |= local.shaped(data=rows)
     if "weights" in wanted:
-        ids, heads = share.segments.ids, heads_of(weights)
-        job = Dots(ids, slopes.WHOLE, x=share.x, dtype=weights.dtype, heads=heads, **arrays)
-        gradients["weights"] = share.backend.dots(job).reshape(weights.shape)
+        ids, heads = local.segments.ids, heads_of(weights)
+        job = Dots(ids, slopes.WHOLE, x=local.x, dtype=weights.dtype, heads=heads, **arrays)
+        gradients["weights"] = local.backend.dots(job).reshape(weights.shape)
     return gradients
 
 
@@ -197,7 +198,7 @@ def _as_bags(
     weights: jax.Array | None,
     implementation: str | None,
 ) -> jax.Array | None:
-    """The vmap rule of sums and means: shared `data` is a table, and the segments are its bags."""
+    """The vmap rule of sums and means. It runs examples that share `data` as bags of one table."""
     if "data" in mapped or not is_float(data.dtype):
         return None
     shape = segments.ids.shape if weights is None or "segments" in mapped else weights.shape[:2]
@@ -228,7 +229,7 @@ MEAN = _define(
     "segment_mean",
     functools.partial(_sum, reductions.MEAN),
     _sum_backward,
-    # The capital keeps the sizes, which have no features, from being summed over them.
+    # With a capital label, split features do not make the core sum `sizes` over the devices.
     axes=functools.partial(_signature, {"result": "_ {}", "sizes": "_ _"}, label="F"),
     saves=Saved(["segments"], ["sizes"]),
     linear_in=["data"],
@@ -242,15 +243,15 @@ MEAN = _define(
 def _define_with_state(
     name: str, reduction: Reduction, forward: Callable[..., Any], maxima: str
 ) -> Op:
-    """Defines an op whose gradient is its reduction's spread.
+    """Defines an op whose backward pass is `reduction.gradient`, on the saved maxima and divisors.
 
-    `maxima` names the output that holds the state's value.
+    `maxima` names the output that holds each segment's extreme.
     """
 
-    def backward(share: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
+    def backward(local: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
         state = dict(maxima=flat(outputs[maxima]), divisors=flat(outputs["divisors"]))
-        found = share.spread(reduction.gradient, source=flat(cotangent), x=share.x, **state)
-        return share.shaped(data=found)
+        found = local.spread(reduction.gradient, source=flat(cotangent), x=local.x, **state)
+        return local.shaped(data=found)
 
     return _define(
         name,
@@ -262,18 +263,18 @@ def _define_with_state(
 
 
 def _extreme(
-    reduction: Reduction, share: _LocalRows, *, wanted: Collection[str], **_: Any
+    reduction: Reduction, local: _LocalRows, *, wanted: Collection[str], **_: Any
 ) -> Arrays:
-    state = share.reduce(reduction, share.dtype, wants_aux="divisors" in wanted)
-    return share.shaped(result=state.value, divisors=state.aux)
+    state = local.reduce(reduction, local.dtype, wants_aux="divisors" in wanted)
+    return local.shaped(result=state.value, divisors=state.aux)
 
 
-def _log_of_total(reduction: Reduction, share: _LocalRows, *, averages: bool, **_: Any) -> Arrays:
-    maxima, totals, sizes = share.reduce(reduction, wide(share.dtype), wants_count=averages)
+def _log_of_total(reduction: Reduction, local: _LocalRows, *, averages: bool, **_: Any) -> Arrays:
+    maxima, totals, sizes = local.reduce(reduction, wide(local.dtype), wants_count=averages)
     total = totals / jnp.maximum(sizes, 1).astype(totals.dtype) if averages else totals
     result = jnp.where(jnp.isnan(maxima), maxima, shift(maxima) + jnp.log(total))
-    result = tangents.logsumexp(result, share.x, share.segments.ids, maxima, totals)
-    return share.shaped(result=result.astype(share.dtype), maxima=maxima, divisors=totals)
+    result = tangents.logsumexp(result, local.x, local.segments.ids, maxima, totals)
+    return local.shaped(result=result.astype(local.dtype), maxima=maxima, divisors=totals)
 
 
 MAX = _define_with_state("segment_max", reductions.MAX, _extreme, "result")
@@ -291,23 +292,23 @@ def _product_of(state: State) -> jax.Array:
     return jnp.where((state.aux > 0) & ~jnp.isnan(state.value), 0, state.value)
 
 
-def _product(share: _LocalRows, **_: Any) -> Arrays:
-    result = _product_of(share.reduce(reductions.PRODUCT, wide(share.dtype)))
-    result = products.with_tangent(result, share.x, share.segments.ids, share.segments.is_sorted)
-    return share.shaped(result=result.astype(share.dtype))
+def _product(local: _LocalRows, **_: Any) -> Arrays:
+    result = _product_of(local.reduce(reductions.PRODUCT, wide(local.dtype)))
+    result = products.with_tangent(result, local.x, local.segments.ids, local.segments.is_sorted)
+    return local.shaped(result=result.astype(local.dtype))
 
 
 def _product_backward(
-    share: _LocalRows, cotangent: jax.Array, _outputs: Arrays, **_: Any
+    local: _LocalRows, cotangent: jax.Array, _outputs: Arrays, **_: Any
 ) -> Arrays:
-    cotangent, where = flat(cotangent), job_fields(dataclasses.replace(share.segments, bad=None))
-    if share.over:
-        own = Reduce(reductions.PRODUCT, readers.ROWS, share.x, dtype=wide(share.dtype), **where)
-        elsewhere = products.of_other_devices(_product_of(share.backend.reduce(own)), share.over)
+    cotangent, where = flat(cotangent), job_fields(dataclasses.replace(local.segments, bad=None))
+    if local.over:
+        own = Reduce(reductions.PRODUCT, readers.ROWS, local.x, dtype=wide(local.dtype), **where)
+        elsewhere = products.of_other_devices(_product_of(local.backend.reduce(own)), local.over)
         cotangent = chain(widen(cotangent), elsewhere)
     order = where["ids"], where["is_sorted"], where["sorting"]
-    job = ProductGradient(share.x, cotangent, share.dtype, *order)
-    return share.shaped(data=share.backend.product_gradient(job))
+    job = ProductGradient(local.x, cotangent, local.dtype, *order)
+    return local.shaped(data=local.backend.product_gradient(job))
 
 
 PROD = _define(
@@ -319,19 +320,19 @@ PROD = _define(
 )
 
 
-def _variance(share: _LocalRows, **_: Any) -> Arrays:
+def _variance(local: _LocalRows, **_: Any) -> Arrays:
     """Returns the variance in float32 or wider, so that its root is taken before it is rounded."""
-    moments = variances.moments(functools.partial(share.reduce, dtype=wide(share.dtype)))
-    shaped = share.shaped(result=moments.variance, centres=moments.centres, shifts=moments.shifts)
+    moments = variances.moments(functools.partial(local.reduce, dtype=wide(local.dtype)))
+    shaped = local.shaped(result=moments.variance, centres=moments.centres, shifts=moments.shifts)
     return {**shaped, "sizes": moments.sizes}
 
 
 def _variance_backward(
-    share: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any
+    local: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any
 ) -> Arrays:
     source = 2 * flat(cotangent) / jnp.maximum(outputs["sizes"], 1)
     mean = dict(maxima=flat(outputs["centres"]), shifts=flat(outputs["shifts"]))
-    return share.shaped(data=share.spread(spreads.BY_DEVIATION, source=source, x=share.x, **mean))
+    return local.shaped(data=local.spread(spreads.BY_DEVIATION, source=source, x=local.x, **mean))
 
 
 _MOMENTS = dict.fromkeys(["result", "centres", "shifts"], "_ {}") | {"sizes": "_ _"}
@@ -344,8 +345,8 @@ VAR = _define(
 )
 
 
-def _argmax(share: _LocalRows, **_: Any) -> Arrays:
-    return share.shaped(result=share.reduce(reductions.ARGMAX, share.dtype).aux)
+def _argmax(local: _LocalRows, **_: Any) -> Arrays:
+    return local.shaped(result=local.reduce(reductions.ARGMAX, local.dtype).aux)
 
 
 ARGMAX = _define(
@@ -356,13 +357,13 @@ ARGMAX = _define(
 )
 
 
-def _softmax(share: _LocalRows, **_: Any) -> Arrays:
-    x, (maxima, totals, _sizes) = share.x, share.reduce(reductions.LOGSUMEXP, wide(share.dtype))
-    result = share.spread(
+def _softmax(local: _LocalRows, **_: Any) -> Arrays:
+    x, (maxima, totals, _sizes) = local.x, local.reduce(reductions.LOGSUMEXP, wide(local.dtype))
+    result = local.spread(
         spreads.SHARES, dtype=x.dtype, divisors=totals, maxima=maxima, x=x, marks_invalid=True
     )
-    result = tangents.softmax(result, x, share.segments.ids, maxima)
-    return share.shaped(result=result.astype(share.dtype))
+    result = tangents.softmax(result, x, local.segments.ids, maxima)
+    return local.shaped(result=result.astype(local.dtype))
 
 
 def softmax_gradient(
@@ -395,10 +396,10 @@ def softmax_gradient(
     return spreader.spread(Spread(spreads.CENTRED, segments.ids, width, dtype, **arrays))
 
 
-def _softmax_backward(share: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
+def _softmax_backward(local: _LocalRows, cotangent: jax.Array, outputs: Arrays, **_: Any) -> Arrays:
     arrays = flat(outputs["result"]), flat(cotangent)
-    found = softmax_gradient(share.backend, share.segments, *arrays, share.over, share.backend)
-    return share.shaped(data=found)
+    found = softmax_gradient(local.backend, local.segments, *arrays, local.over, local.backend)
+    return local.shaped(data=found)
 
 
 def _softmax_backward_in_ops(

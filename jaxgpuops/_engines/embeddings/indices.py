@@ -12,7 +12,7 @@ from jaxgpuops._engines.segments.locating import check_rows
 def checked_indices(
     op: str, table: jax.Array, indices: ArrayLike, ignore_index: int | None = None
 ) -> jax.Array:
-    """Indices as int32 rows of the table, DROPPED where ignored and INVALID where out of range."""
+    """Returns the indices as int32, with DROPPED where ignored and INVALID where out of range."""
     if table.ndim == 0:
         raise ValueError(f"{op}: table has shape (). Give it a first axis of rows.")
     indices = arguments.as_ids(op, "indices", indices)

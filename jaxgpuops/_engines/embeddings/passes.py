@@ -13,13 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core import axes, settings
+from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._core.table import REFERENCE
-from jaxgpuops._engines.embeddings import equal_bags
 from jaxgpuops._engines.embeddings.codings import Coding
 from jaxgpuops._engines.segments import (
+    CPU,
     JNP,
     KERNELS,
     faults,
@@ -29,15 +28,14 @@ from jaxgpuops._engines.segments import (
     slopes,
     spreads,
 )
-from jaxgpuops._engines.segments.indexing import SHORT, take
 from jaxgpuops._engines.segments.jobs import (
     DROPPED,
+    SHORT,
     Backend,
     Dots,
     Faults,
     Over,
     Reduce,
-    Rows,
     Spread,
     flat,
     flat_weights,
@@ -112,6 +110,7 @@ LOOKUP = define_op_over(
     _lookup_backward,
     JNP,
     KERNELS,
+    CPU,
     axes=_lookup_signature,
     saves=Saved(["table", "indices"]),  # the table only for its sharding
     linear_in=["table"],
@@ -119,21 +118,12 @@ LOOKUP = define_op_over(
 
 
 def _bags(indices: jax.Array, segments: Segments | None, over: Over) -> tuple[Segments, Any]:
-    """All the examples' bags as one flat array's segments, and their shape."""
+    """Returns all the examples' bags as the segments of one flat array, and the bags' shape."""
     batch = indices.shape[:-1]
     if segments is not None:
         return flatten_examples(on_one_device(segments, over)), (*batch, segments.count)
     ids = lax.iota(jnp.int32, indices.size) // jax.core.max_dim(indices.shape[-1], 1)
     return Segments(ids, None, math.prod(batch), is_sorted=True), batch
-
-
-def _widened_after_gathering(job: Reduce) -> Rows:
-    assert job.gather_indices is not None
-    return readers.weighted(job, widen(take(job.values, job.gather_indices)))
-
-
-# A CPU adds in a loop. XLA would move a cast of the table out of that, and so copy all of it.
-_IN_A_LOOP = readers.ROWS._replace(reference=_widened_after_gathering)
 
 
 def _bag(
@@ -153,8 +143,7 @@ def _bag(
     length: int | None = None,
 ) -> dict[str, jax.Array]:
     segments, shape = _bags(indices, segments, mesh_axes.get(_ENTRIES, ()))
-    reader = _IN_A_LOOP if length or settings.is_final.value else readers.ROWS
-    reading = coding.for_a_job(flat(table), weights) if coding else dict(reader=reader)
+    reading = coding.for_a_job(flat(table), weights) if coding else dict(reader=readers.ROWS)
     job = Reduce(
         COMBINERS[combiner],
         values=flat(table),
@@ -164,12 +153,12 @@ def _bag(
         skips=True,
         is_covered=is_covered,
         is_short=is_short,
+        length=None if mesh_axes.get(_ENTRIES) else length,
         wants_aux="ties" in wanted,
         wants_count="sizes" in wanted,
         **job_fields(segments),
         **reading,
     )
-    backend = equal_bags.for_length(backend, None if mesh_axes.get(_ENTRIES) else length)
     state = shards.reduce(backend, job, mesh_axes.get(TABLE, ()) + mesh_axes.get(_ENTRIES, ()))
     features = job.row.shape if coding and coding.needs_whole_rows else table.shape[1:]
     factors = weights if weights is None else flat(weights, indices.ndim)
@@ -201,10 +190,8 @@ def _bag_backward(
 ) -> dict[str, jax.Array]:
     segments, shape = _bags(indices, segments, mesh_axes.get(_ENTRIES, ()))
     saved = {name: flat(a, len(shape)) for name, a in outputs.items() if a is not None}
-    cotangent, gather_indices = (
-        flat(cotangent, len(shape)),
-        local_indices(table, indices, mesh_axes),
-    )
+    cotangent = flat(cotangent, len(shape))
+    gather_indices = local_indices(table, indices, mesh_axes)
     factors = flat_weights(weights, indices.ndim)
     gradients, evidence = {}, (cotangent, Faults(segments.ids, gather_indices, segments.bad))
     if "table" in wanted:
@@ -233,10 +220,8 @@ def _bag_backward(
             source=cotangent, x=flat(table), weights=factors, gather_indices=gather_indices
         )
         if coding:  # XLA fuses the decoding into the products
-            backend, arrays = (
-                JNP,
-                arrays | dict(x=coding.gathered(flat(table), gather_indices), gather_indices=None),
-            )
+            backend = JNP
+            arrays |= dict(x=coding.gathered(flat(table), gather_indices), gather_indices=None)
         dots = Dots(
             segments.ids, slopes.WHOLE, dtype=weights.dtype, heads=heads_of(factors), **arrays
         )
@@ -255,7 +240,7 @@ def _bag_signature(
     coding: Coding | None = None,
     **_: Any,
 ) -> str:
-    # The capital keeps a mean's sizes, which have no features, from being summed over them.
+    # With a capital label, split features do not make the core sum `sizes` over the devices.
     rows, features = table_terms(table, "F" if combiner == "mean" else "f")
     if coding and coding.needs_whole_rows:
         rows, features = f"{TABLE} _", "_"
@@ -273,9 +258,8 @@ def _bag_saves(combiner: str, **_: Any) -> Saved:
 
 
 def _define_bag(name: str, **options: Any) -> Op:
-    return define_op_over(
-        name, _bag, _bag_backward, JNP, KERNELS, axes=_bag_signature, saves=_bag_saves, **options
-    )
+    options |= dict(axes=_bag_signature, saves=_bag_saves)
+    return define_op_over(name, _bag, _bag_backward, JNP, KERNELS, CPU, **options)
 
 
 _LINEAR_BAG = _define_bag("embedding_bag", linear_in=["table", "weights"])
@@ -283,9 +267,5 @@ BAGS = {"sum": _LINEAR_BAG, "mean": _LINEAR_BAG, "max": _define_bag("embedding_m
 
 
 def are_short(longest: Any, implementation: str | None) -> bool:
-    """Returns whether bags of up to `longest` rows may be added one by one in a loop.
-
-    Under "xla" they may not, since JAX would differentiate the loop.
-    """
-    is_plain = _LINEAR_BAG.backends.select(implementation) == REFERENCE
-    return not is_plain and not jax.export.is_symbolic_dim(longest) and longest <= SHORT
+    """Returns whether bags of up to `longest` rows are accurate when added one by one."""
+    return not jax.export.is_symbolic_dim(longest) and longest <= SHORT

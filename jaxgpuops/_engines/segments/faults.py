@@ -5,6 +5,7 @@ row at all, so the table's last row takes the NaN. A cotangent of 0 cancels all 
 who masks the bad results gets a finite gradient.
 
 A fault is such a bad id or index, and the blamed rows are the gradient's rows that take the NaN.
+`marked` writes it in a backward pass, and `tied` where JAX differentiates the forward pass.
 """
 
 from collections.abc import Iterable
@@ -38,7 +39,7 @@ def _bad_entries(faults: Faults) -> jax.Array:
 
 
 def _bad_results(faults: Faults, count: int) -> jax.Array:
-    """Whether each of the result's `count` rows is NaN because of a fault."""
+    """Returns whether each of the result's `count` rows is NaN because of a fault."""
     if faults.gather_indices is None:
         return faults.bad
     is_bad = faults.gather_indices == INVALID
@@ -48,7 +49,7 @@ def _bad_results(faults: Faults, count: int) -> jax.Array:
 
 
 def _blamed(faults: Faults, blame: Blame, rows: int) -> jax.Array:
-    """Whether each row of an argument takes the NaN, as `[rows, 1]`."""
+    """Returns whether each row of an argument takes the NaN, as `[rows, 1]`."""
     is_blamed = _bad_entries(faults) if blame.entries else jnp.zeros(rows, bool)
     if blame.last_row:
         is_last = lax.iota(jnp.int32, rows) == rows - 1

@@ -1,8 +1,8 @@
 """The records that describe a job of the segment engine. Arrays are [rows, width].
 
-`Reduce`, `Spread`, `Dots` and `ProductGradient` are the jobs, and a `Backend` runs them. An entry,
-or position, is one element of a job's `ids`. It belongs to the segment `ids[entry]`, and reads the
-row `gather_indices[entry]`, or else its own row.
+`Reduce`, `Spread`, `Dots` and `ProductGradient` are the jobs, and a `Backend` runs them. An entry
+is one element of a job's `ids`. It belongs to the segment `ids[entry]`, and reads the row
+`gather_indices[entry]`, or else its own row.
 
 An id or a gather index is a row number, DROPPED, or INVALID for one that comes from bad input.
 """
@@ -18,6 +18,7 @@ from jaxgpuops._core.lazy import Lazy
 
 DROPPED, INVALID = -1, -2
 MOST_ROWS = 2**31 - 2**24
+SHORT = 128  # Adding this many float32 terms one by one leaves a relative error of at most 4e-6.
 type Over = tuple[str, ...]  # the mesh axes that the rows are split over
 
 
@@ -42,7 +43,7 @@ def heads_of(weights: jax.Array | None) -> int:
 def by_heads(
     function: Callable[[jax.Array, jax.Array], jax.Array], weights: jax.Array, rows: jax.Array
 ) -> jax.Array:
-    """`function(weights, rows)`, where each of a row's weights serves an equal run of columns."""
+    """Returns `function(weights, rows)`, where each head's weight applies to its own columns."""
     if weights.ndim == 1:
         return function(weights[:, None], rows)
     heads = weights.shape[1]
@@ -135,7 +136,7 @@ class Reduce:
     is_sorted: bool = False
     bad: jax.Array | None = None  # segments that have no rows, and whose result is NaN
     gather_indices: jax.Array | None = None
-    weights: jax.Array | None = None  # [positions], or [positions, heads]
+    weights: jax.Array | None = None  # [entries], or [entries, heads]
     sorting: Sorting | None = None  # saves the kernels a sort
     # The reader's other arrays, by the kernel's names. A sort does not move them.
     operands: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
@@ -144,7 +145,8 @@ class Reduce:
     loads_like: Any = None  # the dtype whose vector a thread holds, if not that of such a row
     groups: int = 1  # of columns, such as heads, that the reader treats apart
     is_covered: bool = False  # whether every segment is among `ids`
-    is_short: bool = False  # whether it is a sum of gathered rows, few enough to add one by one
+    is_short: bool = False  # whether no segment has more than SHORT entries
+    length: int | None = None  # if given, every segment is this many consecutive entries
     skips: bool = False  # whether a gather index can be DROPPED or INVALID
     of_cotangents: bool = False  # whether a zero value cancels its weight, too
     wants_aux: bool = False
@@ -238,7 +240,7 @@ class Blame(NamedTuple):
 
 
 class Backend(NamedTuple):
-    """Holds the engine's operations, either all in jnp or all as Triton launches."""
+    """Holds the engine's operations, as the reference, for a CPU or as Triton launches."""
 
     reduce: Callable[[Reduce], State]
     spread: Callable[[Spread], jax.Array]
@@ -249,7 +251,7 @@ class Backend(NamedTuple):
     product_gradient: Callable[[ProductGradient], jax.Array]
     # (gradient, cotangent, faults, blame) -> the gradient, with NaN if a bad result is used.
     marked: Callable[[jax.Array, jax.Array, Faults, Blame], jax.Array]
-    # (result, faults, arguments with their blame) -> the result, with that in its own derivative.
+    # (result, faults, arguments with their blame) -> the result, whose derivative has that NaN.
     tied: Callable[..., jax.Array]
     # For an array that several jobs read. In jnp it is widened once, so that the terms of its
     # derivative are added up before they are rounded.

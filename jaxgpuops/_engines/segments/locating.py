@@ -111,7 +111,7 @@ class Segments:
 
 
 def on_one_device(segments: Segments, over: Over) -> Segments:
-    """The segments of one device's rows: without the sort order, which spans all devices."""
+    """Returns the segments without their sort order if the rows are split: it spans all devices."""
     return (
         Segments(segments.ids, segments.bad, segments.count, segments.is_sorted)
         if over
@@ -128,21 +128,21 @@ def flatten_examples(segments: Segments) -> Segments:
     check_rows("vmap", "the batch", examples * segments.count)
     example = lax.iota(jnp.int32, examples).reshape(*batch, 1)
 
-    def numbered(ids: Any, count: int) -> Any:
+    def offset(ids: Any, count: int) -> Any:
         return None if ids is None else jnp.where(ids >= 0, ids + example * count, ids).ravel()
 
     return Segments(
-        numbered(segments.ids, segments.count),
+        offset(segments.ids, segments.count),
         None if segments.bad is None else segments.bad.ravel(),
         examples * segments.count,
         segments.is_sorted,
-        numbered(segments.sorted_ids, segments.count),
-        numbered(segments.permutation, segments.ids.shape[-1]),
+        offset(segments.sorted_ids, segments.count),
+        offset(segments.permutation, segments.ids.shape[-1]),
     )
 
 
 def job_fields(segments: Segments) -> dict[str, Any]:
-    """The fields of a `Reduce` that say where its segments are."""
+    """Returns the fields of a `Reduce` that say where its segments are."""
     sorting = (
         None if segments.permutation is None else Sorting(segments.sorted_ids, segments.permutation)
     )

@@ -28,17 +28,17 @@ def id_before(ids: jax.Array, over: Over) -> jax.Array | None:
     return jnp.where(lax.axis_index(over) > 0, lax.ppermute(ids[-1:], over, onwards), DROPPED)
 
 
-def _faults(before: jax.Array | int, ids: jax.Array) -> jax.Array:
+def _breaks(before: jax.Array | int, ids: jax.Array) -> jax.Array:
     """Counts 1 for each place where kept ids begin, and 2 for each where they descend."""
     return jnp.where(ids >= 0, (before < 0) + 2 * (before > ids), 0).sum(dtype=jnp.uint32)
 
 
 def _in_order(*, given: jax.Array, count: int, mesh_axes: MeshAxes) -> dict[str, jax.Array]:
-    """Dropped ids may stand only at the ends, so kept ones begin once and never descend."""
+    """Returns `ids` and `bad`. In sorted ids, the kept ones begin once and never descend."""
     over, ids = mesh_axes.get(ENTRIES, ()), kept(given, count)
     first = id_before(ids, over)
-    faults = _faults(DROPPED if first is None else first, ids[:1]) + _faults(ids[:-1], ids[1:])
-    is_broken = (lax.psum(faults, over) if over else faults) > 1
+    breaks = _breaks(DROPPED if first is None else first, ids[:1]) + _breaks(ids[:-1], ids[1:])
+    is_broken = (lax.psum(breaks, over) if over else breaks) > 1
     ids = lax.optimization_barrier(jnp.where(is_broken, INVALID, ids))  # or each user repeats this
     return {"ids": ids, "bad": jnp.broadcast_to(is_broken, (count,))}
 

@@ -7,22 +7,20 @@ function here and its Triton twin.
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core.arguments import widen
+from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.numerics import below, chain, product
-from jaxgpuops._engines.segments.indexing import take
+from jaxgpuops._engines.segments.indexing import cleared, invalid, take
 from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, Reader, Reduce, Rows, by_heads
-from jaxgpuops._engines.segments.row_masks import cleared, invalid
 from jaxgpuops.extend import LazyModule
 
 _KERNELS = LazyModule("jaxgpuops._kernels.segments.readers")
 
 
 def gathered(array: jax.Array, gather_indices: jax.Array | None) -> jax.Array:
-    """Returns `array[gather_indices]`, or the whole array without them, in float32 or wider.
-
-    It widens first, so that the derivative adds up repeated indices in the wide dtype.
-    """
-    return widen(array) if gather_indices is None else take(widen(array), gather_indices)
+    """Returns `array[gather_indices]`, or the whole array without them, in float32 or wider."""
+    if gather_indices is None:
+        return widen(array)
+    return take(array, gather_indices, wide(array.dtype))
 
 
 def weighted(job: Reduce, values: jax.Array) -> Rows:
@@ -63,9 +61,9 @@ def _moments(job: Reduce) -> Rows:
 
 # `values[gather_indices] * weights`
 ROWS = Reader(_rows, _KERNELS.rows)
-# The squares of those less `per_segment[ids]`, with the differences as the aux, for a sum.
+# `(row - per_segment[ids]) ** 2` for a variance, with the differences themselves as the aux.
 DEVIATIONS = Reader(_deviations, _KERNELS.deviations)
-# `values * per_value`, with `values` as the aux, for a sum.
+# `values * per_value` for a softmax's gradient, with `values` as the aux.
 MOMENTS = Reader(_moments, _KERNELS.moments)
 # `ROWS` for a sum of cotangents, in the walk that gives the weights' gradient too.
 ROWS_AND_DOTS = Reader(_rows, _KERNELS.rows_and_dots, takes_dots=True)

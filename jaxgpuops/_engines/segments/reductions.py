@@ -1,7 +1,8 @@
 """The segment reductions: sum, mean, maximum, minimum, argmax, logsumexp and product.
 
-Each is one `Reduction` record, with its jnp code, its merge across devices and its Triton code. The
-comment above each says what its value and its aux hold.
+Each is one `Reduction` record, with its jnp code, its merge across devices and its Triton code. A
+reduction gives each segment a value, and a second array, the aux, that its result or its gradient
+needs. The comment above each record says what the two hold.
 """
 
 import functools
@@ -100,17 +101,18 @@ MAX_OR_ZERO = MAX._replace(finish=Finish(_zero_if_empty, _KERNELS.zero_if_empty)
 MIN_OR_ZERO = MIN._replace(finish=MAX_OR_ZERO.finish)
 
 
-def _maxima(rows: Rows, count: int) -> jax.Array:
+def segment_maxima(rows: Rows, count: int) -> jax.Array:
+    """Returns each segment's maximum, as a constant for derivatives."""
     values = lax.stop_gradient(rows.values)
     return scatter("max", lowest(values.dtype), values, rows.ids, count)
 
 
 def _argmax(rows: Rows, count: int) -> Pair:
-    values, maxima = rows.values, _maxima(rows, count)
+    values, best = rows.values, segment_maxima(rows, count)
     position = lax.broadcasted_iota(jnp.int32, values.shape, 0)
-    leads = (values == take(maxima, rows.ids)) | (values != values)
+    leads = (values == take(best, rows.ids)) | (values != values)
     first = scatter("min", _NOWHERE, jnp.where(leads, position, _NOWHERE), rows.ids, count)
-    return maxima, jnp.where(first == _NOWHERE, -1, first)
+    return best, jnp.where(first == _NOWHERE, -1, first)
 
 
 def _merge_argmaxes(job: Reduce, state: State, over: Over) -> Pair:
@@ -135,13 +137,17 @@ ARGMAX = Reduction(
 )
 
 
-def _exponentials(rows: Rows, count: int) -> Pair:
-    maxima = _maxima(rows, count)
-    terms = cancelling.exp(below(rows.values, take(shift(maxima), rows.ids)))
-    return maxima, total(terms, rows.ids, count)
+def exponentials(rows: Rows, best: jax.Array) -> jax.Array:
+    """Returns `exp(row - best[id])` for each row, where `best` holds the segments' maxima."""
+    return cancelling.exp(below(rows.values, take(shift(best), rows.ids)))
 
 
-def _merge_exponentials(_job: Reduce, state: State, over: Over) -> Pair:
+def _logsumexp(rows: Rows, count: int) -> Pair:
+    best = segment_maxima(rows, count)
+    return best, total(exponentials(rows, best), rows.ids, count)
+
+
+def _merge_logsumexps(_job: Reduce, state: State, over: Over) -> Pair:
     maxima = _best_of_devices(lax.pmax, state.value, over)
     return maxima, lax.psum(state.aux * jnp.exp(state.value - shift(maxima)), over)
 
@@ -149,8 +155,8 @@ def _merge_exponentials(_job: Reduce, state: State, over: Over) -> Pair:
 # The value is the maximum, and the aux `sum(exp(rows - shift(maximum)))`.
 LOGSUMEXP = Reduction(
     lowest,
-    _exponentials,
-    _merge_exponentials,
+    _logsumexp,
+    _merge_logsumexps,
     _KERNELS.LOGSUMEXP,
     spreads.BY_SHARES,
     needs_aux=True,

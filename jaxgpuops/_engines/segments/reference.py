@@ -1,24 +1,20 @@
-"""Runs the segment engine's jobs in jnp. These functions make up most of the backend `JNP`."""
+"""The segment engine's operations as plain jnp equations. They make up the backend `JNP`.
+
+`reduce` is `reduction(reader(job))` for each segment, `spread` is a formula for each row, and
+`dots` is `sum(source[ids] * x[gather_indices])`. The formulas themselves are in `reductions.py`,
+`readers.py` and `spreads.py`. JAX differentiates this code under "xla", and for higher derivatives.
+"""
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain, slope_by
-from jaxgpuops._engines.segments import cancelling, chunks
-from jaxgpuops._engines.segments.indexing import take, total, updated
-from jaxgpuops._engines.segments.jobs import (
-    INVALID,
-    Dots,
-    Reduce,
-    Spread,
-    State,
-    by_heads,
-    flat,
-)
+from jaxgpuops._engines.segments import cancelling
+from jaxgpuops._engines.segments.indexing import cleared, invalid, take, total, updated
+from jaxgpuops._engines.segments.jobs import INVALID, Dots, Reduce, Spread, State, by_heads, flat
+from jaxgpuops._engines.segments.readers import gathered
 from jaxgpuops._engines.segments.rounding import rounded
-from jaxgpuops._engines.segments.row_masks import invalid
 
 
 def finished(job: Reduce, state: State) -> State:
@@ -33,22 +29,18 @@ def finished(job: Reduce, state: State) -> State:
     return State(value.astype(job.dtype), aux, count)
 
 
-def _whole(job: Reduce) -> State:
-    rows = job.reader.reference(job)
-    state = State(*job.reduction.reference(rows, job.count))
-    return state if job.keeps_aux else state._replace(aux=None)
+def counted(job: Reduce, state: State) -> State:
+    """Returns `state` with each segment's number of rows."""
+    ids = job.reader.reference(job).ids
+    return state._replace(count=total(jnp.ones((*ids.shape, 1), jnp.int32), ids, job.count))
 
 
 def reduce(job: Reduce) -> State:
     """Returns the `State` of each of the job's segments."""
-    if chunks.pay_for_sums(job):
-        state = lax.platform_dependent(cpu=lambda: chunks.sums(job), default=lambda: _whole(job))
-    else:
-        state = _whole(job)
-    if not job.reduction.weighs:
-        ids = job.reader.reference(job).ids
-        state = state._replace(count=total(jnp.ones((*ids.shape, 1), jnp.int32), ids, job.count))
-    return finished(job, state)
+    state = State(*job.reduction.reference(job.reader.reference(job), job.count))
+    if not job.keeps_aux:
+        state = state._replace(aux=None)
+    return finished(job, state if job.reduction.weighs else counted(job, state))
 
 
 def spread(job: Spread) -> jax.Array:
@@ -61,19 +53,12 @@ def spread(job: Spread) -> jax.Array:
 
 def dots(job: Dots) -> jax.Array:
     """Returns the job's dot products, as `[entries, heads]`."""
-    if not chunks.pay_for_dots(job):
-        return _dots(job)
-    return lax.platform_dependent(cpu=lambda: chunks.mapped(_dots, job), default=lambda: _dots(job))
-
-
-def _dots(job: Dots) -> jax.Array:
-    is_live = (
-        job.ids >= 0 if job.gather_indices is None else (job.ids >= 0) & (job.gather_indices >= 0)
-    )
-    x = widen(job.x) if job.gather_indices is None else take(widen(job.x), job.gather_indices)
-    x = jnp.where(is_live[:, None], x, 0)
+    is_live = job.ids >= 0
+    if job.gather_indices is not None:
+        is_live &= job.gather_indices >= 0
+    x = cleared(~is_live, gathered(job.x, job.gather_indices))
     source, maxima, shifts = (
-        None if array is None else take(widen(array), job.ids)
+        None if array is None else gathered(array, job.ids)
         for array in (job.source, job.maxima, job.shifts)
     )
     if job.weights is None:
@@ -84,22 +69,16 @@ def _dots(job: Dots) -> jax.Array:
         share = job.slope.reference(source, by_heads(chain, weights, x), maxima, shifts)
         terms = chain(share.astype(x.dtype), by_heads(slope_by, weights, x))
     group = x.shape[1] // job.heads if job.heads != 0 else 0
-    sums = jnp.where(is_live[:, None], terms.reshape(x.shape[0], job.heads, group).sum(2), 0)
+    sums = cleared(~is_live, terms.reshape(x.shape[0], job.heads, group).sum(2))
     if job.marks_invalid and job.gather_indices is not None:
         sums = invalid(job.gather_indices == INVALID, sums, job.dtype)
     return sums.astype(job.dtype)
 
 
-def reduce_and_dots(of_rows: Reduce, of_weights: Dots) -> tuple[jax.Array, jax.Array]:
-    """Returns the sums of the first job and the dot products of the second."""
-    return reduce(of_rows).value, dots(of_weights)
-
-
 def add_rows(
     table: jax.Array, ids: jax.Array, values: jax.Array, scales: jax.Array, seed: jax.Array | None
 ) -> jax.Array:
-    """`table[ids] += scales * values`, for ids that are all different."""
+    """Returns the table after `table[ids] += scales * values`, for ids that are all different."""
     steps = widen(values) * jnp.expand_dims(scales, range(1, values.ndim))
     rows = rounded(flat(widen(take(table, ids)) + steps), table.dtype, seed, ids)
-    rows = rows.reshape(values.shape)
-    return updated("set", table, ids, rows)
+    return updated("set", table, ids, rows.reshape(values.shape))

@@ -1,4 +1,7 @@
-"""Stochastic rounding to half precision, in jnp. The kernels give the same bits."""
+"""Rounds a table's updated rows to half precision stochastically, in jnp.
+
+The kernels give the same bits.
+"""
 
 from typing import Any
 

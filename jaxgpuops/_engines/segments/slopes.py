@@ -1,8 +1,9 @@
-"""The slopes, which say how much of a segment's cotangent reaches each of its messages.
+"""The gradients of reductions of gathered rows, as in max bags and graph aggregation.
 
-A message is one row `weights * x[gather_indices]` that was reduced, and `source` is the cotangent.
-A sum passes on the `WHOLE` of it, and an extreme passes it only to the messages `AT_THE_MAXIMA`. A
-variance scales it `BY_DEVIATION` from the mean, which is `maxima + shifts`.
+A message is one row `weights * x[gather_indices]` that was reduced. A `Slope` gives a message's
+cotangent from its segment's, which is `source`. For a sum that is the `WHOLE` of it. For a maximum
+or minimum it reaches only the messages `AT_THE_MAXIMA`. For a variance it is scaled `BY_DEVIATION`
+from the mean, which is `maxima + shifts`.
 """
 
 import functools

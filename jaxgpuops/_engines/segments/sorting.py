@@ -39,7 +39,7 @@ def define_on_whole_ids(
     arguments: list[str],
     outputs: dict[str, str],
 ) -> Op:
-    """Defines a jnp op that sees all devices' entries, and splits its outputs as its arguments."""
+    """Defines a jnp op that all-gathers its arguments, and returns each device's own results."""
 
     def on_the_whole(*, mesh_axes: MeshAxes, **named: jax.Array) -> dict[str, jax.Array]:
         if not (over := mesh_axes.get(ENTRIES)):

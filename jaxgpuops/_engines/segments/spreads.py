@@ -1,8 +1,8 @@
-"""The formulas of a spread, which computes each row from its own and its segment's values.
+"""The formulas that compute one output row for each input row, from it and its segment's values.
 
 `source`, `divisors`, `maxima` and `shifts` are read at the row's segment, and `x` and `weights` at
-the row itself. The formulas are listed at the end. They give lookups, the softmax, and the
-gradients of the reductions.
+the row itself. They give lookups, the softmax, and the gradients of the reductions. The end of
+the file lists each one's equation. A row's share is its softmax weight within its segment.
 """
 
 import dataclasses
@@ -10,13 +10,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core import settings
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import below, chain, product
 from jaxgpuops._engines.segments import tangents
-from jaxgpuops._engines.segments.indexing import take
+from jaxgpuops._engines.segments.indexing import cleared, take
 from jaxgpuops._engines.segments.jobs import Spread, SpreadFormula, by_heads
-from jaxgpuops._engines.segments.row_masks import cleared
 from jaxgpuops.extend import LazyModule
 
 _KERNELS = LazyModule("jaxgpuops._kernels.segments.spreads")
@@ -50,9 +48,7 @@ def _to_the_maxima(job: Spread) -> jax.Array:
 
 
 def _shares(job: Spread) -> jax.Array:
-    # Only a derivative needs the dropped rows cleared. Without that, XLA reuses the exponentials.
-    x = widen(job.x) if settings.is_final.value else _x(job)
-    return tangents.shares(x, job.ids, job.maxima, job.divisors)
+    return tangents.shares(_x(job), job.ids, job.maxima, job.divisors)
 
 
 def _softmax(job: Spread) -> jax.Array:

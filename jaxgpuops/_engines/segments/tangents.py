@@ -12,8 +12,7 @@ import jax.numpy as jnp
 
 from jaxgpuops._core.numerics import below, chain, product, shift
 from jaxgpuops._engines.segments import cancelling
-from jaxgpuops._engines.segments.indexing import take, total
-from jaxgpuops._engines.segments.row_masks import cleared
+from jaxgpuops._engines.segments.indexing import cleared, take, total
 
 
 def shares(x: jax.Array, ids: jax.Array, maxima: jax.Array, totals: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ class Moments(NamedTuple):
 
     variance: jax.Array
     centres: jax.Array  # the mean as it was rounded, which counts as a constant
-    shifts: jax.Array  # what the true mean lies above that
+    shifts: jax.Array  # the true mean minus that
     sizes: jax.Array
 
 

@@ -361,10 +361,10 @@ def _filled_empty(job: Reduce) -> dict[str, Any]:
     if job.is_covered:
         return outputs
     rows, row_bytes = len(job.ids), job.shape[1] * jnp.dtype(job.dtype).itemsize
-    search_from = setting("blanks.search_from", 2**24 if row_bytes >= _LINE_BYTES else 2**62)
+    search_from = setting("fill_empty.search_from", 2**24 if row_bytes >= _LINE_BYTES else 2**62)
     searches = rows >= job.count and job.count * row_bytes >= search_from
     # A search wants a lane for each thread, or Triton repeats it for every column.
-    size = setting("blanks.tile", 2**14 if searches else 2**11)
+    size = setting("fill_empty.tile", 2**14 if searches else 2**11)
     columns = tiling.block(job.shape[1] // job.groups, min(max(size // 16, 1), 128))
     tile = _Tile(4, 1, min(size // columns, ceil_pow2(job.count)), columns)
     plan = _plan(job, tile, rows=rows, bands=cdiv(job.count, tile.lanes))
@@ -390,7 +390,7 @@ def _small_reduce(job: Reduce) -> dict[str, jax.Array] | None:
     walk, bands = ceil_pow2(cdiv(rows, ways)), cdiv(job.count * ways, tile.lanes)
     plan = _plan(job, tile, rows=rows, bands=bands, walk=walk, unroll=setting("walk.unroll", 8))
     if walk > _LONGEST_SMALL_WALK or plan.programs * plan.warps * walk > setting(
-        "sift.work", 2**18
+        "small_reduce.work", 2**18
     ):
         return None
     arrays = dict(_inputs(job), bad=job.bad, **_output_types(job))

@@ -29,10 +29,11 @@ def by_numpy(table, ids, weights=1.0, is_mean=False):
     return (rows * weights * counts).sum(1) / (np.maximum(counts.sum(1), 1) if is_mean else 1)
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize("length, combiner", [(1, "sum"), (11, "mean"), (128, "sum")])
-def test_sums_and_means(length, combiner):
-    ids = ids_of(length)
-    found = jgo.embedding_bag(TABLE, ids, combiner=combiner, ignore_index=IGNORED)
+def test_sums_and_means(length, combiner, implementation):
+    ids, options = ids_of(length), dict(ignore_index=IGNORED, implementation=implementation)
+    found = jgo.embedding_bag(TABLE, ids, combiner=combiner, **options)
     assert_close(found, by_numpy(TABLE, ids, is_mean=combiner == "mean"))
 
 

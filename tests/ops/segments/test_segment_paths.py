@@ -144,7 +144,7 @@ def test_a_small_sum_takes_one_launch_a_pass(where, checks):
 
 @pytest.mark.parametrize("rows, warps", [(300, 4), (1100, 16)])
 @on_kernels
-def test_a_few_long_segments_of_odd_width_are_sifted(rows, warps, implementation):
+def test_a_few_long_segments_of_odd_width_take_one_launch(rows, warps, implementation):
     rng = np.random.default_rng(6)
     ids, x = skewed_ids(rng, rows, 3), rng.standard_normal((rows, 21), np.float32)
     ours = partial(jgo.segment_max, segment_ids=ids, num_segments=3)

@@ -9,13 +9,11 @@ import pytest
 from jax import P
 
 import jaxgpuops as jgo
-from jaxgpuops._checks.comparing import assert_close
-from jaxgpuops._engines.segments import products
+from jaxgpuops._checks.comparing import assert_close, with_gradients
 from tests import graph_oracles as oracles
 from tests.support import (
     assert_right,
     needs_devices,
-    on_both_backends,
     on_every_implementation,
     right_answer,
     run,
@@ -66,7 +64,7 @@ def problem(seed, rows=70, count=6):
     return np.float32(x), ids, count
 
 
-@on_both_backends
+@on_every_implementation
 @pytest.mark.parametrize("seed, is_sorted", [(0, False), (1, True), (2, False)])
 def test_segments_that_cross_blocks_and_levels(seed, is_sorted, implementation):
     x, ids, count = problem(seed)
@@ -80,10 +78,13 @@ def test_segments_that_cross_blocks_and_levels(seed, is_sorted, implementation):
     )
 
 
-def test_the_scan_of_a_gpu_equals_that_of_a_cpu():
-    x, ids, _ = problem(0)
-    args = x, np.sort(ids + 1)[:, None]
-    assert_close(jax.jit(products._by_trees)(*args), jax.jit(products._by_loops)(*args))
+def test_the_gradient_exports_with_a_symbolic_number_of_rows():
+    x, ids, count = problem(0)
+    [rows] = jax.export.symbolic_shape("rows")
+    types = jax.ShapeDtypeStruct((rows, 3), x.dtype), jax.ShapeDtypeStruct((rows,), ids.dtype)
+    both = jax.jit(with_gradients(partial(jgo.segment_prod, num_segments=count)))
+    expected = right_answer(lambda x: oracles.segments("prod", x, ids, count), x)
+    assert_close(jax.export.export(both)(*types).call(x, ids), expected)
 
 
 @needs_devices

@@ -1,0 +1,104 @@
+"""The segment engine's backend for a CPU, which gives the reference's results in less time.
+
+On a CPU, XLA writes out all the rows that it gathers or computes for a scatter. So these functions
+apply the reference's formulas to one chunk of entries at a time, which stays in the cache. JAX
+never differentiates this code, and its sizes are concrete.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core.arguments import wide, widen
+from jaxgpuops._core.numerics import chain
+from jaxgpuops._engines.segments import products, readers, reductions, reference, spreads
+from jaxgpuops._engines.segments.cpu import chunks, sums
+from jaxgpuops._engines.segments.indexing import updated
+from jaxgpuops._engines.segments.jobs import (
+    MOST_ROWS,
+    Dots,
+    ProductGradient,
+    Reduce,
+    Rows,
+    Spread,
+    State,
+)
+
+
+def _logsumexp(job: Reduce) -> State:
+    """Returns each segment's maximum, and its sum of exponentials as the aux."""
+    maxima = reductions.segment_maxima(job.reader.reference(job), job.count)
+
+    def read(chunk: Reduce) -> Rows:
+        rows = job.reader.reference(chunk)
+        return Rows(reductions.exponentials(rows, maxima), rows.ids)
+
+    terms = dataclasses.replace(
+        job, reduction=reductions.SUM, reader=job.reader._replace(reference=read), wants_aux=False
+    )
+    return State(maxima, sums.reduce(terms).value)
+
+
+def _products(job: Reduce) -> State:
+    """Returns each segment's product of the `values` that are not 0, and its zeros as the aux."""
+
+    def multiply_chunk(state: State, chunk: chunks.Arrays, _first: Any) -> State:
+        x, ids = widen(chunk["values"]), chunk["ids"]
+        nonzeros = updated("multiply", state.value, ids, jnp.where(x == 0, 1, x))
+        return State(nonzeros, updated("add", state.aux, ids, (x == 0).astype(x.dtype)))
+
+    ones, arrays = jnp.ones(job.shape, wide(job.row.dtype)), dict(ids=job.ids, values=job.values)
+    size = chunks.size(*job.values.shape)
+    return chunks.loop(multiply_chunk, State(ones, 0 * ones), arrays, size)
+
+
+def reduce(job: Reduce) -> State:
+    """Returns the `State` of each of the job's segments."""
+    if job.reduction.is_a_sum:
+        state = sums.reduce(job)
+    elif job.reduction == reductions.LOGSUMEXP:
+        state = _logsumexp(job)
+    elif job.reduction == reductions.PRODUCT:
+        state = _products(job)
+    else:
+        return reference.reduce(job)
+    return reference.finished(job, reference.counted(job, state))
+
+
+def spread(job: Spread) -> jax.Array:
+    """Returns the job's formula for each row, as `[rows, width]`.
+
+    XLA does not vectorise the exponentials of short rows, so there each element becomes a row.
+    """
+    has_exp, width = job.formula in (spreads.SHARES, spreads.BY_SHARES), job.width
+    if not has_exp or not 1 < width < 16 or job.maxima.size > MOST_ROWS:
+        return reference.spread(job)
+    ids = job.ids[:, None]
+    ids = jnp.where(ids < 0, ids, ids * width + lax.iota(jnp.int32, width))
+    arrays = {name: getattr(job, name) for name in ("source", "divisors", "maxima", "x")}
+    columns = {name: a.reshape(-1, 1) for name, a in arrays.items() if a is not None}
+    job = dataclasses.replace(job, ids=lax.optimization_barrier(ids.ravel()), width=1, **columns)
+    return reference.spread(job).reshape(-1, width)
+
+
+def product_gradient(job: ProductGradient) -> jax.Array:
+    """Returns each row's gradient: its segment's cotangent times the product of the other rows."""
+    others = products.others_by_loops(widen(job.x), job.ids, len(job.cotangent))
+    return chain(readers.gathered(job.cotangent, job.ids), others).astype(job.dtype)
+
+
+def dots(job: Dots) -> jax.Array:
+    """Returns the job's dot products as `[entries, heads]`, for one chunk of entries at a time."""
+    entries, width = len(job.ids), job.x.shape[1]
+    if job.gather_indices is None or job.heads == width:  # no rows would be stored
+        return reference.dots(job)
+
+    def fill(out: jax.Array, chunk: dict[str, Any], first: Any) -> jax.Array:
+        found = reference.dots(dataclasses.replace(job, **chunk))
+        return lax.dynamic_update_slice_in_dim(out, found, first, 0)
+
+    out = jnp.zeros((entries, job.heads), job.dtype)
+    return chunks.loop(fill, out, chunks.per_entry(job), chunks.size(entries, width))
