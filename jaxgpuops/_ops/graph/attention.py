@@ -26,7 +26,16 @@ from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._core.numerics import below, chain, shift
 from jaxgpuops._core.table import REFERENCE
 from jaxgpuops._engines.segment_ops import SOFTMAX, softmax_gradient
-from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
+from jaxgpuops._engines.segments import (
+    CPU,
+    JNP,
+    KERNELS,
+    readers,
+    reductions,
+    shards,
+    slopes,
+    spreads,
+)
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import (
     INVALID,
@@ -59,7 +68,7 @@ class Score(NamedTuple):
     """An edge's score is `activation(joined, factor)`, where `joined` comes from its two ends."""
 
     activation: Callable[[jax.Array, jax.Array], jax.Array]
-    join: Callable[[Reduce, jax.Array, jax.Array], jax.Array]  # a job's two sides, in jnp
+    join: Callable[..., jax.Array]  # a job's two sides, in jnp
     device_code: Lazy  # a reader that does both
     joined: Callable[..., jax.Array]  # `join` for a backward pass, which stores no message
     joined_backward: Callable[..., Arrays]
@@ -67,14 +76,14 @@ class Score(NamedTuple):
     own_axes: str = ""  # that a side has after its heads
 
 
-def _multiplied(job: Reduce, queries: jax.Array, keys: jax.Array) -> jax.Array:
+def _multiplied(backend: Backend, job: Reduce, queries: jax.Array, keys: jax.Array) -> jax.Array:
     dtype = wide(queries.dtype)
-    return JNP.dots(
+    return backend.dots(
         Dots(job.ids, slopes.WHOLE, queries, keys, dtype, job.groups, job.gather_indices)
     )
 
 
-def _added(job: Reduce, received: jax.Array, sent: jax.Array) -> jax.Array:
+def _added(_backend: Backend, job: Reduce, received: jax.Array, sent: jax.Array) -> jax.Array:
     return readers.gathered(received, job.ids) + readers.gathered(sent, job.gather_indices)
 
 
@@ -155,22 +164,22 @@ def _scores(score: Score, joined: jax.Array, factor: jax.Array, bias: Any) -> ja
 # The walk's reader and reduction, in jnp.
 
 
-def _read(score: Score, job: Reduce) -> Rows:
+def _read(score: Score, backend: Backend, job: Reduce) -> Rows:
     """The senders' values, with the scores as the aux."""
     assert job.gather_indices is not None
-    joined = score.join(job, job.operands["per_segment"], job.operands["per_value"])
+    joined = score.join(backend, job, job.operands["per_segment"], job.operands["per_value"])
     scores = _scores(score, joined, job.operands["factor"], job.weights)
     scores = jnp.where(job.gather_indices[:, None] == INVALID, jnp.nan, scores)
     return Rows(job.values, job.ids, aux=scores, gather_indices=job.gather_indices)
 
 
-def _weighted_sums(rows: Rows, count: int) -> State:
+def _weighted_sums(rows: Rows, count: int, backend: Backend = JNP) -> State:
     assert rows.aux is not None
     scores = Rows(rows.aux, rows.ids)
     maxima, masses = reductions.LOGSUMEXP.reference(scores, count)
     weights = jnp.exp(below(scores.values, take(shift(maxima), rows.ids)))
     job = Reduce(reductions.SUM, readers.ROWS, rows.values, rows.ids, count, weights.dtype)
-    sums = JNP.reduce(
+    sums = backend.reduce(
         dataclasses.replace(job, gather_indices=rows.gather_indices, weights=weights)
     ).value
     return State(sums, maxima, masses)
@@ -219,8 +228,8 @@ def _forward(
 ) -> Arrays:
     over, heads = mesh_axes.get(ENTRIES, ()), values.shape[1:-1]
     job = Reduce(
-        _ATTENTION,
-        Reader(functools.partial(_read, score), score.device_code),
+        _ATTENTION._replace(reference=functools.partial(_weighted_sums, backend=backend)),
+        Reader(functools.partial(_read, score, backend), score.device_code),
         flat(values),
         dtype=dtype,
         weights=None if bias is None else flat(bias),
@@ -331,6 +340,7 @@ def _define(name: str, score: Score) -> Op:
         functools.partial(_backward, score),
         JNP,
         KERNELS,
+        CPU,
         axes=signature,
         saves=Saved(["graph", *_SIDES, "values", "factor", "bias"], ["maxima", "masses"]),
         backward_in_ops=functools.partial(_backward_in_ops, score),

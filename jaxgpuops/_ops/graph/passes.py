@@ -18,6 +18,7 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segments import (
+    CPU,
     JNP,
     KERNELS,
     faults,
@@ -104,6 +105,7 @@ GATHER = define_op_over(
     gather_backward,
     JNP,
     KERNELS,
+    CPU,
     axes=_gather_signature,
     saves=Saved(["segments"]),
     linear_in=["x"],
@@ -172,6 +174,7 @@ EDGE_DOT = define_op_over(
     edge_dot_backward,
     JNP,
     KERNELS,
+    CPU,
     axes=_edge_dot_signature,
     saves=Saved(["graph", "queries", "keys"]),
     linear_in=["queries", "keys"],
@@ -327,6 +330,7 @@ def _define_aggregate(name: str, how: Aggregation) -> Op:
         functools.partial(_aggregate_backward, how),
         JNP,
         KERNELS,
+        CPU,
         axes=signature,
         saves=saves,
         linear_in=["x", "weights"] * is_linear,

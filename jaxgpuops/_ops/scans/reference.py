@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxgpuops._core.arguments import invalid_value, is_float
 from jaxgpuops._core.numerics import chain, slope_by
-from jaxgpuops._engines.segments.indexing import take, total
+from jaxgpuops._engines.segments.indexing import scatter, take
 from jaxgpuops._engines.segments.jobs import INVALID
 from jaxgpuops._ops.scans.jobs import Arrays, Recurrence, Rows
 from jaxgpuops._ops.scans.steps import (
@@ -106,7 +106,7 @@ def _within_segments(job: Recurrence, rows: Rows, h: jax.Array, first: jax.Array
         h = jnp.where(job.resets, 0, shifted(h, first, job.axis, job.reverse))
     h = jnp.where(ids >= 0, h, 0)
     if rows.order is not None:  # ids that had to be sorted are never invalid
-        return total(h[0], rows.order, job.length)[None]
+        return scatter("add", 0, h[0], rows.order, job.length)[None]
     mark = np.asarray(invalid_value(job.dtype)).astype(h.dtype)
     if not is_float(h.dtype):
         return jnp.where(ids == INVALID, mark, h)

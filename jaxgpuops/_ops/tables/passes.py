@@ -15,7 +15,7 @@ from jax import lax
 from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.embeddings.passes import TABLE
-from jaxgpuops._engines.segments import rounding
+from jaxgpuops._engines.segments import CPU, rounding
 from jaxgpuops._engines.update_rules import Rule
 from jaxgpuops._ops.tables import reference
 from jaxgpuops._ops.tables.reference import Update
@@ -71,4 +71,5 @@ UPDATE = define_op(
     functools.partial(_update, reference.update),
     axes=_signature,
     forward=functools.partial(_update, _PLANS.update),
+    cpu=functools.partial(_update, functools.partial(reference.update, backend=CPU)),
 )

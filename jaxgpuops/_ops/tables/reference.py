@@ -16,7 +16,7 @@ from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain
 from jaxgpuops._engines.segments import JNP, readers, reductions, rounding
 from jaxgpuops._engines.segments.indexing import scatter, take, total, updated
-from jaxgpuops._engines.segments.jobs import DROPPED, Reduce
+from jaxgpuops._engines.segments.jobs import DROPPED, Backend, Reduce
 from jaxgpuops._engines.segments.orders import kept
 from jaxgpuops._engines.segments.sorting import permuted, sort, sort_by
 from jaxgpuops._engines.update_rules import Rule
@@ -111,7 +111,7 @@ def _in_chunks(job: Update, size: Any) -> dict[str, jax.Array]:
     return lax.scan(take_chunk, (job.buffer, zeros, zeros), chunks)[0][0]
 
 
-def _on_every_row(job: Update) -> dict[str, jax.Array]:
+def _on_every_row(job: Update, backend: Backend) -> dict[str, jax.Array]:
     """Sums the gradient of every row, which needs no sort, and steps the rows that are used.
 
     Every device adds up all the rows, so that no sum depends on the mesh.
@@ -128,7 +128,7 @@ def _on_every_row(job: Update) -> dict[str, jax.Array]:
         weights=job.weights,
         wants_count=True,
     )
-    whole = JNP.reduce(sums)
+    whole = backend.reduce(sums)
     gradient, uses = (
         lax.dynamic_slice_in_dim(array, job.first_row, held) for array in (whole.value, whole.count)
     )
@@ -136,13 +136,13 @@ def _on_every_row(job: Update) -> dict[str, jax.Array]:
     return _stepped(job, job.buffer, ids, gradient)
 
 
-def update(job: Update) -> dict[str, jax.Array]:
+def update(job: Update, backend: Backend = JNP) -> dict[str, jax.Array]:
     """Returns the buffer's rows and moments after the step."""
     uses, width = job.targets.size, job.gradients.shape[1]
     if not jax.export.is_symbolic_dim(uses) and (uses == 0 or job.gradients.size == 0):
         return job.buffer
     if not jax.export.is_symbolic_dim(uses) and uses >= _MANY_USES * job.all_rows:
-        return _on_every_row(job)
+        return _on_every_row(job, backend)
     job = job.sorted()
     size = setting("update.chunk", min(max(_CHUNK // width, 16), _MOST_USES))
     if jax.export.is_symbolic_dim(uses) or uses <= size:
