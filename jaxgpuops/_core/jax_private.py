@@ -4,9 +4,7 @@
 """
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +13,6 @@ from jax import lax
 from jax._src import config, dispatch
 from jax._src.sharding_impls import parse_flatten_op_sharding
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 
@@ -121,36 +118,6 @@ def lowering_device(context: Any) -> Any:
     kind = getattr(getattr(mesh, "abstract_device", None), "device_kind", None)
     devices = module.backend.devices() if module.backend else []
     return next((device for device in devices if kind in (None, device.device_kind)), None)
-
-
-def with_primitives_replaced(context: Any, functions: Mapping[Any, Callable[..., Any]]) -> Any:
-    """A lowering context in which some primitives of one result lower as the given functions.
-
-    Where such a function returns None, the primitive is lowered as usual.
-    """
-    usual = context.module_context
-
-    def rule(replaced: Primitive, inner: Any, *values: Any, **params: Any) -> Any:
-        def function(*arrays: jax.Array) -> jax.Array:
-            result = functions[replaced](*arrays, **params)
-            return replaced.bind(*arrays, **params) if result is None else result
-
-        module = usual.replace(axis_context=inner.module_context.axis_context)
-        return mlir.lower_fun(function, False)(inner.replace(module_context=module), *values)
-
-    rules = tuple((replaced, functools.partial(rule, replaced)) for replaced in functions)
-    parameters = dataclasses.replace(usual.lowering_parameters, override_lowering_rules=rules)
-    module = usual.replace(
-        lowering_parameters=parameters, lowering_cache={}, cached_primitive_lowerings={}
-    )
-    return context.replace(module_context=module)
-
-
-def is_replaced(context: Any, replaced: Any) -> bool:
-    """Whether a lowering is inside one that `with_primitives_replaced` made for this primitive."""
-    return replaced in dict(
-        context.module_context.lowering_parameters.override_lowering_rules or ()
-    )
 
 
 def is_transpose(value: Any) -> bool:

@@ -8,10 +8,12 @@ plain jnp code, which it fuses and splits as any other.
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxgpuops._core import jax_private, meshes, targets
@@ -107,6 +109,39 @@ def _vmap(arrays: Sequence[Any], dims: Sequence[int | None], *, code: Code) -> t
     return bind(derived, *arrays), [0] * len(types)
 
 
+def _without_atomics(value: Any, kernels: str | None) -> Any:
+    """Returns a jaxpr, or any parameter of an equation, with its scatters on the `kernels`.
+
+    A jaxpr that has none stays the same object, so that JAX lowers it only once.
+    """
+    if isinstance(value, Code):
+        return dataclasses.replace(value, implementation=kernels)
+    if type(value) is tuple:  # the branches of a `cond`
+        new = tuple(_without_atomics(item, kernels) for item in value)
+        return value if all(map(operator.is_, new, value)) else new
+    if isinstance(value, Jaxpr):
+        equations = [_replaced(equation, kernels) for equation in value.eqns]
+        is_same = all(map(operator.is_, equations, value.eqns))
+        return value if is_same else value.replace(eqns=equations)
+    return value
+
+
+def _replaced(equation: JaxprEqn, kernels: str | None) -> JaxprEqn:
+    """Turns a scatter into opaque code that runs its replacement. It looks inside any other."""
+    primitive, params = equation.primitive, equation.params
+    if (rule := _SCATTER_RULES.load().get(primitive)) is None:
+        new = {name: _without_atomics(value, kernels) for name, value in params.items()}
+        is_same = all(new[name] is value for name, value in params.items())
+        return equation if is_same else equation.replace(params=new)
+
+    def replacement(*arrays: jax.Array) -> list[jax.Array]:
+        result = rule(*arrays, **params, implementation=kernels)
+        return jax.tree.leaves(primitive.bind(*arrays, **params) if result is None else result)
+
+    code = Code(primitive.name, replacement, (equation.outvars[0].aval,), REFERENCE)
+    return equation.replace(primitive=_opaque, params={"code": code})
+
+
 def _lower(context: Any, *values: Any, code: Code, for_cuda: bool) -> Any:
     kernels = None
     if code.implementation == INTERPRET:
@@ -114,12 +149,14 @@ def _lower(context: Any, *values: Any, code: Code, for_cuda: bool) -> Any:
     elif for_cuda and code.implementation != REFERENCE:
         is_asked_for = code.implementation == TRITON
         kernels = None if targets.kernel_problem(context, is_asked_for) else TRITON
-    if kernels:
-        scatters = _SCATTER_RULES.load().items()
-        rules = {p: functools.partial(f, implementation=kernels) for p, f in scatters}
-        context = jax_private.with_primitives_replaced(context, rules)
+
+    def on_kernels(*arrays: jax.Array) -> Sequence[jax.Array]:
+        jaxpr = jax.make_jaxpr(lambda *given: code.function(*given))(*arrays)
+        return jaxpr_as_fun(_without_atomics(jaxpr, kernels))(*arrays)
+
+    function = meshes.left_to_xla(on_kernels if kernels else code.function, code.types)
     with code.config.restored():
-        return meshes.lower_untyped(meshes.left_to_xla(code.function, code.types), context, values)
+        return meshes.lower_untyped(function, context, values)
 
 
 ad.primitive_jvps[_opaque] = _jvp

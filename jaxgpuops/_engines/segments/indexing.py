@@ -26,7 +26,7 @@ from jaxgpuops._core.arguments import invalid_value
 from jaxgpuops._core.table import REFERENCE
 
 _take = jax_private.primitive("jaxgpuops_take")
-_total = jax_private.primitive("jaxgpuops_total")
+total_p = jax_private.primitive("jaxgpuops_total")
 
 
 def take(table: jax.Array, ids: jax.Array, dtype: Any = None) -> jax.Array:
@@ -42,7 +42,7 @@ def take(table: jax.Array, ids: jax.Array, dtype: Any = None) -> jax.Array:
 def total(rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
     """Returns `[count, ...]`, whose row i is the sum of the rows that have the id i."""
     arrays = meshes.vary_together([rows, ids])
-    return _total.bind(*arrays, count=count, dtype=rows.dtype, batch=0)[0]
+    return total_p.bind(*arrays, count=count, dtype=rows.dtype, batch=0)[0]
 
 
 def scatter(method: str, start: Any, rows: jax.Array, ids: jax.Array, count: int) -> jax.Array:
@@ -81,12 +81,6 @@ def _update(method: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> j
 # The rules of the two primitives.
 
 
-def _lower(function: Callable[..., jax.Array], batch: int, context: Any, values: Any) -> Any:
-    for _ in range(batch):
-        function = jax.vmap(function)
-    return meshes.lower_untyped(lambda *arrays: [function(*arrays)], context, values)
-
-
 def _lower_take(context: Any, *values: Any, dtype: Any, batch: int) -> Any:
     def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
         if table.shape[0] == 0:
@@ -94,23 +88,32 @@ def _lower_take(context: Any, *values: Any, dtype: Any, batch: int) -> Any:
         rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return rows.astype(dtype)
 
-    return _lower(gather, batch, context, values)
+    mapped: Callable[..., jax.Array] = gather
+    for _ in range(batch):
+        mapped = jax.vmap(mapped)
+    return meshes.lowering_of(mapped)(context, *values)
 
 
-def _lower_total(
-    context: Any, *values: Any, count: int, dtype: Any, batch: int, has_float64: bool
-) -> Any:
-    # In opaque code on a GPU, the scatter becomes the segment kernel, which is accurate as it is.
-    is_on_kernels = jax_private.is_replaced(context, lax.scatter_add_p)
-    in_float64 = has_float64 and context.avals_in[0].dtype == jnp.float32 and not is_on_kernels
+def plain_total(
+    rows: jax.Array, ids: jax.Array, *, count: int, dtype: Any, batch: int
+) -> jax.Array:
+    """Computes the primitive `total_p` by one scatter, which adds in the dtype of `rows`."""
+    if batch:
+        one = functools.partial(plain_total, count=count, dtype=dtype, batch=batch - 1)
+        return jax.vmap(one)(rows, ids)
+    zeros = jnp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype)
+    return _update("add", zeros, ids, rows).astype(dtype)
 
-    def scatter_add(rows: jax.Array, ids: jax.Array) -> jax.Array:
-        rows = rows.astype(jnp.float64) if in_float64 else rows
-        zeros = jnp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype)
-        return _update("add", zeros, ids, rows).astype(dtype)
 
-    with jax.enable_x64(in_float64 or jax.enable_x64.value):
-        return _lower(scatter_add, batch, context, values)
+def _lower_total(context: Any, *values: Any, has_float64: bool, **params: Any) -> Any:
+    in_float64 = has_float64 and context.avals_in[0].dtype == jnp.float32
+
+    def scatter_add(rows: jax.Array, ids: jax.Array) -> list[jax.Array]:
+        return [plain_total(rows.astype(jnp.float64) if in_float64 else rows, ids, **params)]
+
+    # Only the tracing has x64. Lowering with it would take symbolic sizes, int32, for int64.
+    traced = jax.enable_x64()(scatter_add) if in_float64 else scatter_add
+    return meshes.lower_untyped(traced, context, values)
 
 
 def _result_type(operand: Any, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -123,7 +126,7 @@ def _rows_type(table: Any, ids: Any, *, dtype: Any, batch: int) -> Any:
     return [_result_type(table, (*ids.shape, *table.shape[batch + 1 :]), dtype)]
 
 
-@_total.def_abstract_eval
+@total_p.def_abstract_eval
 def _table_type(rows: Any, ids: Any, *, count: int, dtype: Any, batch: int) -> Any:
     return [_result_type(rows, (*ids.shape[:batch], count, *rows.shape[ids.ndim :]), dtype)]
 
@@ -132,7 +135,7 @@ def _transpose_take(cotangents: Any, table: Any, ids: jax.Array, *, batch: int, 
     if isinstance(cotangents[0], ad.Zero):
         return [None, None]
     count, dtype = table.aval.shape[batch], table.aval.dtype
-    return [*_total.bind(*cotangents, ids, count=count, dtype=dtype, batch=batch), None]
+    return [*total_p.bind(*cotangents, ids, count=count, dtype=dtype, batch=batch), None]
 
 
 def _transpose_total(cotangents: Any, rows: Any, ids: jax.Array, *, batch: int, **_: Any) -> Any:
@@ -163,11 +166,11 @@ def _jvp(primitive: Any, primals: Sequence[Any], tangents: Sequence[Any], **para
     return results, primitive.bind(tangents[0], primals[1], **params)
 
 
-for _primitive, _transpose in ((_take, _transpose_take), (_total, _transpose_total)):
+for _primitive, _transpose in ((_take, _transpose_take), (total_p, _transpose_total)):
     ad.primitive_jvps[_primitive] = functools.partial(_jvp, _primitive)
     ad.primitive_transposes[_primitive] = _transpose
     batching.primitive_batchers[_primitive] = functools.partial(_vmap, _primitive)
 mlir.register_lowering(_take, _lower_take)
-mlir.register_lowering(_total, functools.partial(_lower_total, has_float64=False))
+mlir.register_lowering(total_p, functools.partial(_lower_total, has_float64=False))
 for _platform in ("cpu", "cuda", "rocm"):
-    mlir.register_lowering(_total, functools.partial(_lower_total, has_float64=True), _platform)
+    mlir.register_lowering(total_p, functools.partial(_lower_total, has_float64=True), _platform)

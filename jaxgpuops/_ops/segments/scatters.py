@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpuops._core import opaque
 from jaxgpuops._core.arguments import FLOATS
+from jaxgpuops._engines.segments import indexing
 from jaxgpuops._ops.segments.functions import segment_max, segment_min, segment_prod, segment_sum
 
 
@@ -88,7 +90,16 @@ def _negated_sum(data: jax.Array, ids: jax.Array, count: int, *, implementation:
     return -segment_sum(data, ids, count, implementation=implementation)
 
 
+def _total(*arrays: jax.Array, implementation: str, **params: Any) -> jax.Array:
+    """Runs `indexing.total` on the segment kernel, which is accurate without float64."""
+    plain = functools.partial(indexing.plain_total, **params)
+    types = tuple(jax.make_jaxpr(plain)(*arrays).out_avals)
+    code = opaque.Code("total", lambda *given: [plain(*given)], types, implementation)
+    return opaque.bind(code, *arrays)[0]
+
+
 RULES = {
+    indexing.total_p: _total,
     lax.scatter_add_p: functools.partial(_scatter, lax.scatter_add, segment_sum, lax.add),
     lax.scatter_sub_p: functools.partial(_scatter, lax.scatter_sub, _negated_sum, lax.add),
     lax.scatter_mul_p: functools.partial(_scatter, lax.scatter_mul, segment_prod, lax.mul),
