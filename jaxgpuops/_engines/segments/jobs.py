@@ -94,7 +94,7 @@ class Reduction(NamedTuple):
     """Defines how a segment's rows are combined, in jnp, across devices and in Triton."""
 
     identity: Callable[[Any], Any]  # from the values' dtype to the value of no rows
-    reference: Callable[[Rows, int], tuple[Any, ...]]  # (rows, segments) -> (value, aux)
+    reference: Callable[..., tuple[Any, ...]]  # (rows, segments) -> (value, aux)
     merge: Callable[["Reduce", State, Over], tuple[Any, ...]]  # (value, aux) over all devices
     device_code: Lazy
     gradient: SpreadFormula | None  # spreads a cotangent, with the state as maxima and divisors
@@ -104,6 +104,7 @@ class Reduction(NamedTuple):
     has_positions: bool = False  # whether the aux is an int32 row number, or -1
     # Whether rows count by a weight for each of the job's groups. The aux, which is -inf for no
     # rows, and the count are then floats [segments, groups]; `reference` and `merge` give both.
+    # `reference` then also takes the backend's `reduce`, to run its weighted sum.
     weighs: bool = False
 
 

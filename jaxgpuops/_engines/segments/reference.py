@@ -37,10 +37,11 @@ def counted(job: Reduce, state: State) -> State:
 
 def reduce(job: Reduce) -> State:
     """Returns the `State` of each of the job's segments."""
-    state = State(*job.reduction.reference(job.reader.reference(job), job.count))
-    if not job.keeps_aux:
-        state = state._replace(aux=None)
-    return finished(job, state if job.reduction.weighs else counted(job, state))
+    rows = job.reader.reference(job)
+    if job.reduction.weighs:
+        return finished(job, State(*job.reduction.reference(rows, job.count, reduce)))
+    value, aux = job.reduction.reference(rows, job.count)
+    return finished(job, counted(job, State(value, aux if job.keeps_aux else None)))
 
 
 def spread(job: Spread) -> jax.Array:

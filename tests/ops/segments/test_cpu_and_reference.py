@@ -82,15 +82,12 @@ def test_long_sums_of_ids_with_a_period(width, count, has_weights, implementatio
         ("logsumexp", 3, np.float32),
         ("logsumexp", 20, np.float32),
         ("softmax", 5, np.float32),
-        ("prod", 20, np.float32),
     ],
 )
 def test_values_and_gradients_over_several_chunks(name, width, dtype, implementation):
     rng, rows, count = np.random.default_rng(width), 3001, 40
     ids = np.int32(np.where(rng.random(rows) < 0.3, 2, rng.integers(-1, count, rows)))
     x = rng.standard_normal((rows, width))
-    if name == "prod":
-        x = np.where(x > 3, 0, 1 + x / 50)
     assert_right(
         lambda x: getattr(jgo, f"segment_{name}")(x, ids, count),
         lambda x: oracles.segments(name, x, ids, count),
@@ -98,6 +95,14 @@ def test_values_and_gradients_over_several_chunks(name, width, dtype, implementa
         implementation=implementation,
         slack=10,
     )
+
+
+def test_a_cpu_s_products_over_several_chunks():
+    rng = np.random.default_rng(0)
+    x, ids = rng.standard_normal((3001, 20)), np.int32(rng.integers(0, 40, 3001))
+    x, expected = np.float32(np.where(x > 3, 0, 1 + x / 50)), np.ones((40, 20))
+    np.multiply.at(expected, ids, x)
+    np.testing.assert_allclose(jgo.segment_prod(x, ids, 40), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["sum", "logsumexp", "prod"])

@@ -57,6 +57,9 @@ def _products(job: Reduce) -> State:
 
 def reduce(job: Reduce) -> State:
     """Returns the `State` of each of the job's segments."""
+    if job.reduction.weighs:
+        found = job.reduction.reference(job.reader.reference(job), job.count, reduce)
+        return reference.finished(job, State(*found))
     if job.reduction.is_a_sum:
         state = sums.reduce(job)
     elif job.reduction == reductions.LOGSUMEXP:
