@@ -173,13 +173,13 @@ def _read(score: Score, backend: Backend, job: Reduce) -> Rows:
     return Rows(job.values, job.ids, aux=scores, gather_indices=job.gather_indices)
 
 
-def _weighted_sums(rows: Rows, count: int, backend: Backend = JNP) -> State:
+def _weighted_sums(rows: Rows, count: int, reduce: Callable[[Reduce], State]) -> State:
     assert rows.aux is not None
     scores = Rows(rows.aux, rows.ids)
     maxima, masses = reductions.LOGSUMEXP.reference(scores, count)
     weights = jnp.exp(below(scores.values, take(shift(maxima), rows.ids)))
     job = Reduce(reductions.SUM, readers.ROWS, rows.values, rows.ids, count, weights.dtype)
-    sums = backend.reduce(
+    sums = reduce(
         dataclasses.replace(job, gather_indices=rows.gather_indices, weights=weights)
     ).value
     return State(sums, maxima, masses)
@@ -228,7 +228,7 @@ def _forward(
 ) -> Arrays:
     over, heads = mesh_axes.get(ENTRIES, ()), values.shape[1:-1]
     job = Reduce(
-        _ATTENTION._replace(reference=functools.partial(_weighted_sums, backend=backend)),
+        _ATTENTION,
         Reader(functools.partial(_read, score, backend), score.device_code),
         flat(values),
         dtype=dtype,
