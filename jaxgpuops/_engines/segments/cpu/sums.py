@@ -46,12 +46,13 @@ def _add_rows(job: Reduce, targets: jax.Array, heights: list[int], dtype: Any) -
         fields: dict[str, Any] = {name: a for name, a in chunk.items() if name != "targets"}
         rows = job.reader.reference(dataclasses.replace(job, **fields))
         targets = jnp.where(rows.ids >= 0, chunk["targets"], DROPPED)
+        summed: tuple[Any, ...] = rows.values, rows.aux
         return [
             [
                 updated("add", table, targets - sum(heights[:i]), terms.astype(dtype))
                 for i, table in enumerate(tables)
             ]
-            for tables, terms in zip(sums, (rows.values, rows.aux))
+            for tables, terms in zip(sums, summed)
         ]
 
     zeros = [jnp.zeros((height, width), dtype) for height in heights]
