@@ -132,10 +132,8 @@ def _ctc_forward(
     **_: Any,
 ) -> Arrays:
     logits, row_max, normaliser = _frames(backend, logits, transcripts, blank)
-    wants_occupancy = "occupancy" in wanted or backend.is_differentiated
-    total, occupancy = backend.lattices.ctc_sums(
-        logits, row_max, transcripts, blank, wants_occupancy
-    )
+    for_grad = "occupancy" in wanted or backend.is_differentiated
+    total, occupancy = backend.lattices.ctc_sums(logits, row_max, transcripts, blank, for_grad)
     loss = normaliser - total
     if backend.is_differentiated:
         factors = _factors(None, loss)
@@ -212,8 +210,8 @@ def _of_scores(
     backend: Backend, scores: tuple[jax.Array, ...], transcripts: Transcripts, wanted: Set[str]
 ) -> Arrays:
     """Returns the transducer's outputs, from the scores of each cell's blank and label."""
-    wants_occupancy = not wanted.isdisjoint(_ARCS) or backend.is_differentiated
-    total, *occupancy = backend.lattices.transducer_sums(*scores, transcripts, wants_occupancy)
+    for_grad = not wanted.isdisjoint(_ARCS) or backend.is_differentiated
+    total, *occupancy = backend.lattices.transducer_sums(*scores, transcripts, for_grad)
     loss = jnp.where(transcripts.is_valid, 0 - total, jnp.nan)
     return dict(loss=loss, **dict(zip(_ARCS, occupancy)))
 

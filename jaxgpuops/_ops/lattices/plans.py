@@ -142,17 +142,13 @@ def _occupancy(
 
 
 def ctc_sums(
-    logits: jax.Array,
-    row_max: jax.Array,
-    transcripts: Transcripts,
-    blank: int,
-    wants_occupancy: bool,
+    logits: jax.Array, row_max: jax.Array, transcripts: Transcripts, blank: int, for_grad: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     """As `reference.ctc_sums`."""
-    plan = _lattice(logits, transcripts, blank, 1 + wants_occupancy)
+    plan = _lattice(logits, transcripts, blank, 1 + for_grad)
     arrays = dict(logits=logits, row_max=row_max, labels=transcripts.labels, choices=None)
     walked = _walk(ctc.ctc_walk, plan, transcripts, **arrays)
-    if not wants_occupancy:
+    if not for_grad:
         return walked["totals"], None
     out = jax.ShapeDtypeStruct((plan.examples, plan.states, plan.frames), row_max.dtype)
     found = _occupancy(ctc.ctc_occupancy, plan, transcripts, walked, out=out)
@@ -212,16 +208,13 @@ def ctc_label_gradients(
 
 
 def transducer_sums(
-    blank_scores: jax.Array,
-    label_scores: jax.Array,
-    transcripts: Transcripts,
-    wants_occupancy: bool,
+    blank_scores: jax.Array, label_scores: jax.Array, transcripts: Transcripts, for_grad: bool
 ) -> tuple[jax.Array, ...]:
     """As `reference.transducer_sums`."""
-    plan = _lattice(blank_scores, transcripts, None, 1 + wants_occupancy)
+    plan = _lattice(blank_scores, transcripts, None, 1 + for_grad)
     scores = dict(blank_scores=blank_scores, label_scores=label_scores)
     walked = _walk(transducer.transducer_walk, plan, transcripts, **scores)
-    if not wants_occupancy:
+    if not for_grad:
         return (walked["totals"],)
     outputs = dict.fromkeys(("of_blanks", "of_labels"), tiling.like(blank_scores))
     kernel = transducer.transducer_occupancy

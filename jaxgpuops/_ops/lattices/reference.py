@@ -89,13 +89,9 @@ def _can_skip(transcripts: Transcripts) -> jax.Array:
 
 
 def ctc_sums(
-    logits: jax.Array,
-    row_max: jax.Array,
-    transcripts: Transcripts,
-    blank: int,
-    wants_occupancy: bool,
+    logits: jax.Array, row_max: jax.Array, transcripts: Transcripts, blank: int, for_grad: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Returns the totals, and if it is wanted the labels' occupancy as [batch, states, frames].
+    """Returns the totals, and with `for_grad` the labels' occupancy as [batch, states, frames].
 
     A score is a logit less its frame's `row_max`.
     """
@@ -115,7 +111,7 @@ def ctc_sums(
         return _walk(again, _start(transcripts, scores.dtype), steps, transcripts)[0]
 
     label_scores = _ctc_label_scores(scores, has_frame, transcripts)
-    if not wants_occupancy:
+    if not for_grad:
         return total_of(label_scores), None
     total, occupancy = _with_occupancy(total_of, label_scores)
     return total, occupancy[:, :-1].swapaxes(1, 2)
@@ -196,12 +192,9 @@ def _diagonals(cells: jax.Array, fill: float) -> jax.Array:
 
 
 def transducer_sums(
-    blank_scores: jax.Array,
-    label_scores: jax.Array,
-    transcripts: Transcripts,
-    wants_occupancy: bool,
+    blank_scores: jax.Array, label_scores: jax.Array, transcripts: Transcripts, for_grad: bool
 ) -> tuple[jax.Array, ...]:
-    """Returns the totals, and if it is wanted the occupancy of the blanks and of the labels.
+    """Returns the totals, and with `for_grad` the occupancy of the blanks and of the labels.
 
     The scores and the occupancies are [batch, frames, states], by the node that an arc leaves.
     """
@@ -219,7 +212,7 @@ def transducer_sums(
         )
         return _walk(move, _start(transcripts, blanks.dtype)[:1], steps, transcripts)[0]
 
-    if not wants_occupancy:
+    if not for_grad:
         return (total_of(blank_scores, label_scores),)
     return _with_occupancy(total_of, blank_scores, label_scores)
 
