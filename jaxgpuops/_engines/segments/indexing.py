@@ -104,14 +104,13 @@ def _lower_total(
     is_on_kernels = jax_private.is_replaced(context, lax.scatter_add_p)
     in_float64 = has_float64 and context.avals_in[0].dtype == jnp.float32 and not is_on_kernels
 
-    # Only the tracing has x64. The lowering would take symbolic sizes, which are int32, for int64.
     def scatter_add(rows: jax.Array, ids: jax.Array) -> jax.Array:
-        with jax.enable_x64(in_float64 or jax.enable_x64.value):
-            rows = rows.astype(jnp.float64) if in_float64 else rows
-            zeros = jnp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype)
-            return _update("add", zeros, ids, rows).astype(dtype)
+        rows = rows.astype(jnp.float64) if in_float64 else rows
+        zeros = jnp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype)
+        return _update("add", zeros, ids, rows).astype(dtype)
 
-    return _lower(scatter_add, batch, context, values)
+    with jax.enable_x64(in_float64 or jax.enable_x64.value):
+        return _lower(scatter_add, batch, context, values)
 
 
 def _result_type(operand: Any, shape: tuple[int, ...], dtype: Any) -> Any:
