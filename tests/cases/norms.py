@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxgpuops as jgo
+from jaxgpuops._core.arguments import wide
 from tests.cases.table import case, normal
 
 
@@ -24,6 +25,21 @@ def group_norm(x, num_groups, scale=None, bias=None, layout="channels_last"):
     axis = -1 if layout == "channels_last" else 1
     y = flax(nn.GroupNorm, jnp.moveaxis(x, axis, -1), scale, bias, num_groups=num_groups)
     return jnp.moveaxis(y, -1, axis)
+
+
+def modulated(norm):
+    """A norm without parameters, followed by a scale and a bias that broadcast."""
+    return lambda x, scale=1, bias=0: norm(x) * scale + bias
+
+
+def film(x, num_groups, scale=1, bias=0, shift=0, layout="channels_last"):
+    """Group norm with parameters of [channels] or [batch, channels]."""
+
+    def spread(parameter):
+        positions = range(1, x.ndim - 1) if layout == "channels_last" else range(2, x.ndim)
+        return jnp.expand_dims(jnp.atleast_2d(parameter), positions)
+
+    return group_norm(x + spread(shift), num_groups, layout=layout) * spread(scale) + spread(bias)
 
 
 def after_residual(norm):
@@ -67,4 +83,66 @@ case(
     lambda x, scale: group_norm(x, 2, scale, layout="channels_first"),
     normal(2, 6, 5, 9),
     normal(6),
+)
+case(
+    "layer_norm for each example",
+    partial(jgo.layer_norm, scale_offset=1),
+    lambda x, scale, bias: modulated(layer_norm)(x, 1 + scale, bias),
+    normal(4, 7, 24),
+    normal(4, 1, 24),
+    normal(4, 1, 24),
+    batched=(0, 1, 2),
+)
+case(
+    "rms_norm with a bias, odd rows",
+    jgo.rms_norm,
+    modulated(rms_norm),
+    normal(2, 9, 333),
+    normal(2, 1, 333),
+    normal(333),
+)
+case(
+    "rms_norm with a residual that broadcasts",
+    lambda x, residual, scale: jgo.rms_norm(x, scale, residual=residual),
+    after_residual(rms_norm),
+    normal(4, 5, 24),
+    normal(5, 24),
+    normal(24),
+    batched=(0,),
+    rounds_inside=True,
+)
+
+
+def through_a_wider_result(norm):
+    """The result of half-precision inputs is float32, and is cast back for the table's checks."""
+    return lambda x, *rest: norm(x, *rest, dtype=wide(x.dtype)).astype(x.dtype)
+
+
+case(
+    "layer_norm with a dtype",
+    through_a_wider_result(jgo.layer_norm),
+    layer_norm,
+    normal(6, 40),
+    normal(40),
+)
+case(
+    "group_norm for each example",
+    lambda x, scale, bias, shift: jgo.group_norm(x, 4, scale, bias, shift=shift, activation="silu"),
+    lambda x, *parameters: jax.nn.silu(film(x, 4, *parameters)),
+    normal(4, 3, 4, 24),
+    normal(4, 24),
+    normal(4, 24),
+    normal(4, 24),
+    batched=(0, 1, 2, 3),
+)
+case(
+    "group_norm with a shift and a dtype, channels first",
+    through_a_wider_result(
+        lambda x, shift, dtype: jgo.group_norm(
+            x, 2, shift=shift, layout="channels_first", dtype=dtype
+        )
+    ),
+    lambda x, shift: film(x, 2, shift=shift, layout="channels_first"),
+    normal(2, 6, 5, 9),
+    normal(2, 6),
 )

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from ..common import strided
 from ..rows.formulas import row_sum
 
 
@@ -41,6 +42,15 @@ def write(array: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tenso
     """Stores `value` in the array's dtype, unless the array is None."""
     if array is not None:
         tl.store(array + offsets, value.to(array.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def row_start(example: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
+    """Returns the offset of an example's row in a parameter, given its terms in `Examples`."""
+    if TERMS is None:
+        return 0
+    else:
+        return strided(example, TERMS)
 
 
 @triton.jit

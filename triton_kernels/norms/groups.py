@@ -7,6 +7,8 @@ A slab is all of an example's positions in a few whole groups of channels. It is
 of [positions, channels], one for each program, and plays the part of a row in the row engine,
 whose modes these kernels share. So a slab that L2 can hold is read from memory once a pass.
 A group may straddle chunks, which lets those be whole cache lines whatever the group's size.
+
+A `shift` is added to the cells once they are widened, and that sum is never stored.
 """
 
 from typing import NamedTuple
@@ -25,6 +27,7 @@ from .formulas import (
     mean_of_exact_sum,
     merged,
     read,
+    row_start,
     sums_exactly,
     write,
 )
@@ -35,6 +38,7 @@ class _Chunk(NamedTuple):
 
     offsets: tl.tensor
     mask: tl.tensor
+    example: tl.tensor
     positions: tl.tensor  # how many
     channel: tl.tensor
     is_channel: tl.tensor
@@ -64,6 +68,7 @@ def _locate(task: tl.tensor, G: tl.constexpr) -> _Chunk:
     return _Chunk(
         example * (G.positions * G.channels) + in_example,
         (position < G.positions) & is_channel,
+        example,
         tl.minimum(G.positions - band * G.tile_positions, G.tile_positions),
         channel,
         is_channel,
@@ -111,6 +116,34 @@ def _of_sets(array: tl.tensor, chunk: _Chunk, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _of_channels(
+    parameter: tl.tensor, chunk: _Chunk, TERMS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Returns a bias or a shift for each of the chunk's channels, or 0 if there is none."""
+    offsets = row_start(chunk.example, TERMS) + chunk.channel
+    return read(parameter, offsets, chunk.is_channel, DTYPE)
+
+
+@triton.jit
+def _gains(scale: tl.tensor, chunk: _Chunk, G: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns the scale for each of the chunk's channels, or 1 if there is none."""
+    offsets = row_start(chunk.example, G.examples.scale) + chunk.channel
+    return factors(scale, offsets, chunk.is_channel, G.norm, DTYPE)
+
+
+@triton.jit
+def _apart(cells: tl.tensor, shift: tl.tensor, centre: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """Returns each shifted cell's distance from its mean.
+
+    `cells - (centre - shift)` would save an addition, but is not exactly 0 for equal values.
+    """
+    values = cells.to(centre.dtype)
+    if G.examples.shift is not None:
+        values += shift
+    return values - centre
+
+
+@triton.jit
 def _publish(parts: tl.tensor, value: tl.tensor, chunk: _Chunk, G: tl.constexpr) -> None:
     write(parts, chunk.set * G.set_parts + chunk.part, value, chunk.is_set)
 
@@ -133,7 +166,7 @@ def _collect(parts: tl.tensor, chunk: _Chunk, G: tl.constexpr) -> tl.tensor:
 def _task(arrivals: tl.tensor, G: tl.constexpr) -> tl.tensor:
     task = program(G.huge)
     if G.mode == "streamed":
-        task = streaming.draw(arrivals + G.examples * G.slabs).to(task.dtype)
+        task = streaming.draw(arrivals + G.examples.count * G.slabs).to(task.dtype)
     return task
 
 
@@ -160,7 +193,9 @@ def quick_silu_gradient(g: tl.tensor, x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _moments(cells: tl.tensor, chunk: _Chunk, DTYPE: tl.constexpr) -> Moments:
+def _moments(
+    cells: tl.tensor, shift: tl.tensor, chunk: _Chunk, G: tl.constexpr, DTYPE: tl.constexpr
+) -> Moments:
     """Returns each group's moments in this chunk, merged from those of its channels."""
     values, count = cells.to(DTYPE), tl.full((1, 1), 0, DTYPE) + chunk.positions.to(DTYPE)
     SUMS_EXACTLY: tl.constexpr = sums_exactly(cells.dtype, cells.shape[0] * cells.shape[1])
@@ -171,10 +206,12 @@ def _moments(cells: tl.tensor, chunk: _Chunk, DTYPE: tl.constexpr) -> Moments:
         mean += _column_sum(tl.where(chunk.mask, values - mean, 0)) / count
     apart = tl.where(chunk.mask, values - mean, 0)
     squares = _column_sum(apart * apart)
+    if G.examples.shift is not None:  # it moves a channel's mean, and leaves its squares alone
+        mean += shift
     parts = Moments(
         _of_members(count, chunk), _of_members(mean, chunk), _of_members(squares, chunk)
     )
-    return merged(parts, SUMS_EXACTLY)
+    return merged(parts, SUMS_EXACTLY and G.examples.shift is None)
 
 
 @triton.jit
@@ -182,6 +219,7 @@ def norm_groups(
     x: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
+    shift: tl.tensor,
     y: tl.tensor,
     mean: tl.tensor,
     inverse: tl.tensor,
@@ -193,7 +231,7 @@ def norm_groups(
     DTYPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Writes `y = activation((x - mean) * inverse * scale + bias)`, and `mean` and `inverse`.
+    """Writes `y = activation((x + shift - mean) * inverse * scale + bias)`, `mean` and `inverse`.
 
     `counts`, `means` and `squares` take each chunk's moments. The mode "gather" writes only those,
     and "emit" is given `mean` and `inverse`.
@@ -201,7 +239,8 @@ def norm_groups(
     task = _task(arrivals, G)
     if G.publishes and task < G.tasks:
         early = _locate(task, G)
-        part = _moments(_cells(x, early, G.first_use), early, DTYPE)
+        early_shift = _of_channels(shift, early, G.examples.shift, DTYPE)
+        part = _moments(_cells(x, early, G.first_use), early_shift, early, G, DTYPE)
         _publish(counts, part.count, early, G)
         _publish(means, part.mean, early, G)
         _publish(squares, part.squares, early, G)
@@ -217,20 +256,21 @@ def norm_groups(
                 _collect(counts, chunk, G), _collect(means, chunk, G), _collect(squares, chunk, G)
             )
         values = _cells(x, chunk, G.last_use)
-        gain = factors(scale, chunk.channel, chunk.is_channel, G.norm, DTYPE)
-        shift = read(bias, chunk.channel, chunk.is_channel, DTYPE)
+        gain = _gains(scale, chunk, G, DTYPE)
+        own_bias = _of_channels(bias, chunk, G.examples.bias, DTYPE)
+        own_shift = _of_channels(shift, chunk, G.examples.shift, DTYPE)
         if G.mode == "emit":
             centre, spread = _of_sets(mean, chunk, DTYPE), _of_sets(inverse, chunk, DTYPE)
         else:
             if G.mode == "streamed":
-                whole = merged(parts, sums_exactly(values.dtype, G.set_size))
+                whole = merged(parts, shift is None and sums_exactly(values.dtype, G.set_size))
             else:
-                whole = _moments(values, chunk, DTYPE)
+                whole = _moments(values, own_shift, chunk, G, DTYPE)
             of_groups = inverse_deviation(whole.squares / G.set_size, G.norm)
             write(mean, chunk.set, whole.mean, chunk.is_set & (chunk.part == 0))
             write(inverse, chunk.set, of_groups, chunk.is_set & (chunk.part == 0))
             centre, spread = _to_channels(whole.mean, chunk), _to_channels(of_groups, chunk)
-        value = (values.to(DTYPE) - centre) * (spread * gain) + shift
+        value = _apart(values, own_shift, centre, G) * (spread * gain) + own_bias
         if ACTIVATION is not None:
             value = ACTIVATION(value, *_parameters(G, DTYPE))
         _store_cells(y, value, chunk, G)
@@ -242,6 +282,7 @@ class _Saved(NamedTuple):
     x: tl.tensor
     scale: tl.tensor
     bias: tl.tensor
+    shift: tl.tensor
     mean: tl.tensor
     inverse: tl.tensor
     dy: tl.tensor
@@ -255,6 +296,7 @@ class _Stored(NamedTuple):
     centre: tl.tensor
     spread: tl.tensor
     gain: tl.tensor
+    bias: tl.tensor
     shift: tl.tensor
 
 
@@ -267,18 +309,19 @@ def _load(
         _cells(saved.dy, chunk, EVICT),
         _of_sets(saved.mean, chunk, DTYPE),
         _of_sets(saved.inverse, chunk, DTYPE),
-        factors(saved.scale, chunk.channel, chunk.is_channel, G.norm, DTYPE),
-        read(saved.bias, chunk.channel, chunk.is_channel, DTYPE),
+        _gains(saved.scale, chunk, G, DTYPE),
+        _of_channels(saved.bias, chunk, G.examples.bias, DTYPE),
+        _of_channels(saved.shift, chunk, G.examples.shift, DTYPE),
     )
 
 
 @triton.jit
 def _pulled_back(stored: _Stored, G: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tuple:
     """Each cell's distance from its mean, and the cotangent of the activation's input."""
-    apart = stored.x.to(stored.centre.dtype) - stored.centre
+    apart = _apart(stored.x, stored.shift, stored.centre, G)
     cotangent = stored.dy.to(apart.dtype)
     if ACTIVATION is not None:
-        before = apart * (stored.spread * stored.gain) + stored.shift
+        before = apart * (stored.spread * stored.gain) + stored.bias
         cotangent = ACTIVATION(cotangent, before, *_parameters(G, apart.dtype))[0]
     return apart, cotangent
 
@@ -309,6 +352,7 @@ def norm_groups_backward(
     x: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
+    shift: tl.tensor,
     mean: tl.tensor,
     inverse: tl.tensor,
     dy: tl.tensor,
@@ -319,17 +363,18 @@ def norm_groups_backward(
     dx: tl.tensor,
     d_scales: tl.tensor,
     d_biases: tl.tensor,
+    d_shifts: tl.tensor,
     arrivals: tl.tensor,
     G: tl.constexpr,
     DTYPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Writes `dx`, and partial sums of the parameters' gradients in `d_scales` and `d_biases`.
+    """Writes `dx`, and the parameters' partial gradients `d_scales`, `d_biases` and `d_shifts`.
 
     `drifts` and `stretches` take each chunk's sums. The mode "emit" is given each set's `drift` and
     `stretch`. `ACTIVATION` is the activation's gradient.
     """
-    saved, task = _Saved(x, scale, bias, mean, inverse, dy), _task(arrivals, G)
+    saved, task = _Saved(x, scale, bias, shift, mean, inverse, dy), _task(arrivals, G)
     if G.publishes and task < G.tasks:
         early = _locate(task, G)
         gathered = _load(saved, early, G, G.first_use, DTYPE)
@@ -359,4 +404,8 @@ def norm_groups_backward(
         apart, cotangent = _pulled_back(stored, G, ACTIVATION)
         # The inverse deviation is applied in two steps, because its square could underflow.
         pull = apart * (own_stretch * stored.spread) + own_drift
-        _store_cells(dx, (cotangent * stored.gain - pull) * stored.spread, chunk, G)
+        value = (cotangent * stored.gain - pull) * stored.spread
+        _store_cells(dx, value, chunk, G)
+        if d_shifts is not None:
+            by_shift = _column_sum(tl.where(chunk.mask, value, 0))
+            write(d_shifts, chunk.partial_sums, by_shift, chunk.is_channel)

@@ -8,7 +8,7 @@ In the mode "resident" that is the whole row. Longer or split rows take two laun
 writes the sums of each chunk, and "emit" is given those of the row.
 
 A backward program walks down many rows, and keeps its columns' sums for the parameters' gradients.
-A walk is the rows that one program takes.
+A walk is the rows that one program takes. They lie in one example, and so share their parameters.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import program, put
+from ..common import program, put, strided
 from ..rows.formulas import row_sum
 from ..rows.kernel import Span, cut
 from .formulas import (
@@ -25,20 +25,49 @@ from .formulas import (
     inverse_deviation,
     mean_of_exact_sum,
     read,
+    row_start,
     sums_exactly,
     write,
 )
 
 
+class _Walk(NamedTuple):
+    """Which walk a program takes, and which chunk of its rows."""
+
+    number: tl.tensor  # among all walks
+    example: tl.tensor
+    own: tl.tensor  # its number among its example's walks
+    chunk: tl.tensor
+
+
 @triton.jit
-def _rows(walk: tl.tensor, step: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """Returns the rows, as [rows, 1], of one step of a walk.
+def _walk(R: tl.constexpr) -> _Walk:
+    number, chunk = program(R.huge) // R.chunks, program(R.huge) % R.chunks
+    if R.examples.count == 1:
+        return _Walk(number, number * 0, number, chunk)
+    else:
+        return _Walk(number, number // R.partial_sums, number % R.partial_sums, chunk)
+
+
+@triton.jit
+def _places(walk: _Walk, step: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Returns the rows of one step of a walk, as [rows, 1] places in their example.
 
     Rows of odd length are dealt out so that those of a walk have their bodies in the same columns.
     """
-    tile = walk // R.alignment * R.steps + step
+    tile = walk.own // R.alignment * R.steps + step
     in_turn = tile * R.tile_rows + tl.arange(0, R.tile_rows)[:, None]
-    return in_turn * R.alignment + walk % R.alignment
+    return in_turn * R.alignment + walk.own % R.alignment
+
+
+@triton.jit
+def _rows(walk: _Walk, place: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Returns the array's rows at places in an example. Past its end, they are past the array's."""
+    if R.examples.count == 1:
+        return place
+    else:
+        row = strided(walk.example, R.first_row) + strided(place, R.later_row)
+        return tl.where(place < R.example_rows, row, R.rows)
 
 
 @triton.jit
@@ -53,9 +82,10 @@ def _spans(row: tl.tensor, chunk: tl.tensor, R: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _columns(walk: tl.tensor, chunk: tl.tensor, R: tl.constexpr) -> tl.tuple:
+def _columns(walk: _Walk, R: tl.constexpr) -> tl.tuple:
     """Returns the spans of one row whose columns are those of every row of the walk."""
-    return _spans(tl.full((1, 1), 0, walk.dtype) + walk % R.alignment, chunk, R)
+    place = tl.full((1, 1), 0, walk.own.dtype) + walk.own % R.alignment
+    return _spans(_rows(walk, place, R), walk.chunk, R)
 
 
 @triton.jit
@@ -72,11 +102,21 @@ def _total(terms: tl.tuple, R: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _input(
-    x: tl.tensor, residual: tl.tensor, total: tl.tensor, span: Span, DTYPE: tl.constexpr
+    x: tl.tensor,
+    residual: tl.tensor,
+    total: tl.tensor,
+    row: tl.tensor,
+    span: Span,
+    R: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     value = read(x, span.offsets, span.mask, DTYPE)
     if residual is not None:  # the sum is normalised as it is stored
-        value += read(residual, span.offsets, span.mask, DTYPE)
+        if R.residual_rows is None:
+            offsets = span.offsets
+        else:
+            offsets = strided(row, R.residual_rows) + span.column
+        value += read(residual, offsets, span.mask, DTYPE)
         value = value.to(total.dtype.element_ty).to(DTYPE)
     return value
 
@@ -116,10 +156,10 @@ def norm_rows(
     The mode "gather" writes each chunk's `counts`, `means` and `squares` in place of the first
     three, and "emit" is given `mean` and `inverse`. An absent array is None.
     """
-    walk, chunk = program(R.huge) // R.chunks, program(R.huge) % R.chunks
-    row = _rows(walk, 0, R)
+    walk = _walk(R)
+    row, chunk = _rows(walk, _places(walk, 0, R), R), walk.chunk
     live, spans = row < R.rows, _spans(row, chunk, R)
-    values = [_input(x, residual, total, span, DTYPE) for span in spans]
+    values = [_input(x, residual, total, row, span, R, DTYPE) for span in spans]
     for i in tl.static_range(len(spans)):
         write(total, spans[i].offsets, values[i], spans[i].mask)
 
@@ -149,7 +189,11 @@ def norm_rows(
         write(inverse, row, spread, live)
 
     if R.mode != "gather":
-        columns = _columns(walk, chunk, R)
+        if scale is not None:
+            scale += row_start(walk.example, R.examples.scale)
+        if bias is not None:
+            bias += row_start(walk.example, R.examples.bias)
+        columns = _columns(walk, R)
         for i in tl.static_range(len(spans)):
             feature, is_feature = columns[i].column, columns[i].mask
             value = (
@@ -235,8 +279,10 @@ def norm_rows_backward(
     and "emit" is given each row's means of them. With `R.rereads`, only the columns' sums stay in
     registers.
     """
-    walk, chunk = program(R.huge) // R.chunks, program(R.huge) % R.chunks
-    columns = _columns(walk, chunk, R)
+    walk = _walk(R)
+    columns, chunk = _columns(walk, R), walk.chunk
+    if scale is not None:
+        scale += row_start(walk.example, R.examples.scale)
     by_scale = ()
     for i in tl.static_range(len(columns)):
         by_scale = by_scale + (tl.full((R.tile_rows, columns[i].mask.shape[1]), 0, DTYPE),)
@@ -245,9 +291,11 @@ def norm_rows_backward(
         held = _all_factors(scale, columns, R, DTYPE)
 
     for step in tl.range(R.steps, num_stages=R.stages):
-        row = _rows(walk, step, R)
+        place = _places(walk, step, R)
+        row = _rows(walk, place, R)
         live, spans = row < R.rows, _spans(row, chunk, R)
-        known = tl.minimum(row, R.rows - 1)  # rows past the end have no cotangent, and add 0
+        # Rows past the end have no cotangent, and add 0. Another example's statistics may be NaN.
+        known = _rows(walk, tl.minimum(place, R.example_rows - 1), R)
         spread = tl.load(inverse + known)
         centre = tl.zeros_like(spread) if mean is None else tl.load(mean + known)
         stored = [_stored(x, dy, span, "") for span in spans]
@@ -257,7 +305,7 @@ def norm_rows_backward(
         if R.rereads:
             row_drift, row_stretch = _streamed_sums(x, dy, scale, spans, centre, spread, R)
         # In a branch the scale is not loaded ahead, and x is not kept wide for what follows.
-        elif R.holds_scale or walk // R.alignment * R.steps + step < R.rows:
+        elif R.holds_scale or walk.own // R.alignment * R.steps + step < R.rows:
             gains = held if R.holds_scale else _all_factors(scale, spans, R, DTYPE)
             products = ()
             for i in tl.static_range(len(spans)):
@@ -293,6 +341,6 @@ def norm_rows_backward(
                 write(d_residual, span.offsets, value, span.mask)
 
     for i in tl.static_range(len(columns)):
-        offsets, mask = walk * R.length + columns[i].column, columns[i].mask
+        offsets, mask = walk.number * R.length + columns[i].column, columns[i].mask
         write(d_scales, offsets, tl.sum(by_scale[i], 0, keep_dims=True), mask)
         write(d_biases, offsets, tl.sum(by_bias[i], 0, keep_dims=True), mask)

@@ -9,7 +9,7 @@ launch if it is one chunk ("resident") or can wait in L2 ("streamed"), and else 
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
 
-from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.pointwise.activations import Activation
 from jaxgpuops._engines.rows.plans import Mode, streaming_lag
 from jaxgpuops._kernels.norms import groups as kernels
+from jaxgpuops._ops.norms.examples import Examples
 from jaxgpuops._ops.norms.norm import Norm
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
@@ -72,7 +72,7 @@ class GroupNormPlan:
     mode: Mode
     is_backward: bool
     dtype: np.dtype
-    examples: int
+    examples: Examples
     positions: int
     groups: int
     group_size: int
@@ -88,13 +88,19 @@ class GroupNormPlan:
 
     @classmethod
     def of(
-        cls, norm: Norm, read: Sequence[jax.Array], *, is_backward: bool, is_split: bool
+        cls,
+        norm: Norm,
+        read: Mapping[str, jax.Array],
+        examples: Examples,
+        *,
+        is_backward: bool,
+        is_split: bool,
     ) -> "GroupNormPlan":
-        """Plans a pass that reads the arrays `read`, `x` first. `is_split`: devices share a set."""
-        x, name = read[0], "group_norm_backward" if is_backward else "group_norm"
+        """Plans a pass that reads the large arrays `read`. `is_split`: devices share a set."""
+        x, name = read["x"], "group_norm_backward" if is_backward else "group_norm"
         groups, group_size = (x.shape[axis] for axis in norm.features)
         positions = math.prod(x.shape[axis] for axis in norm.positions)
-        channels, dtype = groups * group_size, wide(x.dtype)
+        channels, dtype = groups * group_size, norm.arithmetic(x.dtype)
         tile = setting(f"{name}.tile", _TILE_BYTES // dtype.itemsize)
         is_channels_last = norm.features[-1] == -1 or positions == 1
         # The channels that fill a tile, and the most that keep the table of their groups small.
@@ -116,7 +122,7 @@ class GroupNormPlan:
             mode="gather",
             is_backward=is_backward,
             dtype=dtype,
-            examples=x.size // (positions * channels),
+            examples=examples,
             positions=positions,
             groups=groups,
             group_size=group_size,
@@ -148,12 +154,13 @@ class GroupNormPlan:
             tile_positions=tiling.block(self.positions, max(tile // line, 1)),
         )
 
-    def _in_one_launch(self, read: Sequence[jax.Array], tile: int) -> "GroupNormPlan":
+    def _in_one_launch(self, read: Mapping[str, jax.Array], tile: int) -> "GroupNormPlan":
         """Returns a "resident" or "streamed" plan if the slabs allow one, or else this plan."""
         if self.chunks == 1:
             return dataclasses.replace(self, mode="resident")
-        chunk_bytes = self.tile_positions * self.block * sum(a.dtype.itemsize for a in read)
-        slabs = self.examples * self.slabs
+        cell_bytes = sum(array.dtype.itemsize for array in read.values())
+        chunk_bytes = self.tile_positions * self.block * cell_bytes
+        slabs = self.examples.count * self.slabs
         lag = streaming_lag(rows=slabs, chunks=self.chunks, chunk_bytes=chunk_bytes)
         if (
             lag is None
@@ -218,12 +225,12 @@ class GroupNormPlan:
 
     @property
     def tasks(self) -> int:
-        return self.examples * self.slabs * self.chunks
+        return self.examples.count * self.slabs * self.chunks
 
     @property
     def partial_sums(self) -> int:
-        """The number of partial sums of a parameter's gradient: one for each example's band."""
-        return self.examples * self.bands
+        """The number of partial sums of a parameter's gradient in each example."""
+        return self.bands
 
     @property
     def publishes(self) -> bool:
@@ -248,7 +255,7 @@ class GroupNormPlan:
         kernel = kernels.norm_groups_backward if self.is_backward else kernels.norm_groups
         given = arrays | {"G": self, "DTYPE": getattr(tl, self.dtype.name)}
         if self.mode == "streamed":
-            given["arrivals"] = InPlace(jnp.zeros(self.examples * self.slabs + 1, jnp.int32))
+            given["arrivals"] = InPlace(jnp.zeros(self.examples.count * self.slabs + 1, jnp.int32))
         if self.norm.activation is not None:
             given["ACTIVATION"] = _device_function(self.norm.activation, self.is_backward)
         named = {name: given.get(name) for name in kernel.arg_names}

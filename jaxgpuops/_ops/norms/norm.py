@@ -3,6 +3,9 @@
 A set is the values that are normalised together. For RMS norm and layer norm that is a row. For
 group norm it is a group's channels at all positions, in an array whose channel axis is reshaped
 to [groups, channels of a group].
+
+The parameters are `scale`, `bias` and group norm's `shift`. Each has the axes `features`, and
+before them either nothing or batch axes that broadcast against those of the input.
 """
 
 import dataclasses
@@ -12,12 +15,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.pointwise.activations import Activation
 
 type Axes = tuple[int, ...]  # counted from the end, since vmap adds axes at the front
+type Shape = tuple[int, ...]
+
+PARAMETERS = ("scale", "bias", "shift")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +36,8 @@ class Norm:
     epsilon: float
     scale_offset: float = 0.0
     activation: Activation | None = None
-    features: Axes = (-1,)  # the axes of scale and bias. A set runs along the last of them.
+    dtype: np.dtype | None = None  # of the result, if that is not the input's
+    features: Axes = (-1,)  # the parameters' own axes. A set runs along the last of them.
     positions: Axes = ()  # the other axes that a set runs along
 
     @property
@@ -47,6 +56,15 @@ class Norm:
             return f"P{-axis}"
         return "F" if axis in self.within else "groups"
 
+    def arithmetic(self, stored: np.dtype) -> np.dtype:
+        """Returns the dtype to compute in, for an input of dtype `stored`."""
+        return wide(stored if self.dtype is None else jnp.promote_types(stored, self.dtype))
+
+    def batch_of(self, parameter: Shape, rank: int) -> Shape:
+        """Returns the batch axes in a parameter's shape, led by 1s to make `rank` axes."""
+        own = parameter[: -len(self.features)]
+        return (1,) * (rank - len(own)) + own
+
     def inverse_deviation(self, variance: jax.Array) -> jax.Array:
         """Returns `1 / sqrt(variance + epsilon)`, or NaN, not 0, if the variance has overflowed.
 
@@ -56,7 +74,7 @@ class Norm:
         factors = jnp.array([1, 0], variance.dtype, ndmin=variance.ndim)
         return lax.rsqrt((variance * factors).sum(-1, keepdims=True) + self.epsilon)
 
-    def sets_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def sets_shape(self, shape: Shape) -> Shape:
         """Returns the shape of an array with one value for each set of an input of `shape`."""
         return tuple(n for axis, n in enumerate(shape, -len(shape)) if axis not in self.within)
 

@@ -16,7 +16,7 @@ from jax import lax
 from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._ops.norms import reference
-from jaxgpuops._ops.norms.norm import Norm, Sets
+from jaxgpuops._ops.norms.norm import PARAMETERS, Norm, Sets
 from jaxgpuops._ops.norms.reference import Arrays
 from jaxgpuops._triton.layouts import Channels, follows_convolutions
 from jaxgpuops.extend import LazyModule, Op, Saved, declare_settings, define_op_over
@@ -35,22 +35,26 @@ def _statistics(norm: Norm) -> list[str]:
     return ["mean", "inverse"] if norm.is_centred else ["inverse"]
 
 
-def _signature(*, norm: Norm, residual: jax.Array | None, **_others: Any) -> str:
+def _signature(*, norm: Norm, residual: jax.Array | None, **arrays: Any) -> str:
     def term(some: Collection[int]) -> str:
         return " ".join(map(norm.label, sorted(some)))
 
-    full, features = f"... {term((*norm.features, *norm.positions))}", term(norm.features)
+    def of_parameter(array: jax.Array | None) -> str:
+        has_batch = array is not None and array.ndim > len(norm.features)
+        return "... " * has_batch + term(norm.features)
+
+    full = f"... {term((*norm.features, *norm.positions))}"
     results = ["y"] if residual is None else ["y", "total"]
     statistics = dict.fromkeys(_statistics(norm), f"... {term(norm.features[:-1])}")
     return axes.signature(
-        {"x": full, "residual": full, "scale": features, "bias": features},
+        {"x": full, "residual": full} | {name: of_parameter(arrays[name]) for name in PARAMETERS},
         dict.fromkeys(results, full) | statistics,
     )
 
 
 def _saves(*, norm: Norm, residual: Any, **_others: Any) -> Saved:
     """Saves `x`, or with a residual the sum in its place, which the caller keeps anyway."""
-    parameters = ["scale"] if norm.activation is None else ["scale", "bias"]
+    parameters = ["scale", "shift"] if norm.activation is None else list(PARAMETERS)
     if residual is None:
         return Saved(args=["x", *parameters], outputs=_statistics(norm))
     return Saved(args=parameters, outputs=["total", *_statistics(norm)])
@@ -83,9 +87,14 @@ def _backward(
     **arrays: Any,
 ) -> Arrays:
     inputs = {name: arrays[name] for name in ("x", "residual") if arrays[name] is not None}
-    parameters = [name for name in ("scale", "bias") if name in wanted]
+    # The gradient of a residual that broadcasts takes a sum, which is not made in vain.
+    inputs = {k: a for k, a in inputs.items() if k in wanted or a.shape == arrays["x"].shape}
+    parameters = [name for name in PARAMETERS if name in wanted]
     if cotangents["y"] is None:
-        passed_on = {name: cotangents["total"].astype(like.dtype) for name, like in inputs.items()}
+        passed_on = {
+            name: reference.summed_to(cotangents["total"], like.shape).astype(like.dtype)
+            for name, like in inputs.items()
+        }
         return passed_on | {name: jnp.zeros_like(arrays[name]) for name in parameters}
 
     sets = Sets.of(norm, arrays["x"], mesh_axes)
@@ -96,6 +105,7 @@ def _backward(
         x=outputs.get("total", arrays["x"]),
         scale=arrays["scale"],
         bias=arrays["bias"],
+        shift=arrays["shift"],
         mean=outputs.get("mean"),
         inverse=outputs["inverse"],
         dy=cotangents["y"],

@@ -14,22 +14,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.pointwise import plans as pointwise
+from jaxgpuops._ops.norms.examples import Examples
 from jaxgpuops._ops.norms.group_plans import GroupNormPlan
 from jaxgpuops._ops.norms.norm import Norm, Sets
 from jaxgpuops._ops.norms.reference import Arrays
 from jaxgpuops._ops.norms.row_plans import RowNormPlan
 from jaxgpuops._triton.tiling import like
 
-_PARTIAL_SUMS = {"scale": "d_scales", "bias": "d_biases"}  # the kernels' names for them
+# The kernels' names for the partial sums of each parameter's gradient.
+_PARTIAL_SUMS = {"scale": "d_scales", "bias": "d_biases", "shift": "d_shifts"}
 
 
-def _plan(norm: Norm, sets: Sets, *read: Any, is_backward: bool) -> RowNormPlan | GroupNormPlan:
-    """Plans a pass. `read` are the arrays of the input's shape that it reads, or None."""
+def _plan(
+    norm: Norm, sets: Sets, read: Arrays, parameters: Arrays, *, is_backward: bool
+) -> RowNormPlan | GroupNormPlan:
+    """Plans a pass that reads the large arrays `read`, and uses `parameters`. Any may be None."""
     kind = GroupNormPlan if norm.has_groups else RowNormPlan
-    arrays = [array for array in read if array is not None]
-    return kind.of(norm, arrays, is_backward=is_backward, is_split=bool(sets.split_over))
+    shapes = {name: array.shape for name, array in parameters.items() if array is not None}
+    return kind.of(
+        norm,
+        {name: array for name, array in read.items() if array is not None},
+        Examples.of(norm, read["x"].shape, shapes),
+        is_backward=is_backward,
+        is_split=bool(sets.split_over),
+    )
 
 
 def _of_chunks(plan: Any, of_sets: Any, *names: str) -> Arrays:
@@ -46,17 +55,19 @@ def forward(
     residual: jax.Array | None,
     scale: jax.Array | None,
     bias: jax.Array | None,
+    shift: jax.Array | None,
 ) -> Arrays:
     """Returns `y`, each set's `mean` and `inverse` deviation, and with a residual the `total`."""
-    plan = _plan(norm, sets, x, residual, is_backward=False)
-    of_sets = jax.ShapeDtypeStruct(norm.sets_shape(x.shape), wide(x.dtype))
-    gathering = {"x": x, **_of_chunks(plan, of_sets, "counts", "means", "squares")}
+    parameters: Arrays = {"scale": scale, "bias": bias, "shift": shift}
+    plan = _plan(norm, sets, {"x": x, "residual": residual}, parameters, is_backward=False)
+    of_sets = jax.ShapeDtypeStruct(norm.sets_shape(x.shape), plan.dtype)
+    gathering = {"x": x, "shift": shift, **_of_chunks(plan, of_sets, "counts", "means", "squares")}
     if residual is not None:
         gathering |= {"residual": residual, "total": like(x, jnp.result_type(x, residual))}
-    emitting: Arrays = {"scale": scale, "bias": bias, "y": like(x)}
+    emitting: Arrays = parameters | {"y": like(x, norm.dtype)}
     if plan.mode != "gather":
         mean = of_sets if norm.is_centred else None
-        return plan.launch(**gathering, **emitting, mean=mean, inverse=of_sets)
+        return plan.launch(**gathering | emitting, mean=mean, inverse=of_sets)
 
     found = plan.launch(**gathering)
     counts, means, squares = found["counts"], found["means"], found["squares"]
@@ -71,6 +82,25 @@ def forward(
     return found | statistics | second.launch(x=found.get("total", x), **emitting, **statistics)
 
 
+def _parameter_sums(
+    plan: RowNormPlan | GroupNormPlan, sets: Sets, parameters: Arrays
+) -> tuple[Arrays, Arrays]:
+    """Returns what the kernel writes for each parameter's gradient, and what that is summed to.
+
+    The kernel writes the gradient itself where each of its rows comes from one program.
+    """
+    written, totals = {}, {}
+    for name, parameter in parameters.items():
+        length = math.prod(parameter.shape[-len(plan.norm.features) :])
+        batch = plan.norm.batch_of(parameter.shape, len(plan.examples.shape))
+        # Sums that other devices add to are not rounded yet.
+        dtype = plan.dtype if sets.positions_split_over else parameter.dtype
+        totals[name] = jax.ShapeDtypeStruct((*batch, 1, length), dtype)
+        parts = jax.ShapeDtypeStruct((*plan.examples.shape, plan.partial_sums, length), plan.dtype)
+        written[name] = parts if parts.size > parameter.size else totals[name]
+    return written, totals
+
+
 def backward(
     norm: Norm,
     sets: Sets,
@@ -79,6 +109,7 @@ def backward(
     x: jax.Array,
     scale: jax.Array | None,
     bias: jax.Array | None,
+    shift: jax.Array | None,
     mean: jax.Array | None,
     inverse: jax.Array,
     dy: jax.Array,
@@ -86,27 +117,27 @@ def backward(
     inputs: Arrays,
 ) -> Arrays:
     """Returns the gradients of `inputs` and the wanted parameters, as `reference.backward` does."""
-    plan = _plan(norm, sets, x, dy, d_total, is_backward=True)
-    saved: Arrays = {"x": x, "scale": scale, "mean": mean, "inverse": inverse, "dy": dy}
-    if norm.activation is not None:
-        saved["bias"] = bias
-    features = tuple(x.shape[axis] for axis in norm.features)
-    partial = jax.ShapeDtypeStruct((plan.partial_sums, math.prod(features)), inverse.dtype)
-    slots = {name: slot for name, slot in _PARTIAL_SUMS.items() if name in wanted}
-    # Sums that other devices add to are not rounded yet.
-    parameters: Arrays = {"scale": scale, "bias": bias}
-    dtypes = [inverse.dtype if sets.positions_split_over else parameters[n].dtype for n in slots]
-    totals = [jax.ShapeDtypeStruct(partial.shape[1:], dtype) for dtype in dtypes]
-    has_parts = plan.partial_sums > 1
-    summing = {slot: partial if has_parts else total for slot, total in zip(slots.values(), totals)}
+    given: Arrays = {"scale": scale, "bias": bias, "shift": shift}
+    # The bias is read only to find the activation's input again.
+    read = given if norm.activation is not None else given | {"bias": None}
+    moving = {name: given[name] for name in wanted}
+    large = {"x": x, "dy": dy, "d_total": d_total}
+    plan = _plan(norm, sets, large, read | moving, is_backward=True)
+    saved = read | {"x": x, "mean": mean, "inverse": inverse, "dy": dy}
+
     # The input and the residual have the same gradient, which is one array if their dtypes agree.
-    by_dtype = dict(zip(dict.fromkeys(a.dtype for a in inputs.values()), ("dx", "d_residual")))
+    # A residual that broadcasts takes the sum of such an array, in the dtype of `x + residual`.
+    dtypes = {name: a.dtype if a.shape == x.shape else x.dtype for name, a in inputs.items()}
+    by_dtype = dict(zip(dict.fromkeys(dtypes.values()), ("dx", "d_residual")))
     emitting = {"d_total": d_total} | {slot: like(x, dtype) for dtype, slot in by_dtype.items()}
     gathering = _of_chunks(plan, inverse, "drifts", "stretches")
+    written, totals = _parameter_sums(plan, sets, moving)
+    for name, sums in written.items():
+        is_early = plan.sums_while_gathering and name != "shift"  # whose gradient is a sum of dx
+        (gathering if is_early else emitting)[_PARTIAL_SUMS[name]] = sums
     if plan.mode != "gather":
-        found = plan.launch(**saved, **gathering, **summing, **emitting)
+        found = plan.launch(**saved, **gathering, **emitting)
     else:
-        (gathering if plan.sums_while_gathering else emitting).update(summing)
         found = plan.launch(**saved, **gathering)
         means = {
             "drift": sets.mean(found["drifts"].sum(-1)) if norm.is_centred else None,
@@ -114,8 +145,12 @@ def backward(
         }
         found |= dataclasses.replace(plan, mode="emit").launch(**saved, **means, **emitting)
 
-    gradients = {name: found[by_dtype[array.dtype]] for name, array in inputs.items()}
-    sums = [found[slot] for slot in slots.values()]
-    if sums and has_parts:
-        sums = pointwise.totals(sums, totals)
-    return gradients | {name: total.reshape(features) for name, total in zip(slots, sums)}
+    gradients = {name: found[_PARTIAL_SUMS[name]] for name in wanted}
+    if partial := [name for name in wanted if written[name].shape != totals[name].shape]:
+        sums = pointwise.totals([gradients[n] for n in partial], [totals[n] for n in partial])
+        gradients |= dict(zip(partial, sums))
+    gradients = {name: total.reshape(given[name].shape) for name, total in gradients.items()}
+    for name, array in inputs.items():
+        dx = found[by_dtype[dtypes[name]]]
+        gradients[name] = dx if array.shape == x.shape else pointwise.total(dx, like(array))
+    return gradients

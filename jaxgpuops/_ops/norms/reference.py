@@ -16,15 +16,27 @@ import jax.numpy as jnp
 
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._engines.pointwise import summing
-from jaxgpuops._ops.norms.norm import Norm, Sets
+from jaxgpuops._ops.norms.norm import Norm, Sets, Shape
 
 type Arrays = dict[str, Any]
 
 
 def _along(norm: Norm, parameter: jax.Array, like: jax.Array) -> jax.Array:
-    """A scale or a bias, shaped to broadcast."""
-    others = [axis for axis in range(-like.ndim, 0) if axis not in norm.features]
-    return jnp.expand_dims(parameter.astype(like.dtype), others)
+    """Returns a parameter with the rank and dtype of `like`, so that it broadcasts against that."""
+    leading = range(-like.ndim, -parameter.ndim - len(norm.positions))
+    return jnp.expand_dims(parameter.astype(like.dtype), (*leading, *norm.positions))
+
+
+def summed_to(terms: jax.Array, shape: Shape) -> jax.Array:
+    """Sums `terms`, in float32 or wider, along the axes on which `shape` has 1. The ranks agree."""
+    axes = tuple(axis for axis in range(-len(shape), 0) if shape[axis] != terms.shape[axis])
+    return jnp.expand_dims(summing.total(widen(terms), axes), axes)
+
+
+def _shifted(norm: Norm, x: jax.Array, shift: jax.Array | None) -> jax.Array:
+    """Returns the values to normalise, in the dtype of the arithmetic."""
+    x = x.astype(norm.arithmetic(x.dtype))
+    return x if shift is None else x + _along(norm, shift, x)
 
 
 def _scaled(norm: Norm, array: jax.Array, scale: jax.Array | None) -> jax.Array:
@@ -76,15 +88,19 @@ def forward(
     residual: jax.Array | None,
     scale: jax.Array | None,
     bias: jax.Array | None,
+    shift: jax.Array | None,
 ) -> Arrays:
-    """Returns `y`, the `total` that was normalised, and each set's `inverse` and any `mean`."""
+    """Returns `y`, `total = x + residual`, and each set's `inverse` and any `mean`."""
+    if residual is not None and residual.shape != x.shape:  # its gradient is a sum in float32
+        residual = summing.broadcast(widen(residual), x.shape).astype(residual.dtype)
     total = x if residual is None else x + residual
-    normed, mean, inverse = _normalised(norm, sets, widen(total))
+    normed, mean, inverse = _normalised(norm, sets, _shifted(norm, total, shift))
     found = {"total": total} | ({"mean": mean.squeeze(norm.within)} if norm.is_centred else {})
     y = _affine(norm, normed, scale, bias)
     if norm.activation is not None:
         y = norm.activation(y)
-    return found | {"y": y.astype(x.dtype), "inverse": inverse.squeeze(norm.within)}
+    y = y.astype(x.dtype if norm.dtype is None else norm.dtype)
+    return found | {"y": y, "inverse": inverse.squeeze(norm.within)}
 
 
 def backward(
@@ -95,6 +111,7 @@ def backward(
     x: jax.Array,
     scale: jax.Array | None,
     bias: jax.Array | None,
+    shift: jax.Array | None,
     mean: jax.Array | None,
     inverse: jax.Array,
     dy: jax.Array,
@@ -103,12 +120,13 @@ def backward(
 ) -> Arrays:
     """Returns the gradients of `inputs` and of the wanted parameters, by name.
 
-    `x` is what was normalised, and `inputs` are the arguments that it is the sum of.
+    `x` is what was normalised, less any `shift`. `inputs` are the arguments that it is the sum of.
 
     The parameters' gradients are over this device's part of the arrays.
     """
     inverse, cotangent = jnp.expand_dims(inverse, norm.within), dy.astype(inverse.dtype)
-    normed = (widen(x) if mean is None else widen(x) - jnp.expand_dims(mean, norm.within)) * inverse
+    values = _shifted(norm, x, shift)
+    normed = (values if mean is None else values - jnp.expand_dims(mean, norm.within)) * inverse
     if norm.activation is not None:
         [cotangent] = jax.vjp(norm.activation, _affine(norm, normed, scale, bias))[1](cotangent)
     terms = {
@@ -124,6 +142,13 @@ def backward(
     dx = (dx - _set_mean(norm, sets, drifts) if norm.is_centred else dx) * inverse
     if d_total is not None:
         dx += d_total
-    others = tuple(axis for axis in range(-x.ndim, 0) if axis not in norm.features)
-    gradients = {name: summing.total(terms[name], others) for name in terms if name in wanted}
-    return gradients | {name: dx.astype(like.dtype) for name, like in inputs.items()}
+    if "shift" in wanted:
+        terms["shift"] = _over_positions(norm, dx)
+    gradients = {
+        name: summed_to(dx, like.shape).astype(like.dtype) for name, like in inputs.items()
+    }
+    parameters: Arrays = {"scale": scale, "bias": bias, "shift": shift}
+    for name in wanted:
+        total = summed_to(terms[name], _along(norm, parameters[name], dx).shape)
+        gradients[name] = total.reshape(parameters[name].shape)
+    return gradients
