@@ -3,6 +3,7 @@
 from benchmarks.workloads import (
     activations,
     conformer,
+    diffusion,
     dlrm,
     fine_tuning,
     graphs,
@@ -45,6 +46,7 @@ _FAMILIES = (
     lattices,
     softmaxes,
     norms,
+    diffusion,
     activations,
     scans,
     segments,

@@ -41,8 +41,15 @@ def _statistics(x: jax.Array, axes: Any, is_centred: bool) -> tuple[Any, jax.Arr
     return mean, jax.lax.rsqrt(variance + EPSILON)
 
 
-def _rows_by_hand(is_centred: bool) -> Function:
-    """Saves the input and its statistics."""
+def _summed_like(terms: jax.Array, parameter: jax.Array) -> jax.Array:
+    """Sums `terms` over the axes along which a parameter is broadcast."""
+    shape = (1,) * (terms.ndim - parameter.ndim) + parameter.shape
+    axes = [axis for axis, size in enumerate(shape[:-1]) if size == 1]
+    return terms.sum(axes).reshape(parameter.shape).astype(parameter.dtype)
+
+
+def rows_by_hand(is_centred: bool) -> Function:
+    """Saves the input and its statistics. The parameters may be [batch, 1, features]."""
 
     def forward(x: jax.Array, scale: jax.Array, *bias: jax.Array) -> tuple[jax.Array, Any]:
         mean, inverse = _statistics(x, -1, is_centred)
@@ -51,13 +58,13 @@ def _rows_by_hand(is_centred: bool) -> Function:
 
     def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
         x, scale, mean, inverse = saved
-        normed, dy, batch = (widen(x) - mean) * inverse, widen(cotangent), range(x.ndim - 1)
+        normed, dy = (widen(x) - mean) * inverse, widen(cotangent)
         slope = dy * scale
         dx = slope - normed * (slope * normed).mean(-1, keepdims=True)
         if is_centred:
             dx -= slope.mean(-1, keepdims=True)
-        of_bias = [dy.sum(batch)] * is_centred
-        return (dx * inverse).astype(x.dtype), (dy * normed).sum(batch), *of_bias
+        of_bias = [_summed_like(dy, scale)] * is_centred
+        return (dx * inverse).astype(x.dtype), _summed_like(dy * normed, scale), *of_bias
 
     return with_backward(forward, backward)
 
@@ -72,7 +79,7 @@ def spellings(name: str) -> Spellings:
     is_centred = name == "layer_norm"
     flax = partial(_flax, nn.LayerNorm if is_centred else nn.RMSNorm)
     return also_checkpointed({"flax": flax}) | {
-        "custom_vjp": _rows_by_hand(is_centred),
+        "custom_vjp": rows_by_hand(is_centred),
         "tokamax": partial(_tokamax, is_centred),
     }
 
@@ -115,8 +122,11 @@ def with_residual(shape: Shape, dtype: str) -> Workload:
     return _with_peer(workload, "rms_norm_with_residual", shape=shape, dtype=dtype)
 
 
-def _groups_by_hand(groups: int) -> Function:
-    """Sums over the positions first, so that all else is done once for each channel."""
+def groups_by_hand(groups: int) -> Function:
+    """Sums over the positions first, so that all else is done once for each channel.
+
+    It takes `(x, scale, bias)` and perhaps a shift. Each may be [batch, 1, 1, channels].
+    """
 
     def over_groups(of_channels: jax.Array) -> jax.Array:
         grouped = of_channels.reshape(*of_channels.shape[:-1], groups, -1)
@@ -125,25 +135,30 @@ def _groups_by_hand(groups: int) -> Function:
     def over_positions(terms: jax.Array) -> jax.Array:
         return terms.mean((1, 2), keepdims=True)
 
-    def forward(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[jax.Array, Any]:
-        mean, square = (over_groups(over_positions(widen(x) ** n)) for n in (1, 2))
+    def forward(x: jax.Array, scale: jax.Array, bias: jax.Array, *shift: jax.Array) -> Any:
+        own_mean, own_square = (over_positions(sum(shift, widen(x)) ** n) for n in (1, 2))
+        mean, square = over_groups(own_mean), over_groups(own_square)
         inverse = jax.lax.rsqrt(square - mean**2 + EPSILON)
-        y = jax.nn.silu((x - mean) * inverse * scale + bias)
-        return y.astype(x.dtype), (x, scale, bias, mean, inverse)
+        y = jax.nn.silu((sum(shift, widen(x)) - mean) * inverse * scale + bias)
+        return y.astype(x.dtype), (x, scale, bias, shift, own_mean, mean, inverse)
 
     def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
         def pulled_back(x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-            normed = (x - mean) * inverse
+            normed = (sum(shift, widen(x)) - mean) * inverse
             return normed, *jax.vjp(jax.nn.silu, normed * scale + bias)[1](widen(cotangent))
 
-        x, scale, bias, mean, inverse = saved
+        x, scale, bias, shift, own_mean, mean, inverse = saved
         normed, slope = pulled_back(x, cotangent)
         by_scale, by_bias = over_positions(slope * normed), over_positions(slope)
         # Without the barrier XLA would store the slope, in float32, and not compute it again.
         x, cotangent, by_scale = jax.lax.optimization_barrier((x, cotangent, by_scale))
         normed, slope = pulled_back(x, cotangent)
-        dx = slope * scale - over_groups(by_bias * scale) - normed * over_groups(by_scale * scale)
-        sums = [terms.sum((0, 1, 2)) * x.shape[1] * x.shape[2] for terms in (by_scale, by_bias)]
+        drift, stretch = over_groups(by_bias * scale), over_groups(by_scale * scale)
+        dx = slope * scale - drift - normed * stretch
+        # The mean of dx over the positions takes no pass of its own.
+        by_shift = (by_bias * scale - drift - (own_mean - mean) * inverse * stretch) * inverse
+        means = zip((by_scale, by_bias, by_shift), (scale, bias, *shift))
+        sums = [_summed_like(terms, like) * x.shape[1] * x.shape[2] for terms, like in means]
         return (dx * inverse).astype(x.dtype), *sums
 
     return with_backward(forward, backward)
@@ -159,7 +174,7 @@ def _groups(shape: Shape, dtype: str) -> Workload:
         GROUP,
         "group_norm with silu",
         lambda x, scale, bias: jgo.group_norm(x, groups, scale, bias, activation="silu"),
-        also_checkpointed({"flax": flax}) | {"custom_vjp": _groups_by_hand(groups)},
+        also_checkpointed({"flax": flax}) | {"custom_vjp": groups_by_hand(groups)},
         dtype,
         shape,
         *_parameters(shape[-1], 2),
