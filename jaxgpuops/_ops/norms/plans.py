@@ -146,9 +146,10 @@ def backward(
         found |= dataclasses.replace(plan, mode="emit").launch(**saved, **means, **emitting)
 
     gradients = {name: found[_PARTIAL_SUMS[name]] for name in wanted}
-    if partial := [name for name in wanted if written[name].shape != totals[name].shape]:
-        sums = pointwise.totals([gradients[n] for n in partial], [totals[n] for n in partial])
-        gradients |= dict(zip(partial, sums))
+    for shape in dict.fromkeys(total.shape for total in totals.values()):  # a launch for each
+        if names := [name for name in wanted if totals[name].shape == shape != written[name].shape]:
+            sums = pointwise.totals([gradients[n] for n in names], [totals[n] for n in names])
+            gradients |= dict(zip(names, sums))
     gradients = {name: total.reshape(given[name].shape) for name, total in gradients.items()}
     for name, array in inputs.items():
         dx = found[by_dtype[dtypes[name]]]
