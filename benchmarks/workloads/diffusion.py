@@ -83,7 +83,8 @@ def _flax_film(x: Array, gamma: Array, beta: Array, film: Any = None, shift: Any
 
 def _film_by_hand(x: Array, gamma: Array, beta: Array, film: Any = None, shift: Any = None) -> Any:
     parameters = [*_folded(gamma, beta, film), *([] if shift is None else [widen(shift)])]
-    return norms.groups_by_hand(_groups(x))(x, *map(_over_positions, parameters))
+    by_hand = norms.groups_by_hand(_groups(x), sums_in_stages=True)
+    return by_hand(x, *map(_over_positions, parameters))
 
 
 # Group norm and SiLU. `film` is [batch, 2 * channels], and `shift` is added to x first.

@@ -122,10 +122,12 @@ def with_residual(shape: Shape, dtype: str) -> Workload:
     return _with_peer(workload, "rms_norm_with_residual", shape=shape, dtype=dtype)
 
 
-def groups_by_hand(groups: int) -> Function:
+def groups_by_hand(groups: int, *, sums_in_stages: bool = False) -> Function:
     """Sums over the positions first, so that all else is done once for each channel.
 
     It takes `(x, scale, bias)` and perhaps a shift. Each may be [batch, 1, 1, channels].
+    With `sums_in_stages`, the backward pass sums over the height and then over the width. Given
+    both axes at once, XLA stores the activation's slope in float32 at some shapes.
     """
 
     def over_groups(of_channels: jax.Array) -> jax.Array:
@@ -134,6 +136,11 @@ def groups_by_hand(groups: int) -> Function:
 
     def over_positions(terms: jax.Array) -> jax.Array:
         return terms.mean((1, 2), keepdims=True)
+
+    def both_over_positions(*pair: jax.Array) -> list[jax.Array]:
+        if sums_in_stages:
+            pair = jax.lax.optimization_barrier([terms.mean(1, keepdims=True) for terms in pair])
+        return list(map(over_positions, pair))
 
     def forward(x: jax.Array, scale: jax.Array, bias: jax.Array, *shift: jax.Array) -> Any:
         own_mean, own_square = (over_positions(sum(shift, widen(x)) ** n) for n in (1, 2))
@@ -149,7 +156,7 @@ def groups_by_hand(groups: int) -> Function:
 
         x, scale, bias, shift, own_mean, mean, inverse = saved
         normed, slope = pulled_back(x, cotangent)
-        by_scale, by_bias = over_positions(slope * normed), over_positions(slope)
+        by_scale, by_bias = both_over_positions(slope * normed, slope)
         # Without the barrier XLA would store the slope, in float32, and not compute it again.
         x, cotangent, by_scale = jax.lax.optimization_barrier((x, cotangent, by_scale))
         normed, slope = pulled_back(x, cotangent)
