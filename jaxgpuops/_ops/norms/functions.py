@@ -70,12 +70,7 @@ def _row_remedy(shape: Shape) -> str:
 
 def _broadcasting(op: str, residual: jax.Array, shape: Shape) -> jax.Array:
     """Returns a residual with the rank and the last axis of `shape`, to which it must broadcast."""
-    sizes = zip(residual.shape[::-1], shape[::-1])
-    if residual.ndim > len(shape) or any(n not in (1, full) for n, full in sizes):
-        raise ValueError(
-            f"{op}: residual has shape {residual.shape}. Pass shape {shape}, that of x, or one "
-            "that broadcasts to it. If x is the smaller of the two, swap them."
-        )
+    arguments.broadcastable(op, "residual", residual, shape)
     residual = jnp.expand_dims(residual, range(len(shape) - residual.ndim))
     if residual.shape[-1] == shape[-1]:
         return residual

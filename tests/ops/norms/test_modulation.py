@@ -232,7 +232,7 @@ BAD_CALLS = {
         rows, bias=rows[:2, :1]
     ),
     r"rms_norm: scale has shape \(3, 1, 1\)": lambda: jgo.rms_norm(rows, rows[:, :1, :1]),
-    r"residual has shape \(3, 3, 8\).*swap them": lambda: jgo.rms_norm(rows[0], residual=rows),
+    r"residual has shape \(3, 3, 8\).*fits \(3, 8\)": lambda: jgo.rms_norm(rows[0], residual=rows),
     r"group_norm: shift has shape \(2, 1, 1, 6\).* \(2, 6\) for each": lambda: jgo.group_norm(
         image, 2, shift=image[:, :1, :1]
     ),
