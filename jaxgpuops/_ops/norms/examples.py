@@ -13,9 +13,7 @@ from collections.abc import Mapping
 from jaxgpuops._ops.norms.norm import Norm, Shape
 from jaxgpuops._triton import tiling
 
-type Terms = tuple[
-    int, ...
-]  # from `tiling.terms`. With them a kernel turns an index into an offset.
+type Terms = tuple[int, ...]  # from `tiling.terms`: how a kernel turns an index into an offset
 
 
 def row_offsets(batch: Shape, own: Shape, length: int) -> Terms:
@@ -37,7 +35,7 @@ class Examples:
         """Returns the examples of an input of shape `x`, given the parameters' shapes by name."""
         batch = x[: -len(norm.features) - len(norm.positions)]
         owns = {name: norm.batch_of(shape, len(batch)) for name, shape in parameters.items()}
-        # Only a row norm's program takes several sets that differ in their batch indices.
+        # Group norm's programs take one image each. A row norm's may cross any axis that is shared.
         shape = batch if norm.has_groups else tuple(map(max, zip([1] * len(batch), *owns.values())))
         length = math.prod(x[axis] for axis in norm.features)
         return cls(shape, **{name: row_offsets(shape, own, length) for name, own in owns.items()})

@@ -89,8 +89,9 @@ class RowNormPlan:
         example_rows = rows // examples.count
         example = tuple(size // count for size, count in zip(batch, examples.shape))
         later_row = row_offsets(example, batch, 1)
-        # A walk's rows must all start at the same place in a vector, which takes an even spacing.
-        has_bodies = example_rows >= vector and later_row == row_offsets((rows,), (rows,), 1)
+        # Only among adjacent rows can a walk pick those that start at one place in a vector.
+        are_adjacent = later_row == tiling.terms([example_rows], [1])
+        has_bodies = are_adjacent and example_rows >= vector
         is_lone = is_backward and x.size <= setting("norm_backward.lone", _LONE_ELEMENTS)
         alignment = body_alignment(length, vector) if has_bodies and not is_lone else 1
         body = length // alignment * alignment

@@ -94,6 +94,12 @@ def test_each_cut_of_an_example_s_rows(shape, tuning, alignment, implementation)
 
 
 @on_kernels
+def test_odd_rows_of_examples_that_are_interleaved(implementation):
+    args = normals((2, 2, 3, 333), (1, 2, 1, 333))
+    assert_right(jgo.layer_norm, ada_ln, *args, implementation=implementation, tuning=WALKS)
+
+
+@on_kernels
 @pytest.mark.parametrize("mode", GROUP_MODES)
 def test_each_mode_of_a_modulated_group_norm(mode, implementation):
     shape, tuning = GROUP_MODES[mode]
