@@ -159,8 +159,8 @@ CALLS = {
     ),
     "relu: bias has dtype bool": lambda: jgo.relu(rows, bias=rows[0] > 0),
     "layer_norm: bias has dtype bool": lambda: jgo.layer_norm(rows, bias=rows[0] > 0),
-    "layer_norm: there is no argument 'typo'. Pass .*scale": lambda: jgo.layer_norm(
-        rows, typo=jnp.bfloat16
+    "layer_norm: there is no argument 'colour'. Pass .*scale": lambda: jgo.layer_norm(
+        rows, colour=jnp.bfloat16
     ),
     "rms_norm: there is no argument 'eps.*mean epsilon": lambda: jgo.rms_norm(rows, epsilom=1e-5),
     "gated: up is a str. .* by name: .'activation'": lambda: jgo.gated(rows, "silu"),
