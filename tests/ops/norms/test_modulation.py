@@ -132,7 +132,7 @@ def test_random_modulated_groups(seed, implementation):
 @pytest.mark.parametrize("mode", GROUP_MODES)
 def test_values_that_a_shift_makes_equal_give_exactly_0(mode, implementation):
     shape, tuning = GROUP_MODES[mode]
-    x = np.full(shape, 0.1, jnp.bfloat16)
+    x = np.full(shape, 1e-4, jnp.bfloat16)  # so small that adding the shift rounds it
     shift = np.repeat(np.float32([[1000.1], [-77.7]]), 12, 1)
     with jgo.use_implementation(implementation), jgo.extend.tuning(tuning):
         assert not jgo.group_norm(x, 3, shift=shift).any()
