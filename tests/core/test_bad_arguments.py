@@ -66,9 +66,9 @@ CALLS = {
     "avg_pool: divisor=0 .* other than 0": lambda: jgo.avg_pool(image, (2, 2), divisor=0),
     "l2_loss: weights has shape .4,.. Pass one": lambda: jgo.l2_loss(rows, rows, weights=ids),
     "rms_norm: scale has shape .4,.. Pass shape .5,.": lambda: jgo.rms_norm(rows, rows[:, 0]),
-    "rms_norm: residual has shape .5,.. Pass shape": lambda: jgo.rms_norm(rows, residual=rows[0]),
+    "rms_norm: residual has shape .2, 5.. Pass": lambda: jgo.rms_norm(rows, residual=rows[:2]),
     "rms_norm: x has shape ... Give it": lambda: jgo.rms_norm(1.0),
-    "layer_norm: bias has shape .1, 5.. Pass shape": lambda: jgo.layer_norm(rows, bias=rows[:1]),
+    "layer_norm: bias has shape .2, 5.. Pass shape": lambda: jgo.layer_norm(rows, bias=rows[:2]),
     "layer_norm: epsilon=-1 .* at least 0": lambda: jgo.layer_norm(rows, epsilon=-1),
     "group_norm: num_groups=2 .* divisor of 3, or check": lambda: jgo.group_norm(image, 2),
     "group_norm: scale has shape .5,.. Pass shape .3,.": lambda: jgo.group_norm(image, 3, rows[0]),
@@ -161,8 +161,8 @@ CALLS = {
     ),
     "relu: bias has dtype bool": lambda: jgo.relu(rows, bias=rows[0] > 0),
     "layer_norm: bias has dtype bool": lambda: jgo.layer_norm(rows, bias=rows[0] > 0),
-    "layer_norm: there is no argument 'typo'. Pass .*scale": lambda: jgo.layer_norm(
-        rows, typo=jnp.bfloat16
+    "layer_norm: there is no argument 'colour'. Pass .*scale": lambda: jgo.layer_norm(
+        rows, colour=jnp.bfloat16
     ),
     "rms_norm: there is no argument 'eps.*mean epsilon": lambda: jgo.rms_norm(rows, epsilom=1e-5),
     "gated: up is a str. .* by name: .'activation'": lambda: jgo.gated(rows, "silu"),
