@@ -246,7 +246,7 @@ def shielded(backend: Backend, job: Job) -> Job:
 
     No value changes, so XLA drops all this from the pass itself.
     """
-    if backend.on_gpu or job.split_over:  # only the jnp code for whole rows is differentiated
+    if not backend.is_differentiated or job.split_over:  # JAX differentiates only whole rows
         return job
     fixed = lax.stop_gradient(job)
     is_void = _is_void(fixed, _loss(fixed, reference.sweep(fixed, emits=False)[0]))

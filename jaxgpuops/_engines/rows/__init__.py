@@ -1,15 +1,15 @@
-"""The row reduction under softmax, logsumexp and cross-entropy, on either backend.
+"""The row reduction under softmax, logsumexp and cross-entropy, on each backend.
 
 A sweep reduces each row to a few statistics, such as its maximum ("gathers" them), merges those of
 the row's parts, and computes a new row from them ("emits" it). A `RowFormula` says what is gathered
 and emitted; the engine knows no formula by name.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxgpuops._core import axes
 from jaxgpuops._engines.rows import reference
-from jaxgpuops._engines.rows.jobs import Sweep
+from jaxgpuops._engines.rows.jobs import Job, Stats, Sweep
 from jaxgpuops._engines.rows.shards import CLASSES
 from jaxgpuops.extend import LazyModule, declare_settings
 
@@ -18,13 +18,19 @@ declare_settings("chunks", "tile", "held", "lag", "most_streamed", "most_turning
 
 
 class Backend(NamedTuple):
-    """The sweep that a pass calls: the one in jnp, or the one in Triton."""
+    """The sweep that a pass calls: the reference's, the CPU's or the one in Triton."""
 
     sweep: Sweep
     on_gpu: bool  # also true when Triton's interpreter stands in for the GPU
+    is_differentiated: bool = False  # whether JAX may take derivatives of the pass's own code
 
 
-JNP = Backend(reference.sweep, on_gpu=False)
+def _cpu_sweep(job: Job, stats: Stats | None = None, emits: bool = True) -> Any:
+    return reference.sweep(job.but(may_branch=True), stats, emits)
+
+
+JNP = Backend(reference.sweep, on_gpu=False, is_differentiated=True)
+CPU = Backend(_cpu_sweep, on_gpu=False)
 KERNELS = Backend(LazyModule("jaxgpuops._engines.rows.plans").sweep, on_gpu=True)
 
 

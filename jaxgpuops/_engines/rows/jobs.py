@@ -98,6 +98,8 @@ class Job:
     overwrites: bool = field(default=False, metadata=_STATIC)
     # Whether there is a result or a gradient, in whose buffer XLA can store the exponentials.
     has_room: bool = field(default=False, metadata=_STATIC)
+    # Whether jnp code may branch to skip work that no row needs. A GPU would stall on a branch.
+    may_branch: bool = field(default=False, metadata=_STATIC)
 
     def but(self, **changes: Any) -> "Job":
         """Returns a copy of the job with the given fields changed."""

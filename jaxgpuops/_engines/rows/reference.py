@@ -42,16 +42,13 @@ def _apply_rule(rule: TangentRule, primals: Any, tangents: Any) -> tuple[jax.Arr
     return value, rule(value, job, stats, tangents[1])
 
 
-def if_any(is_needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
-    """Returns `compute()`, a value for each row. A CPU skips it and gives 0 if no row `is_needed`.
-
-    It has no derivative, so `compute` must read constants. A GPU would stall on the branch.
-    """
-
-    def skipping() -> jax.Array:
-        return lax.cond(is_needed.any(), compute, lambda: jnp.zeros_like(like))
-
-    return lax.platform_dependent(cpu=skipping, default=compute)
+def if_any(
+    job: Job, is_needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Array
+) -> jax.Array:
+    """Returns `compute()` for each row; or 0 if the job `may_branch` and no row needs it."""
+    if not job.may_branch:
+        return compute()
+    return lax.cond(is_needed.any(), compute, lambda: jnp.zeros_like(like))
 
 
 def max_of(job: Job, logits: jax.Array) -> jax.Array:
@@ -92,7 +89,7 @@ def exponential_stats(
             )
             return jnp.minimum(again, one - again).sum(job.axis)
 
-        exact = if_any(is_dominated, others, row_max)
+        exact = if_any(job, is_dominated, others, row_max)
         sumexp_minus_one = jnp.where(
             is_dominated, exact + zero_with_derivative(sumexp_minus_one), sumexp_minus_one
         )

@@ -138,5 +138,12 @@ def _saves(*, one_pass: bool, **_: Any) -> Saved:
 
 
 cross_entropy = define_op_over(
-    "cross_entropy", _forward, _backward, rows.JNP, rows.KERNELS, axes=_signature, saves=_saves
+    "cross_entropy",
+    _forward,
+    _backward,
+    rows.JNP,
+    rows.KERNELS,
+    rows.CPU,
+    axes=_signature,
+    saves=_saves,
 )

@@ -26,5 +26,5 @@ class Backend(NamedTuple):
 
 
 JNP = Backend(rows.JNP.sweep, reference, on_gpu=False, is_differentiated=True)
-CPU = JNP._replace(is_differentiated=False)
+CPU = Backend(rows.CPU.sweep, reference, on_gpu=False)
 KERNELS = Backend(rows.KERNELS.sweep, LazyModule("jaxgpuops._ops.lattices.plans"), on_gpu=True)

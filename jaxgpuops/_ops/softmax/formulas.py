@@ -99,7 +99,7 @@ def _gather_softmax_gradient(job: Job) -> Stats:
     y, dy = job.masked(job.x), _cotangent(job)
     weighted_sum = _times_softmax(job.but(x=y), dy).sum(job.axis)
     is_nan, fixed, like = lax.stop_gradient((jnp.isnan(weighted_sum), dy, weighted_sum))
-    is_idle = reference.if_any(is_nan, lambda: jnp.abs(fixed).sum(job.axis), like) == 0
+    is_idle = reference.if_any(job, is_nan, lambda: jnp.abs(fixed).sum(job.axis), like) == 0
     weighted_sum = jnp.where(is_idle & is_nan, 0, weighted_sum)
     if job.options.is_rounded:
         total_weight = y.sum(job.axis)

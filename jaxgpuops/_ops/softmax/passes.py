@@ -140,6 +140,7 @@ softmax = define_op_over(
     _softmax_backward,
     rows.JNP,
     rows.KERNELS,
+    rows.CPU,
     axes=_rows_to_rows,
     saves=_softmax_saves,
 )
@@ -149,6 +150,7 @@ log_softmax = define_op_over(
     _log_softmax_backward,
     rows.JNP,
     rows.KERNELS,
+    rows.CPU,
     axes=_rows_to_rows,
     saves=_log_softmax_saves,
 )
@@ -158,6 +160,7 @@ logsumexp = define_op_over(
     _logsumexp_backward,
     rows.JNP,
     rows.KERNELS,
+    rows.CPU,
     axes=_rows_to_stats,
     saves=Saved(args=["x"], outputs=["row_max", "sumexp_minus_one"]),
 )
