@@ -27,11 +27,26 @@ from ..rows.formulas import (
 
 
 @triton.jit
-def cap(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """Returns `softcap * tanh(x / softcap)`, or `x` if there is no cap."""
-    if R.options.softcap is not None:
-        x = R.options.softcap * libdevice.tanh(x * (1 / R.options.softcap))
+def cap_at(x: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Returns `SOFTCAP * tanh(x / SOFTCAP)`, or `x` if that is None."""
+    if SOFTCAP is not None:
+        x = SOFTCAP * libdevice.tanh(x * (1 / SOFTCAP))
     return x
+
+
+@triton.jit
+def cap(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Returns `x` under the job's soft cap, if it has one."""
+    return cap_at(x, R.options.softcap)
+
+
+@triton.jit
+def through_cap(gradient: tl.tensor, capped: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Turns the gradient of `capped = cap(x, R)` into that of `x`."""
+    if R.options.softcap is not None:
+        tanh = capped * (1 / R.options.softcap)
+        gradient *= (1 - tanh) * (1 + tanh)
+    return gradient
 
 
 @triton.jit
@@ -114,9 +129,7 @@ def _logit_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr
         gradient = residual(term, _soft_target(piece, R), weight, sumexp_minus_one, scale)
         if R.options.z_loss != 0:
             gradient += term * (z_slope * scale)
-    if R.options.softcap is not None:
-        tanh = capped * (1 / R.options.softcap)
-        gradient *= (1 - tanh) * (1 + tanh)
+    gradient = through_cap(gradient, capped, R)
     gradient = tl.where(per_row.factor == 0, 0, gradient)
     return tl.where(piece.counts, gradient, 0.0) if R.has_where else gradient
 

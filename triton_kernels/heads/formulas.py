@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ..common import exp, shift, times
-from ..cross_entropy.formulas import cap
+from ..cross_entropy.formulas import cap, cap_at, through_cap
 from ..rows.formulas import (
     DeviceFormula,
     PerRow,
@@ -72,9 +72,7 @@ def _token_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr
     spread = times(term, of_logsumexp - of_entropy * (shifted + stats.weighted_sum * inverse))
     gradient = spread * (inverse * scale)
     gradient -= residual(term, is_label, 1, sumexp_minus_one, of_log_prob * inverse * scale)
-    if R.options.softcap is not None:
-        tanh = capped * (1 / R.options.softcap)
-        gradient *= (1 - tanh) * (1 + tanh)
+    gradient = through_cap(gradient, capped, R)
     is_idle = (of_log_prob == 0) & (of_logsumexp == 0) & (of_entropy == 0)
     return tl.where(piece.counts & ~is_idle, gradient, 0.0)
 
@@ -86,8 +84,9 @@ def _divergence_terms(piece: Piece, R: tl.constexpr) -> tl.tuple:
     A class's pull is its probability times the divergence's derivative by that probability.
     """
     _, student_max, student_log_total, teacher_max, teacher_log_total = piece.numbers
-    log_student = (_scaled(piece.x, piece) - student_max) - student_log_total
-    log_teacher = (_scaled(piece.paired, piece) - teacher_max) - teacher_log_total
+    log_student = (_scaled(cap(piece.x, R), piece) - student_max) - student_log_total
+    teacher_logits = _scaled(cap_at(piece.paired, R.options.teacher_softcap), piece)
+    log_teacher = (teacher_logits - teacher_max) - teacher_log_total
     student, teacher = exp(log_student), exp(log_teacher)
     if R.options.beta == 0:
         terms, pulls = times(teacher, log_teacher - log_student), -teacher
@@ -114,6 +113,7 @@ def _gather_divergence(piece: Piece, R: tl.constexpr) -> Stats:
 def _divergence_gradient(piece: Piece, stats: Stats, per_row: PerRow, R: tl.constexpr) -> tl.tensor:
     student, _, pulls = _divergence_terms(piece, R)
     gradient = (pulls - student * stats.total_weight) * (per_row.factor * piece.numbers[0])
+    gradient = through_cap(gradient, cap(piece.x, R), R)
     return tl.where(piece.counts & (per_row.factor != 0), gradient, 0.0)
 
 

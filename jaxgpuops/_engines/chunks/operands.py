@@ -10,14 +10,17 @@ from jaxgpuops._core.arguments import wide
 
 
 def dtype_and_bias(
-    op: str, kernel: jax.Array, bias: ArrayLike | None, *inputs: ArrayLike
+    op: str, kernel: jax.Array, bias: ArrayLike | None, *inputs: ArrayLike, name: str = "bias"
 ) -> tuple[Any, jax.Array | None]:
-    """Returns the dtype for `inputs` and `kernel`, and the bias in the dtype of the whole sum."""
+    """Returns the dtype for `inputs` and `kernel`, and the bias in the dtype of the whole sum.
+
+    `name` is the bias's, for error messages.
+    """
     dtype = arguments.promoted(op, *inputs, kernel)
     if bias is None:
         return dtype, None
     bias = arguments.as_bias(op, bias)
-    arguments.same_shape(op, "bias", bias, kernel.shape[1:], "one value for each class")
+    arguments.same_shape(op, name, bias, kernel.shape[1:], "one value for each class of the kernel")
     # A float32 bias does not drag half-precision products up to float32.
     summed = arguments.promoted(op, *inputs, kernel, bias)
     return dtype if wide(dtype) == wide(summed) else summed, bias.astype(summed)

@@ -8,6 +8,7 @@ each example, so that the loss is `factors * unweighted_loss`, summed if it is r
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import field
 from typing import Any, NamedTuple
 
@@ -54,18 +55,31 @@ class Given:
     reduction: str = field(metadata=_STATIC)
 
 
+def _checked(op: str, name: str, value: Any, is_valid: Callable[[Any], bool], remedy: str) -> float:
+    if not isinstance(value, numbers.Real) or not is_valid(value):
+        raise ValueError(f"{op}: {name}={value!r} is not valid. Pass {remedy}.")
+    return float(value)
+
+
+def checked_softcap(op: str, name: str, softcap: Any) -> float | None:
+    """Checks a soft cap of the logits, and returns it as a float, or None if there is none."""
+    if softcap is None:
+        return None
+    return _checked(op, name, softcap, lambda v: 0 < v < math.inf, "None or > 0")
+
+
 def options(op: str, classes: int, smoothing: Any, z_loss: Any, softcap: Any) -> LossOptions:
     """Checks the loss's static options, and returns them as one record. `op` names it in errors."""
-    for name, value, is_valid, remedy in (
-        ("label_smoothing", smoothing, lambda v: 0 <= v <= 1, "a number from 0 to 1"),
-        ("z_loss", z_loss, lambda v: 0 <= v < math.inf, "a number that is at least 0"),
-        ("softcap", 1 if softcap is None else softcap, lambda v: 0 < v < math.inf, "None or > 0"),
-    ):
-        if not isinstance(value, numbers.Real) or not is_valid(value):
-            raise ValueError(f"{op}: {name}={value!r} is not valid. Pass {remedy}.")
+    smoothing = _checked(
+        op, "label_smoothing", smoothing, lambda v: 0 <= v <= 1, "a number from 0 to 1"
+    )
+    z_loss = _checked(
+        op, "z_loss", z_loss, lambda v: 0 <= v < math.inf, "a number that is at least 0"
+    )
+    softcap = checked_softcap(op, "softcap", softcap)
     if not 0 < classes < 2**31:
         raise ValueError(f"{op}: there are {classes} classes. Pass from 1 to 2**31 - 1.")
-    return LossOptions(classes, float(smoothing), float(z_loss), softcap and float(softcap))
+    return LossOptions(classes, smoothing, z_loss, softcap)
 
 
 def _of_labels(class_weights: jax.Array, labels: jax.Array, implementation: str | None) -> Any:

@@ -276,6 +276,6 @@ def weight_gradients(job: Job, stats: Stats) -> dict[str, jax.Array]:
     if job.labels is not None:
         gradients["shares"] = _of_label(job, slopes)
     if job.column_weights is not None:
-        per_class = jnp.moveaxis(times(_smoothed(job), slopes), job.axis, -1)
+        per_class = jnp.moveaxis(times(_smoothed(job), job.masked(slopes)), job.axis, -1)
         gradients["class_weights"] = per_class.sum(tuple(range(per_class.ndim - 1)))
     return gradients

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgpuops._core import axes
+from jaxgpuops._core import axes, settings
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes, Vmapped
 from jaxgpuops._engines.chunks import loops, plans
@@ -26,6 +26,7 @@ from jaxgpuops._ops.heads.losses import Arrays, Chunk
 from jaxgpuops._ops.heads.tokens import TokenStats
 
 _PRODUCTS = {"logits": ("x", "kernel"), "teacher_logits": ("teacher_x", "teacher_kernel")}
+_BIASES = {"logits": "bias", "teacher_logits": "teacher_bias"}
 _OF_ROWS = ("unweighted", *TokenStats._fields)
 
 
@@ -132,13 +133,16 @@ class Work:
         return sums | {name: a.reshape((*shape, *a.shape[1:])) for name, a in of_rows.items()}
 
     def _padded(self, plan: plans.Plan, arrays: Arrays) -> tuple[Columns, Arrays]:
-        """The arrays with the plan's number of classes, and with 0 in those that are not real."""
-        classes = self._classes(arrays)
-        columns = Columns.of(classes, self.mesh_axes, self.uneven)
+        """The arrays with the plan's number of classes, and which of those are real.
+
+        The others are the caller's padding, that of an uneven split, and the plan's.
+        """
+        classes, real = self._classes(arrays), self.options["num_classes"]
+        columns = Columns.of(classes, self.mesh_axes, {CLASSES: real} if real else self.uneven)
         for name, array in arrays.items():
             if (axis := self._class_axis(name)) is None:
                 continue
-            if columns.is_real is not None:  # NaN there would reach the gradient of x
+            if columns.is_real is not None and self._needs_zeros_in_padding(name):
                 is_real = lax.broadcast_in_dim(columns.is_real, array.shape, [axis])
                 array = jnp.where(is_real, array, 0)
             arrays[name] = loops.resized(array, axis, plan.classes)
@@ -150,13 +154,23 @@ class Work:
         is_real = jnp.ones(classes, bool) if columns.is_real is None else columns.is_real
         return columns._replace(is_real=loops.resized(is_real, 0, plan.classes)), arrays
 
+    def _needs_zeros_in_padding(self, name: str) -> bool:
+        """Whether NaN in an array's padded classes could reach a result. Clearing it takes a copy.
+
+        The row formulas mask those classes. That leaves the product for the gradient of `x`, and
+        any derivative that JAX takes of this pass.
+        """
+        runs_as_it_is = self.backend.on_gpu or settings.is_final.value
+        return not runs_as_it_is or (name == "kernel" and "x" in self.wanted)
+
     def _zeros(self, arrays: Arrays) -> loops.Found:
         """Returns zeros for the wanted arrays: those with values for each row, and the sums."""
         of_rows, sums = {}, {}
         for name in sorted(self.wanted):
             if name in _OF_ROWS:
                 dtype = jnp.int32 if name == "prediction" else wide(arrays["x"].dtype)
-                of_rows[name] = jnp.zeros_like(arrays["counts"], dtype)
+                like = arrays["labels" if name == "log_prob" else "counts"]
+                of_rows[name] = jnp.zeros_like(like, dtype)
             elif name == "logits":
                 shape = (arrays["counts"].shape[0], self._classes(arrays))
                 of_rows[name] = jnp.zeros_like(arrays["x"], held_dtype(arrays["x"]), shape)
@@ -179,8 +193,8 @@ class Work:
             if x in arrays:
                 dot = self._dot("rh,K->rc", kernel, jnp.promote_types(dtype, arrays[x].dtype))
                 arrays[name] = _project(dot, arrays[x], arrays[kernel]).astype(dtype)
-        if "bias" in arrays:
-            arrays["logits"] += arrays["bias"][None]
+            if _BIASES[name] in arrays:
+                arrays[name] += arrays[_BIASES[name]][None]
         wanted = self.wanted | ({"logits"} if self.wanted & {"x", "kernel", "bias"} else set())
         found = self.of_logits(Chunk(self.backend, columns, arrays, wanted, self.options))
         if (dlogits := found.get("logits")) is not None:
@@ -206,7 +220,9 @@ def _counts(arrays: Arrays, weighs: bool) -> jax.Array:
     """Which rows to compute. One that is neither needed nor finite has 0 for every derivative."""
     if not weighs:
         return arrays["is_needed"]
-    may_count = arrays["labels"] >= 0 if "labels" in arrays else True
+    may_count: Any = True
+    if "labels" in arrays:  # a row may have several
+        may_count = (arrays["labels"] >= 0).any(range(arrays["x"].ndim - 1, arrays["labels"].ndim))
     for x, _ in _PRODUCTS.values():
         if x in arrays:
             may_count &= jnp.isfinite(arrays[x]).all(-1)

@@ -35,13 +35,20 @@ _LEAST_MIXTURE = 1e-37  # where the mixture is smaller, neither model's term add
 
 @dataclasses.dataclass(frozen=True)
 class HeadOptions:
-    """The static options of these formulas: the logits' cap, and the divergence's `beta`."""
+    """The static options of these formulas: the logits' caps, and the divergence's `beta`."""
 
     softcap: float | None = None
     beta: float = 0.0
+    teacher_softcap: float | None = None
 
 
-def _summed(job: Job, terms: jax.Array) -> jax.Array:
+def for_teacher(job: Job) -> Job:
+    """Returns the job with the teacher's cap in the place of the student's."""
+    return job.but(options=dataclasses.replace(job.options, softcap=job.options.teacher_softcap))
+
+
+def summed(job: Job, terms: jax.Array) -> jax.Array:
+    """Sums the terms of each row's real classes, on all the devices that share the row."""
     total = job.masked(terms).sum(job.axis)
     return lax.psum(total, job.split_over) if job.split_over else total
 
@@ -53,15 +60,16 @@ def _scaled(job: Job, x: jax.Array) -> jax.Array:
 # A token's statistics.
 
 
-def _shifted(job: Job, row_max: jax.Array) -> jax.Array:
+def shifted_logits(job: Job, row_max: jax.Array) -> jax.Array:
+    """Returns the capped and scaled logits, less their row's maximum."""
     return numerics.shifted(_scaled(job, job.x), job.along(row_max))
 
 
 def _gather_tokens(job: Job) -> Stats:
     logits = _scaled(job, job.x)
     # A chunk has room for its exponentials, which three sums read.
-    stats = reference.exponential_stats(job.but(has_room=True), logits, _shifted)
-    shifted = _shifted(job, stats.row_max)
+    stats = reference.exponential_stats(job.but(has_room=True), logits, shifted_logits)
+    shifted = shifted_logits(job, stats.row_max)
     stats = stats._replace(weighted_sum=-times(jnp.exp(shifted), shifted).sum(job.axis))
     if job.labels is not None and job.x.size:
         picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
@@ -84,7 +92,7 @@ def _rebase_tokens(part: Stats, row_max: jax.Array) -> jax.Array:
 def _slopes(job: Job, stats: Stats) -> dict[str, jax.Array]:
     """Returns the derivative of each token statistic by the scaled logits."""
     shifted, sumexp_minus_one = (
-        _shifted(job, stats.row_max),
+        shifted_logits(job, stats.row_max),
         job.along(stats.defined_sumexp_minus_one),
     )
     terms, inverse, target = (
@@ -99,7 +107,7 @@ def _slopes(job: Job, stats: Stats) -> dict[str, jax.Array]:
     }
 
 
-def _by_x(job: Job, slopes: jax.Array) -> jax.Array:
+def by_x(job: Job, slopes: jax.Array) -> jax.Array:
     """Turns derivatives by the scaled logits into derivatives by `x`."""
     if (softcap := job.options.softcap) is not None:
         slopes *= 1 - jnp.square(capped(job, job.x) / softcap)
@@ -108,32 +116,33 @@ def _by_x(job: Job, slopes: jax.Array) -> jax.Array:
 
 def _by_scale(job: Job, slopes: jax.Array) -> jax.Array:
     """Turns derivatives by the scaled logits into each row's derivative by the scale."""
-    return _summed(job, times(slopes, capped(job, job.x)))
+    return summed(job, times(slopes, capped(job, job.x)))
 
 
-def _cotangent(job: Job, stats: Stats) -> jax.Array:
+def scaled_cotangent(job: Job, stats: Stats) -> jax.Array:
     """Returns the cotangent of the scaled logits, from those of the three statistics."""
     slopes = _slopes(job, stats)
     parts = [times(job.number(i), slopes[name]) for i, name in enumerate(DIFFERENTIABLE_STATS, 1)]
     return sum(parts[1:], parts[0])
 
 
-def _token_gradient(job: Job, stats: Stats) -> jax.Array:
-    cotangent = _cotangent(job, stats)
-    gradient = _by_x(job, cotangent)
+def gradient_of_x(job: Job, cotangent: jax.Array) -> jax.Array:
+    """Returns `x`'s gradient from that of the scaled logits. It is 0 wherever that is."""
+    gradient = by_x(job, cotangent)
     return jnp.where((cotangent == 0) & jnp.isnan(gradient), 0, gradient)  # the cap of a NaN
 
 
 def token_scale_gradient(job: Job, stats: Stats) -> jax.Array:
     """Returns each row's gradient of the scale. Few models learn a temperature, so jnp serves."""
-    return _by_scale(job.widened(), _cotangent(job.widened(), stats))
+    return _by_scale(job.widened(), scaled_cotangent(job.widened(), stats))
 
 
-def _token_tangent(name: str, _value: jax.Array, job: Job, stats: Stats, tangents: Job) -> Any:
+def token_tangent(name: str, _value: jax.Array, job: Job, stats: Stats, tangents: Job) -> Any:
+    """Returns the tangent of the statistic `name`, as a rule for `with_tangent`."""
     job = job.but(x=lax.optimization_barrier(job.x))  # as in the sweep
     slopes = _slopes(job, stats)[name]
     by_scale = chain(tangents.number(0).squeeze(job.axis), _by_scale(job, slopes))
-    return chain(tangents.x, _by_x(job, slopes)).sum(job.axis) + by_scale
+    return chain(tangents.x, by_x(job, slopes)).sum(job.axis) + by_scale
 
 
 def token_stats(job: Job, stats: Stats) -> dict[str, jax.Array]:
@@ -145,7 +154,7 @@ def token_stats(job: Job, stats: Stats) -> dict[str, jax.Array]:
         "entropy": log_total + stats.weighted_sum / stats.total,
     }
     found = {
-        name: reference.with_tangent(partial(_token_tangent, name), value, job.widened(), stats)
+        name: reference.with_tangent(partial(token_tangent, name), value, job.widened(), stats)
         for name, value in values.items()
     }
     if stats.argmax is None:
@@ -156,7 +165,7 @@ def token_stats(job: Job, stats: Stats) -> dict[str, jax.Array]:
 TOKENS = RowFormula(
     _device.TOKENS,
     _gather_tokens,
-    _token_gradient,
+    lambda job, stats: gradient_of_x(job, scaled_cotangent(job, stats)),
     _rebase_tokens,
     has_weights=True,
     returns_stats=True,
@@ -189,7 +198,8 @@ def _sides(job: Job) -> tuple[_Side, _Side, jax.Array]:
     """The student, the teacher, and the terms of their divergence."""
     assert job.paired is not None
     log_student = numerics.shifted(_scaled(job, job.x), job.number(1)) - job.number(2)
-    log_teacher = numerics.shifted(_scaled(job, job.paired), job.number(3)) - job.number(4)
+    teacher_logits = _scaled(for_teacher(job), job.paired)
+    log_teacher = numerics.shifted(teacher_logits, job.number(3)) - job.number(4)
     student, teacher, beta = jnp.exp(log_student), jnp.exp(log_teacher), job.options.beta
     if beta == 0:
         terms = times(teacher, log_teacher - log_student)
@@ -213,7 +223,7 @@ def _gather_divergence(job: Job) -> Stats:
 
 
 def _divergence_slopes(job: Job, stats: Stats) -> jax.Array:
-    return _sides(job)[0].slopes(job, stats.total_weight) * job.number(0)
+    return by_x(job, _sides(job)[0].slopes(job, stats.total_weight))
 
 
 def divergence_by_scale(job: Job) -> jax.Array:
@@ -223,10 +233,10 @@ def divergence_by_scale(job: Job) -> jax.Array:
     """
     student, teacher, _ = _sides(job.widened())
     parts = [
-        times(side.slopes(job, _summed(job, side.pulls)), side.log_probs)
+        times(side.slopes(job, summed(job, side.pulls)), side.log_probs)
         for side in (student, teacher)
     ]
-    return _summed(job, (parts[0] + parts[1]) / job.number(0))
+    return summed(job, (parts[0] + parts[1]) / job.number(0))
 
 
 def _divergence_tangent(_value: jax.Array, job: Job, stats: Stats, tangents: Job) -> jax.Array:

@@ -1,87 +1,18 @@
 """The public heads: losses fused with the linear layer before them. None holds all the logits.
 
-Each takes hidden states `x` and the layer's weight matrix `kernel`, checks its arguments, and calls
-an op of `passes.py`, which computes `x @ kernel` a chunk of rows at a time.
+Each takes hidden states `x` and the layer's weight matrix `kernel`. `calls.py` checks the arguments
+and calls an op of `passes.py`, which computes `x @ kernel` a chunk of rows at a time.
 """
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgpuops._core import arguments
-from jaxgpuops._core.arguments import public, wide
-from jaxgpuops._engines.cross_entropy import example_weights
 from jaxgpuops._engines.loss_reduction import Reduction
-from jaxgpuops._ops.heads import operands, passes
-from jaxgpuops._ops.heads.formulas import HeadOptions
-from jaxgpuops._ops.heads.losses import Arrays
+from jaxgpuops._ops.heads import calls, operands
 from jaxgpuops._ops.heads.tokens import TokenLoss, TokenStats
-
-_STATIC = ("op", "reduction", "ignore_index", "softcap", "tables")
-
-
-@public(*_STATIC, "label_smoothing", "z_loss", "return_stats", "logits_dtype")
-def _cross_entropy(
-    *,
-    op: str,
-    x: ArrayLike,
-    kernel: ArrayLike,
-    bias: ArrayLike | None,
-    labels: ArrayLike,
-    weights: ArrayLike | None,
-    class_weights: ArrayLike | None,
-    traced_smoothing: jax.Array | None,
-    traced_z_loss: jax.Array | None,
-    reduction: Reduction,
-    ignore_index: int | None,
-    label_smoothing: float,
-    z_loss: float,
-    softcap: float | None,
-    return_stats: bool,
-    logits_dtype: DTypeLike | None,
-    tables: tuple[str, ...],
-    implementation: str | None,
-) -> Any:
-    arrays = operands.layer(op, x, kernel, bias)
-    ids, hidden = operands.labels(op, labels, arrays), arrays["x"]
-    options = example_weights.options(
-        op, arrays["kernel"].shape[1], label_smoothing, z_loss, softcap
-    )
-    if traced_smoothing is not None:
-        traced_smoothing = operands.scalar(
-            op, "label_smoothing", traced_smoothing, hidden, lambda v: (v >= 0) & (v <= 1)
-        )
-    if traced_z_loss is not None:
-        traced_z_loss = operands.scalar(op, "z_loss", traced_z_loss, hidden, lambda v: v >= 0)
-    weighed = example_weights.weigh(
-        op,
-        ids.shape,
-        wide(hidden.dtype),
-        labels=ids,
-        loss=options,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        weights=weights,
-        class_weights=class_weights,
-        implementation=implementation,
-        traced_smoothing=traced_smoothing,
-    )
-    loss, stats = operands.call(
-        passes.cross_entropy,
-        arrays | weighed.arrays | {"z_loss": traced_z_loss},
-        options=options,
-        reduces=reduction != "none",
-        reports=return_stats,
-        logits_dtype=operands.logits_dtype(op, logits_dtype, hidden),
-        tables=tables,
-        implementation=implementation,
-    )
-    return (loss, stats) if return_stats else loss
 
 
 def linear_cross_entropy(
@@ -91,6 +22,7 @@ def linear_cross_entropy(
     *,
     reduction: Reduction,
     bias: ArrayLike | None = None,
+    num_classes: int | None = None,
     ignore_index: int | None = -100,
     weights: ArrayLike | None = None,
     class_weights: ArrayLike | None = None,
@@ -103,10 +35,10 @@ def linear_cross_entropy(
 ) -> Any:
     """`cross_entropy(x @ kernel + bias, labels)`, without ever holding all the logits.
 
-    The loss, its gradients and the statistics take three matrix products, or two if `kernel` is
-    frozen. `reduction="none"` takes one more. Rows with an ignored label or a weight of 0 take
-    none. The other options are those of `cross_entropy`; `label_smoothing` and `z_loss` may be
-    traced.
+    The loss, its gradients and the statistics take three matrix products, or four with
+    `reduction="none"`. If `kernel` and `bias` are frozen, either takes two. Rows with an ignored
+    label or a weight of 0 take none. The other options are those of `cross_entropy`;
+    `label_smoothing` and `z_loss` may be traced.
 
     Args:
       x: `[*batch, hidden]`.
@@ -116,6 +48,9 @@ def linear_cross_entropy(
       labels: Integers, `[*batch]`.
       reduction: `"none"`, `"sum"` or `"mean"`.
       bias: `[classes]`.
+      num_classes: The size of the vocabulary, if `kernel` and `bias` are padded beyond it. The
+        classes from there on count for nothing, whatever they hold, and their gradient is 0.
+        `class_weights` may have that padding or not.
       return_stats: Whether to return `(loss, TokenStats)`. A row of weight 0 counts as ignored
         there. A gradient through the statistics takes three more products.
       logits_dtype: `jnp.float32` keeps the logits of half-precision inputs from being rounded.
@@ -130,7 +65,7 @@ def linear_cross_entropy(
     """
     known_smoothing, traced_smoothing = operands.known_or_traced(label_smoothing)
     known_z_loss, traced_z_loss = operands.known_or_traced(z_loss)
-    return _cross_entropy(
+    return calls.cross_entropy(
         op="linear_cross_entropy",
         x=x,
         kernel=kernel,
@@ -141,6 +76,7 @@ def linear_cross_entropy(
         traced_smoothing=traced_smoothing,
         traced_z_loss=traced_z_loss,
         reduction=reduction,
+        num_classes=num_classes,
         ignore_index=ignore_index,
         label_smoothing=known_smoothing,
         z_loss=known_z_loss,
@@ -152,60 +88,13 @@ def linear_cross_entropy(
     )
 
 
-@public(*_STATIC, "loss")
-def _of_tokens(
-    *,
-    op: str,
-    x: ArrayLike,
-    kernel: ArrayLike,
-    bias: ArrayLike | None,
-    labels: ArrayLike,
-    temperature: ArrayLike,
-    ignore_index: int | None,
-    softcap: float | None,
-    tables: tuple[str, ...],
-    implementation: str | None,
-    reduction: Reduction = "none",
-    loss: TokenLoss | None = None,
-    own: Arrays | None = None,
-) -> tuple[Any, TokenStats]:
-    """Serves `linear_log_probs`, and with a `loss` and its `own` arrays `linear_token_loss`."""
-    arrays = operands.layer(op, x, kernel, bias)
-    ids, hidden = operands.labels(op, labels, arrays), arrays["x"]
-    checked = example_weights.options(op, arrays["kernel"].shape[1], 0, 0, softcap)
-    weighed = example_weights.weigh(
-        op,
-        ids.shape,
-        wide(hidden.dtype),
-        labels=ids,
-        loss=checked,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        weights=None,
-        class_weights=None,
-        implementation=implementation,
-    )
-    scale = operands.scale(op, temperature, hidden)
-    arrays |= dict(labels=weighed.labels, factors=weighed.factors, scale=scale) | (own or {})
-    return operands.call(
-        passes.token_loss if loss else passes.log_probs,
-        arrays,
-        loss=loss,
-        options=HeadOptions(softcap=checked.softcap),
-        reduces=reduction != "none",
-        reports=True,
-        logits_dtype=wide(hidden.dtype),
-        tables=tables,
-        implementation=implementation,
-    )
-
-
 def linear_log_probs(
     x: ArrayLike,
     kernel: ArrayLike,
     labels: ArrayLike,
     *,
     bias: ArrayLike | None = None,
+    num_classes: int | None = None,
     ignore_index: int | None = -100,
     temperature: ArrayLike = 1.0,
     softcap: float | None = None,
@@ -213,60 +102,79 @@ def linear_log_probs(
 ) -> TokenStats:
     """The statistics of `softcap(x @ kernel + bias) / temperature`, whose logits are in float32.
 
-    They take one matrix product, and their gradients three more. Use it to score tokens, and for a
-    loss of whole sequences such as DPO; a loss of single tokens is faster in `linear_token_loss`.
-    The other arguments are those of `linear_cross_entropy`.
+    They take one matrix product, and their gradients three more. With a frozen kernel the gradients
+    take two more, or only one if `log_prob` alone has a gradient, and each row one label. Use it to
+    score tokens, and for a loss of whole sequences such as DPO; a loss of single tokens is faster
+    in `linear_token_loss`. The other arguments are those of `linear_cross_entropy`.
 
     Args:
+      labels: Integers, `[*batch]`. Or `[*batch, k]`, such as a teacher's stored top k, and then
+        `log_prob` has that shape too. A row may repeat a label. An ignored label has a `log_prob`
+        of 0, and a row is ignored if all its labels are.
       temperature: A number above 0. It may be traced.
 
     Example:
       >>> stats = jgo.linear_log_probs(jnp.eye(2), jnp.zeros((2, 4)), jnp.array([3, -100]))
       >>> print(jnp.exp(stats.log_prob), jnp.exp(stats.entropy).round())
       [0.25 1.  ] [4. 1.]
+      >>> x, kernel = jnp.ones((1, 1)), jnp.log(jnp.array([[1.0, 2.0, 5.0, 100.0]]))
+      >>> stats = jgo.linear_log_probs(x, kernel, jnp.array([[2, 1]]), num_classes=3)
+      >>> print(jnp.exp(stats.log_prob).round(3))
+      [[0.625 0.25 ]]
     """
     op = "linear_log_probs"
     operands.check_temperature(op, temperature)
-    _, stats = _of_tokens(
+    return calls.of_tokens(
         op=op,
         x=x,
         kernel=kernel,
         bias=bias,
         labels=labels,
         temperature=temperature,
+        num_classes=num_classes,
         ignore_index=ignore_index,
         softcap=softcap,
         tables=operands.tables(kernel=kernel),
         implementation=implementation,
     )
-    return stats
 
 
 def linear_token_loss(
-    loss: Callable[..., jax.Array],
+    loss: Callable[..., Any],
     x: ArrayLike,
     kernel: ArrayLike,
     labels: ArrayLike,
     *extras: ArrayLike,
     reduction: Reduction,
     bias: ArrayLike | None = None,
+    num_classes: int | None = None,
     ignore_index: int | None = -100,
+    weights: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     softcap: float | None = None,
+    has_aux: bool = False,
     implementation: str | None = None,
-) -> tuple[jax.Array, TokenStats]:
+) -> tuple[Any, ...]:
     """`loss(stats, *extras)` over the tokens, and the `stats` of `linear_log_probs`.
 
     The loss runs while each chunk's logits are at hand, so GRPO, an entropy bonus or a focal loss
-    takes three matrix products with its gradients. `reduction="none"` takes one more. The other
-    arguments are those of `linear_log_probs`.
+    takes three matrix products with its gradients, or four with `reduction="none"`. With a frozen
+    kernel, either takes two. The other arguments are those of `linear_log_probs`.
 
     Args:
       loss: A jnp function of one token: it gets scalars, and returns one. It may close over arrays
         that all tokens share. Those and the extras have gradients. It is traced in every call,
         so it may be any callable, such as a module with parameters.
-      *extras: Arrays of the labels' shape, such as advantages, old log-probabilities or PRNG keys.
-      reduction: `"none"`, `"sum"`, or `"mean"` over the rows that are not ignored.
+      labels: Integers, `[*batch]`.
+      *extras: Arrays that broadcast to the labels' shape, such as advantages, old
+        log-probabilities or PRNG keys.
+      reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight of the rows that
+        are not ignored.
+      weights: A factor for each token's loss, which broadcasts to the labels' shape. A row of
+        weight 0 counts as ignored.
+      has_aux: Whether `loss` returns a pair: the loss, and any pytree of arrays. The call then
+        returns `(loss, stats, aux)`, where each array of `aux` has the labels' axes first, is not
+        weighted, and is 0 in an ignored row. Its gradients cost what those of `stats` do.
 
     Example:
       >>> def reinforce(stats, advantage):
@@ -280,75 +188,27 @@ def linear_token_loss(
     """
     op = "linear_token_loss"
     operands.check_temperature(op, temperature)
-    option, own = TokenLoss.of(op, loss, (x, kernel, bias), extras)
-    for i, extra in enumerate(map(jnp.asarray, extras)):
-        why = "one value for each label"
-        arguments.same_shape(op, f"extras[{i}]", extra, jnp.asarray(labels).shape, why)
-    return _of_tokens(
+    option, own = TokenLoss.of(op, loss, (x, kernel, bias), extras, has_aux)
+    for i, extra in enumerate(extras):
+        operands.check_extra(op, f"extras[{i}]", extra, labels)
+    value, stats, aux = calls.of_tokens(
         op=op,
         x=x,
         kernel=kernel,
         bias=bias,
         labels=labels,
         temperature=temperature,
+        num_classes=num_classes,
         ignore_index=ignore_index,
         softcap=softcap,
         tables=operands.tables(kernel=kernel),
         implementation=implementation,
         reduction=reduction,
+        weights=weights,
         loss=option,
         own=own,
     )
-
-
-@public("op", "reduction", "beta", "tables")
-def _kl_divergence(
-    *,
-    op: str,
-    student: tuple[ArrayLike, ArrayLike],
-    teacher: tuple[ArrayLike, ArrayLike],
-    weights: ArrayLike | None,
-    temperature: ArrayLike,
-    reduction: Reduction,
-    beta: float,
-    tables: tuple[str, ...],
-    implementation: str | None,
-) -> jax.Array:
-    if not isinstance(beta, numbers.Real) or not 0 <= beta <= 1:
-        raise ValueError(f"{op}: beta={beta!r} is not valid. Pass a number from 0 to 1.")
-    arrays = operands.layer(op, *student)
-    del arrays["bias"]
-    arrays |= lax.stop_gradient(operands.layer(op, *teacher, prefix="teacher_"))
-    x, classes = arrays["x"], arrays["kernel"].shape[1]
-    hidden = arrays["teacher_x"].shape[-1]
-    for name, shape, why in (
-        ("teacher_x", (*x.shape[:-1], hidden), "one row for each row of x"),
-        ("teacher_kernel", (hidden, classes), "the student's classes"),
-    ):
-        arguments.same_shape(op, name, arrays[name], shape, why)
-    weighed = example_weights.weigh(
-        op,
-        x.shape[:-1],
-        wide(x.dtype),
-        labels=None,
-        loss=example_weights.options(op, classes, 0, 0, None),
-        reduction=reduction,
-        ignore_index=None,
-        weights=weights,
-        class_weights=None,
-        implementation=implementation,
-    )
-    loss, _ = operands.call(
-        passes.kl_divergence,
-        arrays | dict(factors=weighed.factors, scale=operands.scale(op, temperature, x)),
-        options=HeadOptions(beta=float(beta)),
-        reduces=reduction != "none",
-        reports=False,
-        logits_dtype=wide(x.dtype),
-        tables=tables,
-        implementation=implementation,
-    )
-    return loss
+    return (value, stats, aux) if has_aux else (value, stats)
 
 
 def linear_kl_divergence(
@@ -358,18 +218,23 @@ def linear_kl_divergence(
     teacher_kernel: ArrayLike,
     *,
     reduction: Reduction,
+    bias: ArrayLike | None = None,
+    teacher_bias: ArrayLike | None = None,
+    num_classes: int | None = None,
     weights: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     beta: float = 0.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """How far `softmax(x @ kernel / temperature)` lies from a teacher's, for distillation.
+    """How far `softmax(softcap(x @ kernel + bias) / temperature)` lies from a teacher's.
 
     At `beta=0` it is KL(teacher ‖ student), and at 1 KL(student ‖ teacher). Between them it is
     `beta * KL(teacher ‖ m) + (1 - beta) * KL(student ‖ m)`, where
     `m = beta * teacher + (1 - beta) * student`. There is no factor of `temperature**2`. The logits
-    are in float32. With its gradients it takes four matrix products, of which a
-    row of weight 0 takes none.
+    are in float32. With its gradients it takes four matrix products, of which a row of weight 0
+    takes none. To distil from a teacher's stored top k, call `linear_log_probs`.
 
     Args:
       x: `[*batch, hidden]`.
@@ -377,8 +242,14 @@ def linear_kl_divergence(
       teacher_x: `[*batch, teacher_hidden]`. The teacher is a constant.
       teacher_kernel: `[teacher_hidden, classes]`.
       reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight.
+      bias: `[classes]`.
+      teacher_bias: One value for each class of `teacher_kernel`.
+      num_classes: The size of the vocabulary. The classes from there on count for nothing, and
+        the two kernels may have different numbers of them.
       weights: One factor for each row, such as a mask.
       temperature: A number above 0, for both models. It may be traced.
+      softcap: Caps the student's logits as `softcap * tanh(logits / softcap)`, as Gemma does.
+      teacher_softcap: The same for the teacher's. Neither cap applies to the other model.
 
     Example:
       >>> x, teacher = jnp.ones((1, 1)), jnp.log(jnp.array([[1.0, 3.0]]))
@@ -387,14 +258,17 @@ def linear_kl_divergence(
     """
     op = "linear_kl_divergence"
     operands.check_temperature(op, temperature)
-    return _kl_divergence(
+    return calls.kl_divergence(
         op=op,
-        student=(x, kernel),
-        teacher=(teacher_x, teacher_kernel),
+        student=(x, kernel, bias),
+        teacher=(teacher_x, teacher_kernel, teacher_bias),
         weights=weights,
         temperature=temperature,
         reduction=reduction,
+        num_classes=num_classes,
         beta=beta,
+        softcap=softcap,
+        teacher_softcap=teacher_softcap,
         tables=operands.tables(kernel=kernel, teacher_kernel=teacher_kernel),
         implementation=implementation,
     )

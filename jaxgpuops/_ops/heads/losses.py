@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.arguments import is_float, wide
+from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.numerics import times
 from jaxgpuops._engines.cross_entropy import formulas as cross_entropy_formulas
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops._engines.rows.shards import Columns
-from jaxgpuops._ops.heads import formulas
+from jaxgpuops._ops.heads import formulas, several_labels
 from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
 from jaxgpuops._ops.heads.tokens import TokenStats
 
@@ -73,16 +73,22 @@ class Chunk(NamedTuple):
 
 
 def _token_job(chunk: Chunk, formula: RowFormula, *cotangents: Any) -> Job:
+    """A job of `TOKENS`. Where a row has several labels, the job has none that selects a class."""
     logits, scale = chunk.arrays["logits"], chunk.arrays.get("scale", 1)
     scales = jnp.broadcast_to(scale, logits.shape[:1]).astype(wide(logits.dtype))
     labels = chunk.arrays["labels"]
+    if labels.ndim > 1:
+        labels = jnp.full_like(labels, -1, shape=logits.shape[:1])
     return chunk.job(formula, logits, scale, *cotangents, labels=labels, label_weights=scales)
 
 
 def _statistics(chunk: Chunk, predicts: bool) -> tuple[Stats, Arrays]:
     job = _token_job(chunk, formulas.PREDICTED_TOKENS if predicts else formulas.TOKENS)
     stats, _ = chunk.backend.sweep(job, emits=False)
-    return stats, formulas.token_stats(job, stats)
+    found = formulas.token_stats(job, stats)
+    if (labels := chunk.arrays["labels"]).ndim > 1:
+        found["log_prob"] = several_labels.log_probs(job, stats, labels - chunk.columns.first)
+    return stats, found
 
 
 def _through_statistics(chunk: Chunk, stats: Stats | None, own: Arrays) -> Arrays:
@@ -103,11 +109,31 @@ def _through_statistics(chunk: Chunk, stats: Stats | None, own: Arrays) -> Array
     return found
 
 
+def _through_several_labels(chunk: Chunk) -> Arrays:
+    """The gradients from the statistics' cotangents, where `log_prob` has several for each row."""
+    of_labels, *others = (chunk.arrays.get(cotangent_of(n), 0) for n in DIFFERENTIABLE_STATS)
+    job = _token_job(chunk, formulas.TOKENS, of_labels.sum(-1), *others)
+    picks = several_labels.Picks.of(job, chunk.arrays["labels"] - chunk.columns.first, of_labels)
+    # The logits must be read before they are overwritten, or XLA would copy them.
+    logits, picks = lax.optimization_barrier((job.x, picks))
+    stats, gradient = chunk.emitted(job.but(x=logits), None, "scale")
+    found = {}
+    if gradient is not None:
+        found["logits"] = picks.written_into(gradient, job, stats)
+    if "scale" in chunk.wanted:
+        each = formulas.token_scale_gradient(job, stats) + picks.scale_gradient(job)
+        found["scale"] = each.sum()
+    return found
+
+
 def log_probs(chunk: Chunk) -> Arrays:
-    """Returns the tokens' statistics if any is wanted, or else the gradients through them."""
+    """Returns the tokens' statistics if any is wanted, and the gradients from their cotangents."""
+    if chunk.arrays["labels"].ndim > 1 and cotangent_of("log_prob") in chunk.arrays:
+        return _through_several_labels(chunk)
     if chunk.wanted.isdisjoint(TokenStats._fields):
         return _through_statistics(chunk, None, {})
-    return _statistics(chunk, predicts="prediction" in chunk.wanted)[1]
+    stats, found = _statistics(chunk, predicts="prediction" in chunk.wanted)
+    return found | _through_statistics(chunk, stats, {})
 
 
 def cross_entropy(chunk: Chunk) -> Arrays:
@@ -145,18 +171,14 @@ def token_loss(chunk: Chunk) -> Arrays:
     if "factors" not in arrays:
         return log_probs(chunk)
     stats, found = _statistics(chunk, predicts=True)
-    counts, factors = arrays["counts"], arrays["factors"]
+    factors = arrays["factors"]
     given = found | {name: arrays[name] for name in (*loss.extras, *loss.constants)}
-
-    def tamed(name: str, array: jax.Array) -> jax.Array:
-        """The loss might be NaN on a row that only fills the chunk, so that row copies another."""
-        fixed = lax.stop_gradient(array)
-        if name in loss.constants:
-            return jnp.where(counts.any(), array, fixed) if is_float(array.dtype) else array
-        return jnp.where(counts, array, fixed[counts.argmax()]) if counts.size else array
+    # A row of weight 0 stays for that weight's gradient, unless its loss is not finite.
+    is_finite = jnp.isfinite(loss.of_chunk(lax.stop_gradient(given), arrays["counts"]))
+    counts = arrays["counts"] & (is_finite | (factors != 0))
 
     def losses(moving: Arrays) -> jax.Array:
-        return loss({name: tamed(name, array) for name, array in (given | moving).items()})
+        return loss.of_chunk(given | moving, counts)
 
     own = [name for name in (*loss.extras, *loss.constants) if name in chunk.wanted]
     if not own and chunk.wanted.isdisjoint({"logits", "scale"}):
@@ -174,8 +196,9 @@ def kl_divergence(chunk: Chunk) -> Arrays:
     student, teacher = chunk.arrays["logits"], chunk.arrays["teacher_logits"]
     scale, factors = chunk.arrays["scale"], chunk.arrays["factors"]
     numbers = [scale]
-    for logits in (student, teacher):
-        stats, _ = chunk.backend.sweep(chunk.job(formulas.TOKENS, logits, scale), emits=False)
+    of_student, of_teacher = (chunk.job(formulas.TOKENS, z, scale) for z in (student, teacher))
+    for side in (of_student, formulas.for_teacher(of_teacher)):
+        stats, _ = chunk.backend.sweep(side, emits=False)
         numbers += formulas.normalisers(stats)
     job = chunk.job(formulas.DIVERGENCE, student, *numbers, paired=teacher, row_factors=factors)
     stats, gradient = chunk.emitted(job, None, "scale")

@@ -16,8 +16,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgpuops._core import arguments, jax_private, meshes
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._engines.chunks.operands import dtype_and_bias
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID
 from jaxgpuops._ops.heads.losses import Arrays
-from jaxgpuops._ops.heads.tokens import TokenStats
 from jaxgpuops.extend import Op
 
 
@@ -39,22 +39,51 @@ def layer(
             f"{op}: {prefix}x has shape {x.shape} and {prefix}kernel {kernel.shape}. Pass "
             "[*batch, hidden] and [hidden, classes]; for an embedding table, pass table.T."
         )
-    dtype, bias = dtype_and_bias(op, kernel, bias, x)
-    found = {f"{prefix}x": x.astype(dtype), f"{prefix}kernel": kernel.astype(dtype)}
-    return found if prefix else found | {"bias": bias}
+    dtype, bias = dtype_and_bias(op, kernel, bias, x, name=f"{prefix}bias")
+    found = {"x": x.astype(dtype), "kernel": kernel.astype(dtype), "bias": bias}
+    return {prefix + name: array for name, array in found.items()}
 
 
-def labels(op: str, value: ArrayLike, arrays: Arrays) -> jax.Array:
-    """Checks that there is one integer label for each row of `x`, and returns the labels."""
+def labels(op: str, value: ArrayLike, arrays: Arrays, may_be_several: bool = False) -> jax.Array:
+    """Checks that each row of `x` has one integer label, or several if allowed. Returns them."""
     given, shape = jnp.asarray(value), arrays["x"].shape[:-1]
-    if given.shape == (*shape, arrays["kernel"].shape[1]):
+    are_several = given.ndim > len(shape) and given.shape[:-1] == shape
+    is_dense = given.shape == (*shape, arrays["kernel"].shape[1])
+    if may_be_several and are_several and not (is_dense and arguments.is_float(given.dtype)):
+        return arguments.as_ids(op, "labels", given)
+    if is_dense:
         raise ValueError(
             f"{op}: labels has shape {given.shape}, as dense targets do. Pass class numbers of "
             f"shape {shape}. To follow a teacher without holding its logits, call "
             "linear_kl_divergence; for other dense targets, cross_entropy(x @ kernel, targets)."
         )
-    arguments.same_shape(op, "labels", given, shape, "one label for each row of x")
+    why = "one label for each row of x"
+    if may_be_several:
+        why += "; or for k labels in each row, that shape and then k"
+    elif are_several:
+        why += ". For several in each row, call linear_log_probs"
+    arguments.same_shape(op, "labels", given, shape, why)
     return arguments.as_ids(op, "labels", given)
+
+
+def of_several_labels(labels: jax.Array, factors: jax.Array) -> Arrays:
+    """Returns the op's `labels` and `factors`, from what `weigh` made of each of a row's labels.
+
+    A row counts unless all its labels are ignored. It has one factor, so each label says for itself
+    whether it is ignored (`DROPPED`) or out of range (`INVALID`).
+    """
+    labels = jnp.where(jnp.isnan(factors), INVALID, labels)
+    return dict(labels=labels, factors=(labels != DROPPED).any(-1).astype(factors.dtype))
+
+
+def check_extra(op: str, name: str, extra: ArrayLike, labels: ArrayLike) -> None:
+    """Raises unless one of a token loss's extras broadcasts to the labels' shape."""
+    given, shape = jnp.asarray(extra), jnp.asarray(labels).shape
+    remedy = " Axes line up from the right, so give a value of each sequence as value[:, None]."
+    try:
+        arguments.broadcastable(op, name, given, shape)
+    except ValueError as error:
+        raise ValueError(f"{error}{remedy * (len(shape) > 1)}") from None
 
 
 def logits_dtype(op: str, asked: DTypeLike | None, x: jax.Array) -> Any:
@@ -103,22 +132,15 @@ def scale(op: str, temperature: Any, x: jax.Array) -> jax.Array:
 
 
 def call(
-    op: Op, arrays: Arrays, *, tables: tuple[str, ...], reports: bool, **options: Any
-) -> tuple[Any, Any]:
-    """Calls a head's op, and returns `(loss, TokenStats)`.
-
-    The loss is None if the op has none, and the statistics are None unless it `reports` them.
-    """
-    names = op.results if reports else ("loss",)
+    op: Op, arrays: Arrays, names: tuple[str, ...], *, tables: tuple[str, ...], **options: Any
+) -> Arrays:
+    """Calls a head's op, and returns the results `names` by name, split as the rows of `x` are."""
     values = op(
         **arrays | {name: arrays[name].T for name in tables},
         **options,
         tables=tables,
-        reports=reports,
         precision=jax.config.jax_default_matmul_precision,
         outputs=names,
     )
     rows = jax.typeof(arrays["x"].max(-1, initial=0))  # only for how it is split
-    found = {n: meshes.placed_like(v, rows) if v.ndim else v for n, v in zip(names, values)}
-    loss = found.pop("loss", None)
-    return loss, TokenStats(**found) if reports else None
+    return {n: meshes.placed_like(v, rows) if v.ndim else v for n, v in zip(names, values)}

@@ -3,10 +3,11 @@
 All take `x`, the weight matrix `kernel`, and `factors`: each row's weight in the loss, which is 0
 for a row that is ignored. `chunks.py` does the work, a chunk of rows at a time.
 
-A summed loss finds its gradients in the forward pass, while it has each chunk's logits. Any other
-result computes the logits again in the backward pass. With fewer rows than `x` has columns, the
-gradient of the logits is smaller than the kernel's, so that is saved, and the last product waits
-for backward.
+A summed loss finds its gradients in the forward pass, while it has each chunk's logits. So does a
+loss or log-probability for each row if the kernel is frozen, since the gradient of a row of `x`
+then only needs multiplying by that row's cotangent. Any other result computes the logits again in
+the backward pass. With fewer rows than `x` has columns, the gradient of the logits is smaller than
+the kernel's, so that is saved, and the last product waits for backward.
 """
 
 import dataclasses
@@ -26,10 +27,12 @@ from jaxgpuops._engines import rows
 from jaxgpuops._engines.cross_entropy import example_weights
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID
 from jaxgpuops._ops.heads import losses
 from jaxgpuops._ops.heads.chunks import Work, held_dtype
 from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
 from jaxgpuops._ops.heads.losses import Arrays, Chunk, cotangent_of
+from jaxgpuops._ops.heads.routing import LOG_PROB_ALONE
 from jaxgpuops._ops.heads.tokens import TokenLoss, TokenStats
 from jaxgpuops.extend import Op, Saved, define_op_over
 
@@ -54,6 +57,10 @@ class _Head:
         terms |= self.own_terms(**inputs)
         return terms | {name: " ".join(reversed(terms[name].split())) for name in tables}
 
+    def per_row(self, **inputs: Any) -> set[str]:
+        """Returns the names of the arguments of which each row has its own part."""
+        return {name for name, term in self.terms(**inputs).items() if term.startswith(_ROW)}
+
 
 def _gradient_of(name: str) -> str:
     """The output of the forward pass that holds an argument's gradient."""
@@ -77,10 +84,12 @@ def _run(
     """The wanted values and gradients, from the cotangents of each row's loss and statistics."""
     terms = head.terms(**inputs)
     arrays = {name: inputs[name] for name in terms.keys() - {"factors"} if inputs[name] is not None}
-    arrays["is_needed"] = jnp.stack([c != 0 for c in cotangents.values()]).any(0)
+    rank = inputs["factors"].ndim  # a row with several labels has a cotangent for each
+    sizes = [jnp.abs(c).sum(range(rank, c.ndim)) for c in cotangents.values()]
+    arrays["is_needed"] = jnp.stack([size != 0 for size in sizes]).any(0)
     moving, lift = wanted & {"logits", *arrays}, None
     if moving and arrays["x"].dtype == jnp.float16:
-        lift = losses.loss_scale(list(cotangents.values()), head.lift)
+        lift = losses.loss_scale(sizes, head.lift)
     arrays |= {name: c if lift is None else c * lift for name, c in cotangents.items()}
     weighs = "factors" in wanted
     wanted = wanted - {"factors"} | ({"unweighted"} if weighs else set())
@@ -99,8 +108,29 @@ def _kernel_gradient(work: Work, inputs: Arrays, dlogits: jax.Array) -> jax.Arra
 
 
 def _invalid(inputs: Arrays) -> jax.Array:
-    """Returns NaN for a row whose label is out of range, and 1 for any other."""
-    return jnp.where(jnp.isnan(inputs["factors"]) & (inputs["labels"] < 0), jnp.nan, 1)
+    """Returns NaN for each label that is out of range, and 1 for any other."""
+    factors, labels = inputs["factors"], inputs["labels"]
+    is_invalid = labels == INVALID if inputs.get("several") else jnp.isnan(factors) & (labels < 0)
+    return jnp.where(is_invalid, jnp.nan, 1).astype(factors.dtype)
+
+
+def _is_ignored(inputs: Arrays, statistic: str) -> jax.Array:
+    """Returns which entries of a statistic belong to a row, or to a label, that is ignored."""
+    if statistic == "log_prob" and inputs.get("several"):
+        return inputs["labels"] == DROPPED
+    return inputs["factors"] == 0
+
+
+def _of_statistics(inputs: Arrays, given: Arrays) -> Arrays:
+    """Returns the statistics' cotangents as the chunks take them, from those of the results."""
+    cotangents: Arrays = {}
+    for result in (LOG_PROB_ALONE, *DIFFERENTIABLE_STATS):
+        if (slope := given.get(result)) is not None:
+            name = "log_prob" if result == LOG_PROB_ALONE else result
+            slope = times(slope, _invalid(inputs)) if name == "log_prob" else slope
+            slope, key = jnp.where(_is_ignored(inputs, name), 0, slope), cotangent_of(name)
+            cotangents[key] = cotangents[key] + slope if key in cotangents else slope
+    return cotangents
 
 
 def _forward(
@@ -115,21 +145,28 @@ def _forward(
 ) -> Arrays:
     factors = inputs["factors"]
     moving = {name for name in ("logits", *head.terms(**inputs)) if _gradient_of(name) in wanted}
-    values = {*wanted & set(_STATS), *["unweighted"] * ("loss" in wanted)}
+    reported = {*wanted & set(_STATS), *["log_prob"] * (LOG_PROB_ALONE in wanted)}
+    values = {*reported, *["unweighted"] * ("loss" in wanted)}
     share: Arrays = dict(mesh_axes=mesh_axes, uneven=uneven, vmapped=vmapped)
-    found = _run(head, backend, inputs, {"factors": factors}, moving | values, **share)
+    cotangents = {"factors": factors}
+    if moving:  # they are the gradients of the first result's sum
+        cotangents |= _of_statistics(inputs, {head.results[0]: jnp.ones_like(factors)})
+    found = _run(head, backend, inputs, cotangents, moving | values, **share)
     found["factors"] = found.get("unweighted")
     like = inputs | {"logits": inputs["x"]}
     outputs = {_gradient_of(name): found[name].astype(held_dtype(like[name])) for name in moving}
     if "loss" in wanted:
         each = example_weights.weighted(factors, found["unweighted"])
         outputs["loss"] = each.sum() if inputs["reduces"] else each
-    if "log_prob" in wanted:
-        invalid, log_prob = _invalid(inputs).astype(factors.dtype), found["log_prob"]
+    if "log_prob" in reported:
+        invalid, log_prob = _invalid(inputs), found["log_prob"]
         nonzero = jnp.where(jnp.isnan(invalid), 1 + zero_with_derivative(log_prob), log_prob)
         found["log_prob"] = chain(nonzero, invalid)
-    for name in wanted & set(_STATS):
-        outputs[name] = jnp.where(factors == 0, -1 if name == "prediction" else 0, found[name])
+    for name in reported:
+        nothing = -1 if name == "prediction" else 0
+        outputs[name] = jnp.where(_is_ignored(inputs, name), nothing, found[name])
+    if LOG_PROB_ALONE in wanted:
+        outputs[LOG_PROB_ALONE] = outputs["log_prob"]
     return outputs
 
 
@@ -151,10 +188,7 @@ def _backward(
     dlogits = None if of_loss is None else outputs.get(_gradient_of("logits"))
     is_saved = dlogits is not None  # then only the kernel's gradient is wanted
     cotangents = {} if of_loss is None or is_saved else {"factors": times(factors, of_loss)}
-    for name in DIFFERENTIABLE_STATS:
-        if (slope := given.get(name)) is not None:
-            slope = times(slope, _invalid(inputs)) if name == "log_prob" else slope
-            cotangents[cotangent_of(name)] = jnp.where(factors == 0, 0, slope)
+    cotangents |= _of_statistics(inputs, given)
     moving = wanted - {"factors"} if of_loss is None else wanted
     found = _run(head, backend, inputs, cotangents, moving, **share) if cotangents else {}
     if dlogits is not None:
@@ -169,17 +203,19 @@ def _backward(
 
 
 def _signature(head: _Head, *, reduces: bool, **inputs: Any) -> str:
-    """The outputs are the results, and the gradients of the sum of the losses."""
+    """The outputs are the results, and the gradients of the first result's sum."""
     terms, results = head.terms(**inputs), dict.fromkeys(head.results, _ROW)
+    if "log_prob" in results:
+        results["log_prob"] = terms["labels"]
     gradients = {_gradient_of(name): term for name, term in terms.items()}
     gradients[_gradient_of("logits")] = f"{_ROW} {CLASSES}"
     return axes.signature(terms, results | ({"loss": _SCALAR} if reduces else {}) | gradients)
 
 
 def _saves(head: _Head, *, reduces: bool, wanted: Set[str], **inputs: Any) -> Saved:
-    """Saves the arguments, and for a reduced loss the gradients that the forward pass finds."""
+    """Saves the arguments, and the gradients that the forward pass can find."""
     names, shape = list(head.terms(**inputs)), inputs["x"].shape
-    if not reduces:
+    if not reduces and not wanted <= head.per_row(**inputs):
         return Saved(names)
     gradients = {name: _gradient_of(name) for name in names}
     is_static = not any(map(jax.export.is_symbolic_dim, shape))
@@ -204,7 +240,7 @@ def _define(head: _Head) -> Op:
             own = [name for name in loss.constants if name in mapped and inputs[name].ndim == 1]
             inputs |= {name: lax.broadcast_in_dim(inputs[name], shape, [0]) for name in own}
             inputs["loss"] = loss.with_extras(own)
-        per_row = {name for name, term in head.terms(**inputs).items() if term.startswith(_ROW)}
+        per_row = head.per_row(**inputs)
         if not mapped <= per_row:
             return None
         if not wanted <= {*head.results, *map(_gradient_of, ("logits", *per_row))}:
@@ -237,8 +273,9 @@ def _of_cross_entropy(**_: Any) -> dict[str, str]:
     return dict(bias=CLASSES, labels=_ROW, shares=_ROW, class_weights=CLASSES, z_loss=_SCALAR)
 
 
-def _of_log_probs(**_: Any) -> dict[str, str]:
-    return dict(bias=CLASSES, labels=_ROW, scale=_SCALAR)
+def _of_log_probs(*, several: bool = False, **_: Any) -> dict[str, str]:
+    """With `several`, the labels have one more axis, and those that are no class say why."""
+    return dict(bias=CLASSES, labels=f"{_ROW} _" if several else _ROW, scale=_SCALAR)
 
 
 def _of_token_loss(*, loss: TokenLoss, **inputs: Any) -> dict[str, str]:
@@ -247,13 +284,16 @@ def _of_token_loss(*, loss: TokenLoss, **inputs: Any) -> dict[str, str]:
 
 
 def _of_kl_divergence(**_: Any) -> dict[str, str]:
-    return dict(teacher_x="... _", teacher_kernel=f"_ {CLASSES}", scale=_SCALAR)
+    teacher = dict(teacher_x="... _", teacher_kernel=f"_ {CLASSES}", teacher_bias=CLASSES)
+    return dict(bias=CLASSES, **teacher, scale=_SCALAR)
 
 
 cross_entropy = _define(
     _Head("linear_cross_entropy", losses.cross_entropy, _of_cross_entropy, ("loss", *_STATS), 10)
 )
-log_probs = _define(_Head("linear_log_probs", losses.log_probs, _of_log_probs, _STATS))
+log_probs = _define(
+    _Head("linear_log_probs", losses.log_probs, _of_log_probs, (LOG_PROB_ALONE, *_STATS))
+)
 token_loss = _define(
     _Head("linear_token_loss", losses.token_loss, _of_token_loss, ("loss", *_STATS))
 )

@@ -2,7 +2,7 @@
 
 `TokenLoss` traces the function given to `linear_token_loss` for one token, and maps it over a
 chunk's tokens. Its extras are the user's arrays with a value for each token, and its constants are
-the arrays that it closes over.
+the arrays that it closes over. Its aux is whatever it returns beside the loss, under `has_aux`.
 """
 
 import dataclasses
@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxgpuops._core import opaque, traced
+from jaxgpuops._core import meshes, opaque, traced
 from jaxgpuops._core.arguments import is_float, promoted, wide
 from jaxgpuops._core.table import REFERENCE
 
 
 class TokenStats(NamedTuple):
-    """Each token's statistics, in the labels' shape. An ignored row has 0, and a prediction of -1.
+    """Each token's statistics, `[*batch]`. An ignored row has 0, and a prediction of -1.
 
     Attributes:
-      log_prob: The label's log-probability.
+      log_prob: The label's log-probability. With labels of `[*batch, k]`, it has that shape.
       logsumexp: The logsumexp of the logits.
       entropy: The entropy of their softmax, in nats.
       prediction: The class of the first maximum, as int32; -1 if a logit is NaN.
@@ -41,10 +42,16 @@ class TokenLoss:
     inputs: tuple[str, ...]  # the names of its arguments: statistics, extras and constants
     extras: tuple[str, ...]  # those with a value for each token
     constants: tuple[str, ...]  # those that all tokens share
+    aux: Any  # the tree structure of its aux, whose leaves follow the loss in `function`'s outputs
 
     @classmethod
     def of(
-        cls, op: str, loss: Callable[..., Any], layer: Sequence[Any], extras: Sequence[Any]
+        cls,
+        op: str,
+        loss: Callable[..., Any],
+        layer: Sequence[Any],
+        extras: Sequence[Any],
+        has_aux: bool,
     ) -> tuple["TokenLoss", dict[str, jax.Array]]:
         """Traces `loss`, and returns the option with its extras and constants by name.
 
@@ -65,35 +72,93 @@ class TokenLoss:
         types = [[jax.ShapeDtypeStruct((), a.dtype) for a in own.values()] for own in parts]
         stats = TokenStats._make([real, real, real, whole])
         function, closed_over, result = traced.trace(of_parts, stats, *types)
-        if getattr(result, "shape", None) != () or not is_float(result.dtype):
-            raise ValueError(
-                f"{op}: loss returns {result} for one token. Return one float, and pass arrays "
-                "that have a value for each token as extras."
-            )
+        aux = jax.tree.structure(_checked_aux(op, result, has_aux))
         of_tokens = {name: array for own in parts for name, array in own.items()}
         constants = {f"constant{i}": array for i, array in enumerate(closed_over)}
         inputs = (*constants, *TokenStats._fields, *of_tokens)
-        return cls(function, inputs, tuple(of_tokens), tuple(constants)), of_tokens | constants
+        option = cls(function, inputs, tuple(of_tokens), tuple(constants), aux)
+        return option, of_tokens | constants
 
     def with_extras(self, names: Collection[str]) -> "TokenLoss":
         """The same loss, where the named scalar constants have a value for each token."""
         constants = tuple(name for name in self.constants if name not in names)
         return dataclasses.replace(self, extras=(*self.extras, *sorted(names)), constants=constants)
 
-    def __call__(self, arrays: Mapping[str, jax.Array]) -> jax.Array:
-        """The losses of a chunk's tokens, from the arrays that `inputs` names."""
+    def of_chunk(self, arrays: Mapping[str, jax.Array], counts: jax.Array) -> jax.Array:
+        """The losses of a chunk's tokens, from the arrays named in `inputs`; 0 unless `counts`."""
         type_ = jax.typeof(arrays["log_prob"])
-        token_axes = [None if name in self.constants else 0 for name in self.inputs]
 
         def losses(*operands: jax.Array) -> list[jax.Array]:
-            [each] = jax.vmap(self.function, token_axes)(*operands)
-            return [each.astype(type_.dtype)]
+            return [self._of_tokens(*operands)[0].astype(type_.dtype)]
 
-        operands = [arrays[name] for name in self.inputs]
+        operands = [counts, *[arrays[name] for name in self.inputs]]
         if not type_.manual_axis_type.varying:
             return losses(*operands)[0]
         # The jaxpr's own types do not say what varies inside this shard_map. Opaque code has none.
         return opaque.bind(opaque.Code("token_loss", losses, (type_,), REFERENCE), *operands)[0]
+
+    def aux_of(
+        self, arrays: Mapping[str, jax.Array], counts: jax.Array, implementation: str | None
+    ) -> Any:
+        """The aux of all the tokens, with the axes of `counts` first; 0 unless `counts`.
+
+        It needs only the statistics that the op has returned, so it is computed outside the op.
+        """
+        operands = meshes.vary_together([counts, *[arrays[name] for name in self.inputs]])
+        rows = jax.typeof(operands[1 + self.inputs.index("log_prob")])
+
+        def of_all(leaf: Any) -> Any:
+            placed = rows.sharding.update(spec=jax.P(*rows.sharding.spec, *[None] * leaf.ndim))
+            return rows.update(shape=rows.shape + leaf.shape, dtype=leaf.dtype, sharding=placed)
+
+        def leaves(*operands: jax.Array) -> list[jax.Array]:
+            return self._of_tokens(*operands)[1:]
+
+        types = tuple(map(of_all, self.function.jaxpr.out_avals[1:]))
+        code = opaque.Code("token_aux", leaves, types, implementation)
+        return self.aux.unflatten(opaque.bind(code, *operands) if types else [])
+
+    def _of_tokens(self, counts: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        """Maps `function` over the tokens. Its outputs are 0 for a token that does not count.
+
+        Such a token might make it NaN, which would reach the constants' gradients. So it gets
+        the values of the first token that counts.
+        """
+        places = lax.iota(jnp.int32, counts.size).reshape(counts.shape)
+        is_first = counts & (places == places.min(where=counts, initial=jnp.iinfo(jnp.int32).max))
+
+        def tamed(name: str, array: jax.Array) -> jax.Array:
+            fixed = lax.stop_gradient(array)
+            if name in self.constants:
+                return jnp.where(counts.any(), array, fixed) if is_float(array.dtype) else array
+            # A sum reads one entry of a split array without gathering it.
+            return jnp.where(counts, array, fixed.sum(where=is_first).astype(array.dtype))
+
+        def masked(output: jax.Array) -> jax.Array:
+            flags = jnp.expand_dims(counts, range(counts.ndim, output.ndim))
+            return jnp.where(flags, output, jnp.zeros_like(output))
+
+        function: Callable[..., Any] = self.function
+        for _ in counts.shape:
+            function = jax.vmap(function, [None if n in self.constants else 0 for n in self.inputs])
+        return list(map(masked, function(*map(tamed, self.inputs, operands))))
+
+
+def _checked_aux(op: str, result: Any, has_aux: bool) -> Any:
+    """Checks the type of what a loss returns for one token, and returns that of its aux."""
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise ValueError(
+            f"{op}: loss returns {result} for one token. With has_aux=True, return a pair: "
+            "(loss, aux)."
+        )
+    value, aux = result if has_aux else (result, None)
+    if getattr(value, "shape", None) != () or not is_float(value.dtype):
+        raise ValueError(
+            f"{op}: loss returns {value} for one token. Return one float, or (loss, aux) with "
+            "has_aux=True, and pass arrays that have a value for each token as extras."
+        )
+    return aux
 
 
 def _parts(name: str, extra: jax.Array) -> dict[str, jax.Array]:

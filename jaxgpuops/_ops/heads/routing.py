@@ -1,0 +1,62 @@
+"""Chooses the cheaper of two ways to differentiate `linear_log_probs` when its kernel is frozen.
+
+The op returns the log-probabilities twice. The gradient of `LOG_PROB_ALONE` is found in the forward
+pass, which makes two matrix products in all. That of `log_prob` waits for the backward pass, which
+makes three, but serves the entropy and the logsumexp at no further cost. So the first is better
+only if those two have no cotangent. JAX knows that no sooner than it transposes, so a primitive
+joins the two copies, and its transpose rule chooses. The copy that gets no cotangent is dead code.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxgpuops._core import jax_private
+from jaxgpuops._core.masks import keep
+
+LOG_PROB_ALONE = "log_prob_alone"
+
+_joined = jax_private.primitive("jaxgpuops_log_prob")
+
+
+def joined(alone: jax.Array, log_prob: jax.Array, *others: jax.Array) -> list[jax.Array]:
+    """Returns `log_prob` and the other statistics. `alone` must be a copy of `log_prob`."""
+    return _joined.bind(alone, log_prob, *others)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    return joined(*primals), joined(*map(ad.instantiate_zeros, tangents))
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any) -> list[Any]:
+    of_log_prob, *others = cotangents
+    is_alone = all(isinstance(cotangent, ad.Zero) for cotangent in others)
+    found = [of_log_prob, None, *others] if is_alone else [None, of_log_prob, *others]
+    return [g if ad.is_undefined_primal(a) else None for g, a in zip(found, operands)]
+
+
+def _vmap(arrays: Sequence[Any], dims: Sequence[int | None]) -> tuple[Any, Any]:
+    alone, *rest = (a if dim is None else jnp.moveaxis(a, dim, 0) for a, dim in zip(arrays, dims))
+    copy = alone if alone.shape == rest[0].shape else rest[0]
+    return joined(copy, *rest), [None if dim is None else 0 for dim in dims[1:]]
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Lets the op skip the other statistics, where nothing reads them."""
+    equation = rest[-1]  # jax 0.12 passes one more argument before it
+    if not any(used):
+        return [False] * len(equation.invars), None
+    inputs = [True, True, *used[1:]]
+    variables = keep(equation.invars, inputs), keep(equation.outvars, inputs[1:])
+    return inputs, equation.replace(invars=variables[0], outvars=variables[1])
+
+
+_joined.def_abstract_eval(lambda _alone, *types: types)
+ad.primitive_jvps[_joined] = _jvp
+ad.primitive_transposes[_joined] = _transpose
+batching.primitive_batchers[_joined] = _vmap
+partial_eval.dce_rules[_joined] = _drop_unused
+mlir.register_lowering(_joined, lambda _context, _alone, *values: values)
