@@ -15,9 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core import jax_private, meshes, without_mesh
-from jaxgpuops._core.arguments import is_float
-from jaxgpuops._core.masks import keep, of_masked
+from jaxgpuops._core import custom_rules, jax_private, meshes, without_mesh
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
@@ -41,21 +39,58 @@ def trace(function: Callable[..., Any], *types: Any) -> tuple[Traced, list[jax.A
 
     Returns:
       A function of the arrays that `function` closes over and then of its arguments' leaves;
-      those arrays, with PRNG keys as their raw data; and the type of the result.
+      those arrays (its custom rules' too), with PRNG keys as their raw data; and the type of
+      the result.
     """
     # `make_jaxpr` would return an earlier trace of a function object that it has seen.
     with _on_one_device():
-        jaxpr, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*types)
-    constants = [jax.random.key_data(c) if is_key(c) else jnp.asarray(c) for c in jaxpr.consts]
-    leaves = [*map(without_mesh.type_of, constants), *jax.tree.leaves(types)]
+        given, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*types)
+    jaxpr, constants = _with_constants_first(given)
+    rules: list[str] = []
+    identity = _structure(jaxpr, rules)
+    if not rules:
+        return Traced(jaxpr, identity), constants, result
+
+    # The gradient tells custom rules apart, and has JAX trace them before their variables change.
     with _on_one_device():
-        if constants:
-            jaxpr = jax.make_jaxpr(functools.partial(_with_constants, jaxpr))(*leaves)
-        rules: list[str] = []
-        identity = _structure(jaxpr, rules)
-        if rules:
-            identity = (identity, _structure_of_gradient(Traced(jaxpr, None), leaves))
+        as_given = functools.partial(_with_constants, jax.core.eval_jaxpr, given)
+        operands = [*map(jax.typeof, constants), *given.in_avals]
+        has_vjp = "custom_vjp_call" in rules
+        gradient = custom_rules.Gradient.of(as_given, operands, given.out_avals, has_vjp)
+    if gradient is None:
+        return Traced(jaxpr, (identity, object())), constants, result
+    # JAX keeps its trace of a `custom_jvp`'s rule, which will do if that holds only plain values.
+    held = gradient.jaxpr.consts
+    has_tracers = any(isinstance(array, jax.core.Tracer) for array in held)
+    if not (has_vjp or has_tracers or _has_mesh(list(map(jax.typeof, held)))):
+        return Traced(jaxpr, (identity, _structure(gradient.jaxpr, []))), constants, result
+    backward, of_rules = _with_constants_first(gradient.jaxpr)
+    both, constants = (Traced(jaxpr, None), Traced(backward, None)), [*of_rules, *constants]
+    jaxpr = _retraced(custom_rules.with_gradient(*both, gradient.moving), constants, given)
+    identity = identity, _structure(backward, []), tuple(gradient.moving)
     return Traced(jaxpr, identity), constants, result
+
+
+def _with_constants_first(jaxpr: Any) -> tuple[Any, list[jax.Array]]:
+    """Returns a jaxpr without a mesh that takes this one's constants first, and those constants."""
+    constants = [jax.random.key_data(c) if is_key(c) else jnp.asarray(c) for c in jaxpr.consts]
+    if not constants and not _has_mesh(jaxpr.in_avals):
+        return jaxpr, []
+    has_mesh = _has_mesh([*map(jax.typeof, jaxpr.consts), *jaxpr.in_avals])
+    evaluate = without_mesh.evaluate if has_mesh else jax.core.eval_jaxpr
+    return _retraced(
+        functools.partial(_with_constants, evaluate, jaxpr), constants, jaxpr
+    ), constants
+
+
+def _has_mesh(types: Sequence[Any]) -> bool:
+    return not all(type_.sharding.mesh.empty for type_ in types)
+
+
+def _retraced(function: Callable[..., Any], constants: Sequence[jax.Array], jaxpr: Any) -> Any:
+    """Traces a function of `constants` and then of a jaxpr's arguments, for one device."""
+    with _on_one_device():
+        return jax.make_jaxpr(function)(*map(without_mesh.type_of, (*constants, *jaxpr.in_avals)))
 
 
 @contextlib.contextmanager
@@ -75,32 +110,15 @@ def array_bytes(array: Any) -> bytes:
     return np.asarray(jax.random.key_data(array) if is_key(array) else array).tobytes()
 
 
-def _with_constants(jaxpr: Any, *arrays: jax.Array) -> list[jax.Array]:
+def _with_constants(
+    evaluate: Callable[..., Any], jaxpr: Any, *arrays: jax.Array
+) -> list[jax.Array]:
     """Runs a jaxpr with its first arguments in the place of its constants."""
     constants = [
         jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
         for new, old in zip(arrays, jaxpr.consts)
     ]
-    has_mesh = not meshes.mesh_of(list(map(jax.typeof, jaxpr.consts))).empty
-    evaluate = without_mesh.evaluate if has_mesh else jax.core.eval_jaxpr
     return evaluate(jaxpr.jaxpr, constants, *arrays[len(constants) :])
-
-
-def _structure_of_gradient(function: Traced, types: Sequence[Any]) -> Hashable:
-    """Returns the `_structure` of a function's gradient, which tells custom derivatives apart.
-
-    It also makes JAX trace those rules now, before what they close over can change.
-    """
-    moving = [is_float(type_.dtype) for type_ in types]
-
-    def gradient(*arrays: jax.Array) -> Any:
-        results, pullback = jax.vjp(of_masked(function, arrays, moving), *keep(arrays, moving))
-        return pullback(results)
-
-    try:
-        return _structure(jax.make_jaxpr(gradient)(*types), [])
-    except (NotImplementedError, TypeError, ValueError):  # it may never be differentiated
-        return object()
 
 
 def _structure(jaxpr: Any, rules: list[str]) -> Hashable:
