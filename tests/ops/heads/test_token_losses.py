@@ -13,7 +13,7 @@ from flax import nnx
 
 import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close
-from jaxgpuops._ops.heads import functions
+from jaxgpuops._ops.heads import operands
 from tests.cases.heads import token_loss
 from tests.support import SMALL_BLOCKS, needs_devices, on_every_implementation, right_answer, run
 
@@ -84,8 +84,8 @@ def test_a_loss_whose_state_changes_between_eager_calls():
 
 
 def test_an_equal_loss_is_not_compiled_again(monkeypatch):
-    traces, layer = [], functions.operands.layer
-    monkeypatch.setattr(functions.operands, "layer", lambda *a: traces.append(a) or layer(*a))
+    traces, layer = [], operands.layer
+    monkeypatch.setattr(operands, "layer", lambda *a: traces.append(a) or layer(*a))
     for factor in map(jnp.float32, (1, 2, 3)):
         found = total(lambda s, factor=factor: factor * jax.nn.relu(-1.0 * s.log_prob))
         assert_close(found, factor * NLL.sum())
@@ -181,3 +181,66 @@ def test_a_loss_that_closes_over_a_tracer_on_a_mesh(kinds):
     types = tuple(getattr(jax.sharding.AxisType, k.replace("Manual", "Auto")) for k in kinds)
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), types)):
         assert_close(run(function, *map(jax.device_put, args, specs)), expected)
+
+
+def _reversed_by(kind, factor):
+    """A loss with a custom rule, whose gradient is `factor` times that of `-log_prob`."""
+    if kind == "argument":
+        of_both = jax.custom_vjp(lambda value, _: value)
+        of_both.defvjp(lambda v, f: (of_both(v, f), f), lambda f, slope: (f * slope, None))
+        return lambda stats: of_both(-stats.log_prob, factor)
+    if kind == "in a jvp":
+        function = jax.custom_jvp(lambda value: value)
+        function.defjvps(lambda tangent, *_: factor * tangent)
+    else:
+        primal = (lambda v: v + 0 * factor) if kind == "in every part" else (lambda v: v)
+        function = jax.custom_vjp(primal)
+        function.defvjp(lambda v: (primal(v), None), lambda _, slope: (factor * slope,))
+    return lambda stats: function(-stats.log_prob)
+
+
+NLL_GRADIENT = (
+    (jax.nn.softmax(X @ KERNEL) - np.eye(20)[LABELS % 20]) * (LABELS >= 0)[:, None]
+) @ KERNEL.T
+
+
+@needs_devices
+@pytest.mark.parametrize(
+    "kind, mesh",
+    [
+        ("argument", "Explicit"),
+        ("in a vjp", "Explicit"),
+        ("in a jvp", "Explicit"),
+        ("in every part", "Auto"),
+        ("in a vjp", "Manual"),
+    ],
+)
+def test_a_custom_rule_that_reads_a_tracer_on_a_mesh(kind, mesh):
+    def summed(x, labels, factor):
+        loss = _reversed_by(kind, factor)
+        return jgo.linear_token_loss(loss, x, KERNEL, labels, reduction="sum")[0]
+
+    args, specs, function = (X, LABELS, np.float32(-3)), (jax.P("x"), jax.P("x"), jax.P()), summed
+    if mesh == "Manual":
+        whole = lambda *arrays: jax.lax.psum(summed(*arrays), "x")  # noqa: E731
+        function = jax.shard_map(whole, in_specs=specs, out_specs=jax.P())
+    axis_type = getattr(jax.sharding.AxisType, mesh.replace("Manual", "Auto"))
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis_type,))):
+        found = jax.jit(jax.value_and_grad(function))(*map(jax.device_put, args, specs))
+    assert_close(found, (NLL.sum(), -3 * NLL_GRADIENT), slack=10)
+
+
+def test_a_custom_vjp_whose_variable_changes_before_the_program_is_lowered():
+    def both(x):
+        slope, function = [1.0], jax.custom_vjp(lambda value: value)
+        function.defvjp(lambda v: (v, None), lambda _, g: (slope[0] * g,))
+        first = total(lambda s: function(-s.log_prob), x=x)
+        slope[0] = -3.0
+        return first + total(lambda s: function(-s.log_prob), x=x)
+
+    assert_close(jax.jit(jax.grad(both))(X), -2 * NLL_GRADIENT, slack=10)
+
+
+def test_no_silent_zero_for_an_array_that_a_custom_vjp_closes_over():
+    with pytest.raises(TypeError, match="pass it as an argument of the custom_vjp"):
+        jax.jit(jax.grad(lambda factor: total(_reversed_by("in every part", factor))))(2.0)
