@@ -14,8 +14,9 @@ class Saved(NamedTuple):
     Attributes:
       args: The arguments that the backward pass reads. The others arrive as zeros.
       outputs: The outputs that it reads. The others arrive as None.
-      gradients: For an op whose first result is a scalar. It maps an argument to the output that
-        already holds its gradient, which is then only multiplied by the cotangent.
+      gradients: For an op whose first result is a scalar, or has one value for each row of the
+        argument and depends on no other row. It maps the argument to the output that already
+        holds its gradient, which is then only multiplied by the cotangent.
     """
 
     args: Collection[str] = ()

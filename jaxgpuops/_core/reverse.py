@@ -108,7 +108,10 @@ def _backward_pass(
 # Without the checkpoint, `scan` would widen a half-precision gradient first, and then save it.
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _scaled(gradient: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """Returns `cotangent * gradient`. The cotangent is a scalar, apart from vmaps' leading axes."""
+    """Returns `cotangent * gradient`. The cotangent has the gradient's leading axes, if any."""
+    placed = jax.typeof(gradient).sharding
+    if cotangent.ndim and placed.mesh.explicit_axes:  # a gradient's rows may be split further
+        cotangent = jax.reshard(cotangent, placed.update(spec=placed.spec[: cotangent.ndim]))
     factor = jnp.expand_dims(cotangent, range(cotangent.ndim, gradient.ndim))
     dtype = max(cotangent.dtype, gradient.dtype, key=lambda dtype: dtype.itemsize)
     return chain(factor.astype(dtype), gradient.astype(dtype))
