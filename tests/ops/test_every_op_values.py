@@ -117,12 +117,15 @@ def _gradient_comes_from_a_kernel(case, args):
         value, pullback = jax.eval_shape(forward, first)
     if compiling.launches(lambda pullback, cotangent: pullback(cotangent), pullback, value):
         return True
-    # A reduced loss may write its gradient in the forward pass. That takes one more array.
+    # A reduced loss may write its gradient in the forward pass, and so may any result of a head
+    # whose kernel is frozen. That takes one more array.
     written = [
         sum(len(record.outputs) for record in compiling.launches(function, first))
         for function in (forward, lambda x: forward(x)[0])
     ]
-    return any(word in case.name for word in LOSSES) and not value.ndim and written[0] > written[1]
+    is_reduced = any(word in case.name for word in LOSSES) and not value.ndim
+    is_head = case.name.startswith(("linear_cross", "linear_log", "linear_token", "linear_kl"))
+    return (is_reduced or is_head) and written[0] > written[1]
 
 
 @needs_triton
