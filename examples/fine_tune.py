@@ -1,4 +1,6 @@
-"""Fine-tunes SmolLM2 beside optax's loss, then takes a step of GRPO and one of distillation.
+"""Fine-tunes SmolLM2 beside optax's loss, then takes a step of GRPO and distils the result.
+
+One student follows the running teacher, and another only the teacher's stored top-k logits.
 
 pip install ".[pretrained]"
 python -m examples.fine_tune [--model NAME_OR_FOLDER] [--steps 4]
@@ -25,6 +27,7 @@ DIALOGUES = [
 ]
 GROUP, NEW_TOKENS, TEMPERATURE = 8, 3, 1.5  # of GRPO's samples
 CLIP, KL_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.04, 0.001
+TOP_K = 16  # of the teacher's logits that are stored for each token
 
 
 def as_batch(prompts, answers):
@@ -72,6 +75,35 @@ def grpo_loss(model, params, tokens, labels, *extras):
 def distillation_loss(model, params, teacher, tokens, labels):
     layers = [part for p in (params, teacher) for part in (model(p, tokens), p["table"].T)]
     return jgo.linear_kl_divergence(*layers, reduction="mean", weights=labels != IGNORED), 0
+
+
+def stored_top_k(model, teacher, tokens, labels):
+    """The teacher's best classes for each answer's token, and their logits less the logsumexp.
+
+    A real run would write these to disk once, and train any number of students without the teacher.
+    """
+    logits = model(teacher, tokens) @ teacher["table"].T
+    log_probs, classes = jgo.top_k(jgo.log_softmax(logits), TOP_K)
+    return jnp.where((labels != IGNORED)[..., None], classes, IGNORED), log_probs
+
+
+def top_k_divergence(stats, teacher):
+    """One token's KL(teacher ‖ student), over the stored classes and one more for all the rest."""
+
+    def with_the_rest(log_probs):
+        rest = (1 - jnp.exp(log_probs).sum()).clip(1e-6)
+        return jnp.append(log_probs, jnp.log(rest))
+
+    student, teacher = with_the_rest(stats.log_prob), with_the_rest(teacher)
+    return (jnp.exp(teacher) * (teacher - student)).sum()
+
+
+def top_k_loss(model, params, tokens, classes, teacher_log_probs):
+    x, kernel = model(params, tokens), params["table"].T
+    loss, _ = jgo.linear_token_loss(
+        top_k_divergence, x, kernel, classes, teacher_log_probs, reduction="mean"
+    )
+    return loss, 0
 
 
 def train(loss, params, rate, steps, *batch):
@@ -146,7 +178,11 @@ def main(config, tensors, encode, steps=4, rate=3e-5):
     student = pretrained | {"layers": fewer}
     _, distilled = train(partial(distillation_loss, model), student, rate, 1, tuned, *batch)
     print(f"distillation: KL {distilled[0, 0]:.4f} -> {distilled[1, 0]:.4f}")
-    return ours, theirs, policy[:, 0], distilled[:, 0]
+
+    stored = jax.jit(partial(stored_top_k, model))(tuned, *batch)
+    _, from_top_k = train(partial(top_k_loss, model), student, rate, 1, batch[0], *stored)
+    print(f"from the stored top {TOP_K}: KL {from_top_k[0, 0]:.4f} -> {from_top_k[1, 0]:.4f}")
+    return ours, theirs, policy[:, 0], distilled[:, 0], from_top_k[:, 0]
 
 
 if __name__ == "__main__":

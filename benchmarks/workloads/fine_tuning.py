@@ -25,6 +25,7 @@ from benchmarks.workloads.spec import (
 
 GROUP = "heads"
 CLIP, ENTROPY_WEIGHT, ACCURACY_WEIGHT = 0.2, 0.01, 1e-3
+TOP_K = 64  # of a teacher's classes that are stored for each token
 _HEADS = {
     "whole": heads.on_all_logits,
     "map of checkpoints": heads.mapped,
@@ -138,6 +139,30 @@ def _distilled(
     return head(loss, x, kernel, teacher_x)
 
 
+def _against_top_k(log_probs: jax.Array, teacher_logits: jax.Array) -> jax.Array:
+    return -(jax.nn.softmax(teacher_logits) * log_probs).sum(-1)
+
+
+def _from_top_k(head: Function, x: jax.Array, kernel: jax.Array, *stored: jax.Array) -> jax.Array:
+    def loss(logits: jax.Array, rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        total = jax.nn.logsumexp(widen(logits), -1, keepdims=True)
+        picked = jnp.take_along_axis(logits, rows[0], -1, mode="clip")
+        return _against_top_k(picked - total, rows[1]).mean()
+
+    return head(loss, x, kernel, stored)
+
+
+def _ours_from_top_k(*inputs: jax.Array) -> jax.Array:
+    def loss(stats: jgo.TokenStats, teacher_logits: jax.Array) -> jax.Array:
+        return _against_top_k(stats.log_prob, teacher_logits)
+
+    return jgo.linear_token_loss(loss, *inputs, reduction="mean")[0]
+
+
+def _top_k_ids(rows: int, classes: int) -> np.ndarray:
+    return data.table_ids(rows * TOP_K, classes, "uniform").reshape(rows, TOP_K)
+
+
 def _log_probs(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
     return _stats(x @ kernel, labels).log_prob
 
@@ -147,6 +172,20 @@ def _mapped_log_probs(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax
     return jax.lax.map(of_row, (x, labels), batch_size=min(heads.CHUNK_ROWS, len(x) // 2))
 
 
+def _frozen_log_probs(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+    """Takes each row's gradient while it has the logits, which a frozen kernel allows."""
+
+    def forward(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        of_row = jax.value_and_grad(lambda x, label: _log_probs(x[None], kernel, label[None])[0])
+        size = min(heads.CHUNK_ROWS, len(x) // 2)
+        return jax.lax.map(lambda row: of_row(*row), (x, labels), batch_size=size)
+
+    def backward(slopes: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
+        return (cotangent[:, None] * slopes).astype(slopes.dtype), None, None
+
+    return with_backward(forward, backward)(x, kernel, labels)
+
+
 def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
     x = Floats((rows, hidden), DTYPES[dtype])
     layer = x, Floats((hidden, classes), x.dtype, hidden**-0.5)
@@ -154,7 +193,15 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
     labels = losses.labels(rows, classes)
     half_ignored = Ids((rows,), partial(data.half_ignored, rows, classes))
 
-    def workload(name: str, peer: str, ours: Function, stock: Spellings, *more: Any) -> Workload:
+    def workload(
+        name: str,
+        peer: str | None,
+        ours: Function,
+        stock: Spellings,
+        *more: Any,
+        layer: Any = layer,
+    ) -> Workload:
+        of_peer = dict(op="head", kind=peer, shape=[rows, hidden, classes], dtype=dtype)
         return Workload(
             f"{name}, {dtype} {rows} x {hidden} x {classes}",
             GROUP,
@@ -163,7 +210,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             (*layer, *more),
             rereads=None,
             reference=stock["map of checkpoints"],
-            peer=dict(op="head", kind=peer, shape=[rows, hidden, classes], dtype=dtype),
+            peer=of_peer if peer else None,
             optional=tuple(heads.TOKAMAX),
         )
 
@@ -207,6 +254,26 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             partial(jgo.linear_kl_divergence, reduction="mean"),
             _spellings(_distilled),
             *teacher,
+        ),
+        workload(
+            "linear_log_probs, frozen kernel",
+            None,
+            lambda *inputs: jgo.linear_log_probs(*inputs).log_prob,
+            {
+                "whole": _log_probs,
+                "map of checkpoints": _mapped_log_probs,
+                "map custom_vjp": _frozen_log_probs,
+            },
+            labels,
+            layer=(x, teacher[1]),  # a kernel without a gradient
+        ),
+        workload(
+            f"linear_token_loss, a teacher's top {TOP_K}",
+            None,
+            _ours_from_top_k,
+            _spellings(_from_top_k),
+            Ids((rows, TOP_K), partial(_top_k_ids, rows, classes)),
+            Floats((rows, TOP_K), np.float32, has_gradient=False),
         ),
     ]
 

@@ -30,8 +30,9 @@ def token_stats(logits, labels, temperature=1.0, softcap=None):
 
 def token_loss(loss, logits, labels, *extras, reduction, weights=1, **options):
     stats = token_stats(logits, labels, **options)
-    losses = jnp.where(labels != -100, weights * loss(stats, *extras), 0)
-    return reduced(losses, weights * (labels != -100), reduction), stats
+    counts = (labels != -100).any(tuple(range(logits.ndim - 1, labels.ndim)))
+    losses = jnp.where(counts, weights * loss(stats, *extras), 0)
+    return reduced(losses, weights * counts, reduction), stats
 
 
 def reduced(losses, weights, reduction):
@@ -55,6 +56,11 @@ def kl_divergence(student, teacher, weights, *, reduction, temperature=1.0, beta
 def policy_loss(stats, advantage):
     advantage = advantage.astype(stats.log_prob.dtype)
     return -advantage * jnp.exp(stats.log_prob / 4) - 0.1 * stats.entropy + 0.01 * stats.logsumexp
+
+
+def top_k_loss(stats, shares):
+    shares = shares.astype(stats.log_prob.dtype)
+    return (shares * jnp.exp(stats.log_prob / 4)).sum(-1) - 0.1 * stats.entropy
 
 
 labels = fixed(np.int32([[3, -100, 0], [132, 7, 131], [64, 1, -100], [2, 130, 5]]))
@@ -174,6 +180,17 @@ case(
     _top_k,
     uniform(low=0.5),
     batched=(0, 2),
+    rounds_inside=True,
+    slack=10,
+)
+case(
+    "linear_token_loss of a top k",
+    lambda *args: jgo.linear_token_loss(top_k_loss, *args, reduction="mean")[0],
+    lambda x, w, y, shares: token_loss(top_k_loss, x @ w, y, shares, reduction="mean")[0],
+    *layer,
+    _top_k,
+    uniform(4, 3, 5),
+    batched=with_all_tests(0, 2, 3),
     rounds_inside=True,
     slack=10,
 )

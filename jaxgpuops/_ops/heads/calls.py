@@ -16,6 +16,7 @@ from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public, wide
 from jaxgpuops._engines.cross_entropy import example_weights
 from jaxgpuops._engines.loss_reduction import Reduction
+from jaxgpuops._engines.segments.jobs import DROPPED
 from jaxgpuops._ops.heads import operands, padding, passes, routing
 from jaxgpuops._ops.heads.formulas import HeadOptions
 from jaxgpuops._ops.heads.losses import Arrays
@@ -123,26 +124,30 @@ def of_tokens(
     Returns the statistics, or for a loss `(loss, statistics, aux)`.
     """
     arrays = operands.layer(op, x, kernel, bias)
-    ids, hidden = operands.labels(op, labels, arrays, may_be_several=not loss), arrays["x"]
+    ids, hidden = operands.labels(op, labels, arrays, may_be_several=True), arrays["x"]
     classes = padding.Classes.of(op, num_classes, arrays)
     checked = example_weights.options(op, classes.real, 0, 0, softcap)
+    of_rows, several = ids, ids.ndim == hidden.ndim
+    if several:
+        ids, of_rows = operands.several_labels(ids, classes.real, ignore_index)
     weighed = example_weights.weigh(
         op,
-        ids.shape,
+        of_rows.shape,
         wide(hidden.dtype),
-        labels=ids,
+        labels=of_rows,
         loss=checked,
         reduction=reduction,
-        ignore_index=ignore_index,
+        ignore_index=DROPPED if several else ignore_index,
         weights=weights,
         class_weights=None,
         implementation=implementation,
     )
     scale = operands.scale(op, temperature, hidden)
-    arrays |= dict(labels=weighed.labels, factors=weighed.factors, scale=scale)
+    arrays |= dict(labels=ids if several else weighed.labels, factors=weighed.factors, scale=scale)
     options: Arrays = dict(
         options=HeadOptions(softcap=checked.softcap),
         num_classes=classes.option,
+        several=several,
         reduces=reduction != "none",
         logits_dtype=wide(hidden.dtype),
         tables=tables,
@@ -158,12 +163,9 @@ def of_tokens(
 
 
 def _log_probs(arrays: Arrays, options: Arrays) -> TokenStats:
-    """Calls the op of `linear_log_probs`, for one label in each row or for several."""
-    if arrays["labels"].ndim == arrays["x"].ndim:
-        arrays |= operands.of_several_labels(arrays["labels"], arrays["factors"])
-        return TokenStats(
-            **operands.call(passes.log_probs, arrays, _STATS, several=True, **options)
-        )
+    """Calls the op of `linear_log_probs`. `routing.py` says why it may return `log_prob` twice."""
+    if options["several"]:
+        return TokenStats(**operands.call(passes.log_probs, arrays, _STATS, **options))
     found = operands.call(passes.log_probs, arrays, (LOG_PROB_ALONE, *_STATS), **options)
     *differentiable, prediction = found.values()
     return TokenStats._make([*routing.joined(*differentiable), prediction])

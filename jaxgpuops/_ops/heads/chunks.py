@@ -150,7 +150,7 @@ class Work:
             return columns, arrays
         if "labels" in arrays:  # those of the next device would lie in this one's padding
             is_later = arrays["labels"] >= columns.first + classes
-            arrays["labels"] = jnp.where(is_later, -1, arrays["labels"])
+            arrays["labels"] = jnp.where(is_later, columns.first + plan.classes, arrays["labels"])
         is_real = jnp.ones(classes, bool) if columns.is_real is None else columns.is_real
         return columns._replace(is_real=loops.resized(is_real, 0, plan.classes)), arrays
 

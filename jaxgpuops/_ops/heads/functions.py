@@ -165,15 +165,16 @@ def linear_token_loss(
       loss: A jnp function of one token: it gets scalars, and returns one. It may close over arrays
         that all tokens share. Those and the extras have gradients. It is traced in every call,
         so it may be any callable, such as a module with parameters.
-      labels: Integers, `[*batch]`.
+      labels: Integers, `[*batch]` or `[*batch, k]`. With k of them, such as a teacher's stored
+        top k, `loss` gets `stats.log_prob` and each extra as a vector of k.
       *extras: Arrays that broadcast to the labels' shape, such as advantages, old
         log-probabilities or PRNG keys.
       reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight of the rows that
         are not ignored.
-      weights: A factor for each token's loss, which broadcasts to the labels' shape. A row of
-        weight 0 counts as ignored.
+      weights: A factor for each token's loss, which broadcasts to `[*batch]`. A row of weight 0
+        counts as ignored.
       has_aux: Whether `loss` returns a pair: the loss, and any pytree of arrays. The call then
-        returns `(loss, stats, aux)`, where each array of `aux` has the labels' axes first, is not
+        returns `(loss, stats, aux)`, where each array of `aux` has the axes `*batch` first, is not
         weighted, and is 0 in an ignored row. Its gradients cost what those of `stats` do.
 
     Example:
@@ -188,7 +189,8 @@ def linear_token_loss(
     """
     op = "linear_token_loss"
     operands.check_temperature(op, temperature)
-    option, own = TokenLoss.of(op, loss, (x, kernel, bias), extras, has_aux)
+    label_shape = operands.label_shape(x, labels)
+    option, own = TokenLoss.of(op, loss, (x, kernel, bias), extras, label_shape, has_aux)
     for i, extra in enumerate(extras):
         operands.check_extra(op, f"extras[{i}]", extra, labels)
     value, stats, aux = calls.of_tokens(
@@ -234,7 +236,7 @@ def linear_kl_divergence(
     `beta * KL(teacher ‖ m) + (1 - beta) * KL(student ‖ m)`, where
     `m = beta * teacher + (1 - beta) * student`. There is no factor of `temperature**2`. The logits
     are in float32. With its gradients it takes four matrix products, of which a row of weight 0
-    takes none. To distil from a teacher's stored top k, call `linear_log_probs`.
+    takes none. To distil from a teacher's stored top k, call `linear_token_loss`.
 
     Args:
       x: `[*batch, hidden]`.

@@ -19,9 +19,10 @@ from jaxgpuops._engines.cross_entropy import formulas as cross_entropy_formulas
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops._engines.rows.shards import Columns
+from jaxgpuops._engines.segments.jobs import DROPPED
 from jaxgpuops._ops.heads import formulas, several_labels
 from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
-from jaxgpuops._ops.heads.tokens import TokenStats
+from jaxgpuops._ops.heads.tokens import TokenStats, over_trailing_axes
 
 type Arrays = dict[str, Any]
 
@@ -39,6 +40,14 @@ def loss_scale(cotangents: Sequence[jax.Array], exponent: int) -> jax.Array:
     sizes = jnp.abs(lax.stop_gradient(jnp.stack(cotangents)))
     largest = jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
     return jnp.ldexp(jnp.float32(1), exponent - jnp.frexp(largest)[1].clip(-100))
+
+
+def row_sizes(cotangents: Sequence[jax.Array], rank: int) -> list[jax.Array]:
+    """Returns each cotangent's magnitude in each row, summed over a row's several labels.
+
+    The first `rank` axes number the rows.
+    """
+    return [jnp.abs(cotangent).sum(range(rank, cotangent.ndim)) for cotangent in cotangents]
 
 
 class Chunk(NamedTuple):
@@ -99,37 +108,39 @@ def _through_statistics(chunk: Chunk, stats: Stats | None, own: Arrays) -> Array
     cotangents = [own.get(name, 0) + chunk.arrays.get(cotangent_of(name), 0) for name in names]
     found = {}
     if own and chunk.arrays["x"].dtype == jnp.float16:  # only now is the size of the slopes known
-        found["loss_scale"] = loss_scale(cotangents, 4)
+        found["loss_scale"] = loss_scale(row_sizes(cotangents, 1), 4)
         cotangents = [cotangent * found["loss_scale"] for cotangent in cotangents]
-    job = _token_job(chunk, formulas.TOKENS, *cotangents)
-    stats, found["logits"] = chunk.emitted(job, stats, "scale")
-    if "scale" in chunk.wanted:
-        total = formulas.token_scale_gradient(job, stats).sum()
-        found["scale"] = total / found.get("loss_scale", 1)
+    if jnp.ndim(cotangents[0]) > 1:
+        found |= _through_several_labels(chunk, stats, *cotangents)
+    else:
+        job = _token_job(chunk, formulas.TOKENS, *cotangents)
+        stats, found["logits"] = chunk.emitted(job, stats, "scale")
+        if "scale" in chunk.wanted:
+            found["scale"] = formulas.token_scale_gradient(job, stats)
+    if "scale" in found:
+        found["scale"] = found["scale"].sum() / found.get("loss_scale", 1)
     return found
 
 
-def _through_several_labels(chunk: Chunk) -> Arrays:
-    """The gradients from the statistics' cotangents, where `log_prob` has several for each row."""
-    of_labels, *others = (chunk.arrays.get(cotangent_of(n), 0) for n in DIFFERENTIABLE_STATS)
+def _through_several_labels(
+    chunk: Chunk, stats: Stats | None, of_labels: jax.Array, *others: Any
+) -> Arrays:
+    """The gradients of the logits and of each row's scale, where `log_prob` is `[rows, k]`."""
     job = _token_job(chunk, formulas.TOKENS, of_labels.sum(-1), *others)
     picks = several_labels.Picks.of(job, chunk.arrays["labels"] - chunk.columns.first, of_labels)
     # The logits must be read before they are overwritten, or XLA would copy them.
     logits, picks = lax.optimization_barrier((job.x, picks))
-    stats, gradient = chunk.emitted(job.but(x=logits), None, "scale")
+    stats, gradient = chunk.emitted(job.but(x=logits), stats, "scale")
     found = {}
     if gradient is not None:
         found["logits"] = picks.written_into(gradient, job, stats)
     if "scale" in chunk.wanted:
-        each = formulas.token_scale_gradient(job, stats) + picks.scale_gradient(job)
-        found["scale"] = each.sum()
+        found["scale"] = formulas.token_scale_gradient(job, stats) + picks.scale_gradient(job)
     return found
 
 
 def log_probs(chunk: Chunk) -> Arrays:
     """Returns the tokens' statistics if any is wanted, and the gradients from their cotangents."""
-    if chunk.arrays["labels"].ndim > 1 and cotangent_of("log_prob") in chunk.arrays:
-        return _through_several_labels(chunk)
     if chunk.wanted.isdisjoint(TokenStats._fields):
         return _through_statistics(chunk, None, {})
     stats, found = _statistics(chunk, predicts="prediction" in chunk.wanted)
@@ -173,12 +184,20 @@ def token_loss(chunk: Chunk) -> Arrays:
     stats, found = _statistics(chunk, predicts=True)
     factors = arrays["factors"]
     given = found | {name: arrays[name] for name in (*loss.extras, *loss.constants)}
+
+    def of_rows(counts: jax.Array, values: Arrays) -> jax.Array:
+        if arrays["labels"].ndim > 1:  # a row that counts may have labels that are ignored
+            values = values | {
+                "log_prob": jnp.where(arrays["labels"] == DROPPED, 0, values["log_prob"])
+            }
+        return loss.of_chunk(values, counts)
+
     # A row of weight 0 stays for that weight's gradient, unless its loss is not finite.
-    is_finite = jnp.isfinite(loss.of_chunk(lax.stop_gradient(given), arrays["counts"]))
+    is_finite = jnp.isfinite(of_rows(arrays["counts"], lax.stop_gradient(given)))
     counts = arrays["counts"] & (is_finite | (factors != 0))
 
     def losses(moving: Arrays) -> jax.Array:
-        return loss.of_chunk(given | moving, counts)
+        return of_rows(counts, given | moving)
 
     own = [name for name in (*loss.extras, *loss.constants) if name in chunk.wanted]
     if not own and chunk.wanted.isdisjoint({"logits", "scale"}):
@@ -186,7 +205,8 @@ def token_loss(chunk: Chunk) -> Arrays:
     unweighted, pullback = jax.vjp(losses, {n: given[n] for n in (*DIFFERENTIABLE_STATS, *own)})
     [slopes] = pullback(factors)
     for name in slopes.keys() - set(loss.constants):
-        slopes[name] = jnp.where((factors == 0) & jnp.isnan(slopes[name]), 0, slopes[name])
+        is_void = over_trailing_axes(factors == 0, slopes[name]) & jnp.isnan(slopes[name])
+        slopes[name] = jnp.where(is_void, 0, slopes[name])
     found |= {"unweighted": unweighted} | {name: slopes[name] for name in own}
     return found | _through_statistics(chunk, stats, slopes)
 

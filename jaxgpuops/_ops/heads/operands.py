@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpuops._core import arguments, jax_private, meshes
-from jaxgpuops._core.arguments import wide
+from jaxgpuops._core.arguments import is_float, wide
 from jaxgpuops._engines.chunks.operands import dtype_and_bias
 from jaxgpuops._engines.segments.jobs import DROPPED, INVALID
 from jaxgpuops._ops.heads.losses import Arrays
@@ -44,14 +44,19 @@ def layer(
     return {prefix + name: array for name, array in found.items()}
 
 
+def label_shape(x: ArrayLike, labels: ArrayLike) -> tuple[int, ...]:
+    """Returns `(k,)` if `labels` has k integers for each row of `x`, and otherwise `()`."""
+    rows, given = jnp.asarray(x).shape[:-1], jnp.asarray(labels)
+    return given.shape[-1:] if given.shape[:-1] == rows and not is_float(given.dtype) else ()
+
+
 def labels(op: str, value: ArrayLike, arrays: Arrays, may_be_several: bool = False) -> jax.Array:
     """Checks that each row of `x` has one integer label, or several if allowed. Returns them."""
     given, shape = jnp.asarray(value), arrays["x"].shape[:-1]
-    are_several = given.ndim > len(shape) and given.shape[:-1] == shape
-    is_dense = given.shape == (*shape, arrays["kernel"].shape[1])
-    if may_be_several and are_several and not (is_dense and arguments.is_float(given.dtype)):
+    are_several = bool(label_shape(arrays["x"], given))
+    if may_be_several and are_several:
         return arguments.as_ids(op, "labels", given)
-    if is_dense:
+    if given.shape == (*shape, arrays["kernel"].shape[1]):
         raise ValueError(
             f"{op}: labels has shape {given.shape}, as dense targets do. Pass class numbers of "
             f"shape {shape}. To follow a teacher without holding its logits, call "
@@ -59,21 +64,24 @@ def labels(op: str, value: ArrayLike, arrays: Arrays, may_be_several: bool = Fal
         )
     why = "one label for each row of x"
     if may_be_several:
-        why += "; or for k labels in each row, that shape and then k"
+        why += "; or for k integers in each row, that shape and then k"
     elif are_several:
-        why += ". For several in each row, call linear_log_probs"
+        why += ". For several in each row, call linear_log_probs or linear_token_loss"
     arguments.same_shape(op, "labels", given, shape, why)
     return arguments.as_ids(op, "labels", given)
 
 
-def of_several_labels(labels: jax.Array, factors: jax.Array) -> Arrays:
-    """Returns the op's `labels` and `factors`, from what `weigh` made of each of a row's labels.
+def several_labels(
+    ids: jax.Array, classes: int, ignore_index: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns labels of `[*batch, k]` as the ops take them, and one that stands for each row.
 
-    A row counts unless all its labels are ignored. It has one factor, so each label says for itself
-    whether it is ignored (`DROPPED`) or out of range (`INVALID`).
+    A label that is ignored becomes `DROPPED`, and one out of range `INVALID`. A row is invalid if
+    any of its labels is, and dropped if all are.
     """
-    labels = jnp.where(jnp.isnan(factors), INVALID, labels)
-    return dict(labels=labels, factors=(labels != DROPPED).any(-1).astype(factors.dtype))
+    marked = jnp.where(arguments.within(ids, classes), ids.astype(jnp.int32), INVALID)
+    marked = jnp.where(arguments.equals(ids, ignore_index), DROPPED, marked)
+    return marked, jnp.where((marked == INVALID).any(-1), INVALID, marked.max(-1, initial=DROPPED))
 
 
 def check_extra(op: str, name: str, extra: ArrayLike, labels: ArrayLike) -> None:

@@ -84,8 +84,7 @@ def _run(
     """The wanted values and gradients, from the cotangents of each row's loss and statistics."""
     terms = head.terms(**inputs)
     arrays = {name: inputs[name] for name in terms.keys() - {"factors"} if inputs[name] is not None}
-    rank = inputs["factors"].ndim  # a row with several labels has a cotangent for each
-    sizes = [jnp.abs(c).sum(range(rank, c.ndim)) for c in cotangents.values()]
+    sizes = losses.row_sizes(list(cotangents.values()), inputs["factors"].ndim)
     arrays["is_needed"] = jnp.stack([size != 0 for size in sizes]).any(0)
     moving, lift = wanted & {"logits", *arrays}, None
     if moving and arrays["x"].dtype == jnp.float16:
@@ -117,7 +116,7 @@ def _invalid(inputs: Arrays) -> jax.Array:
 def _is_ignored(inputs: Arrays, statistic: str) -> jax.Array:
     """Returns which entries of a statistic belong to a row, or to a label, that is ignored."""
     if statistic == "log_prob" and inputs.get("several"):
-        return inputs["labels"] == DROPPED
+        return (inputs["labels"] == DROPPED) | (inputs["factors"][..., None] == 0)
     return inputs["factors"] == 0
 
 
@@ -274,13 +273,15 @@ def _of_cross_entropy(**_: Any) -> dict[str, str]:
 
 
 def _of_log_probs(*, several: bool = False, **_: Any) -> dict[str, str]:
-    """With `several`, the labels have one more axis, and those that are no class say why."""
+    """With `several`, the labels are `[*batch, k]`, and may be `DROPPED` or `INVALID`."""
     return dict(bias=CLASSES, labels=f"{_ROW} _" if several else _ROW, scale=_SCALAR)
 
 
 def _of_token_loss(*, loss: TokenLoss, **inputs: Any) -> dict[str, str]:
     constants = {name: axes.whole(len(inputs[name].shape)) for name in loss.constants}
-    return _of_log_probs() | dict.fromkeys(loss.extras, _ROW) | constants
+    terms = _of_log_probs(**inputs)
+    extras = {name: terms["labels"] if name in loss.of_labels else _ROW for name in loss.extras}
+    return terms | extras | constants
 
 
 def _of_kl_divergence(**_: Any) -> dict[str, str]:

@@ -41,6 +41,7 @@ class TokenLoss:
     function: traced.Traced
     inputs: tuple[str, ...]  # the names of its arguments: statistics, extras and constants
     extras: tuple[str, ...]  # those with a value for each token
+    of_labels: tuple[str, ...]  # those of the extras that have one for each of a token's labels
     constants: tuple[str, ...]  # those that all tokens share
     aux: Any  # the tree structure of its aux, whose leaves follow the loss in `function`'s outputs
 
@@ -51,11 +52,13 @@ class TokenLoss:
         loss: Callable[..., Any],
         layer: Sequence[Any],
         extras: Sequence[Any],
+        label_shape: tuple[int, ...],
         has_aux: bool,
     ) -> tuple["TokenLoss", dict[str, jax.Array]]:
         """Traces `loss`, and returns the option with its extras and constants by name.
 
         `layer` has the arrays that make the logits, which decide the statistics' dtype.
+        `label_shape` is that of one token's labels, and so of its `log_prob` and extras.
         """
         if not callable(loss):
             raise TypeError(
@@ -69,14 +72,16 @@ class TokenLoss:
 
         dtype = wide(promoted(op, *[jnp.asarray(a) for a in layer if a is not None]))
         real, whole = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), jnp.int32)
-        types = [[jax.ShapeDtypeStruct((), a.dtype) for a in own.values()] for own in parts]
-        stats = TokenStats._make([real, real, real, whole])
+        types = [
+            [jax.ShapeDtypeStruct(label_shape, a.dtype) for a in own.values()] for own in parts
+        ]
+        stats = TokenStats._make([jax.ShapeDtypeStruct(label_shape, dtype), real, real, whole])
         function, closed_over, result = traced.trace(of_parts, stats, *types)
         aux = jax.tree.structure(_checked_aux(op, result, has_aux))
         of_tokens = {name: array for own in parts for name, array in own.items()}
         constants = {f"constant{i}": array for i, array in enumerate(closed_over)}
         inputs = (*constants, *TokenStats._fields, *of_tokens)
-        option = cls(function, inputs, tuple(of_tokens), tuple(constants), aux)
+        option = cls(function, inputs, tuple(of_tokens), tuple(of_tokens), tuple(constants), aux)
         return option, of_tokens | constants
 
     def with_extras(self, names: Collection[str]) -> "TokenLoss":
@@ -86,7 +91,7 @@ class TokenLoss:
 
     def of_chunk(self, arrays: Mapping[str, jax.Array], counts: jax.Array) -> jax.Array:
         """The losses of a chunk's tokens, from the arrays named in `inputs`; 0 unless `counts`."""
-        type_ = jax.typeof(arrays["log_prob"])
+        type_ = jax.typeof(arrays["entropy"])
 
         def losses(*operands: jax.Array) -> list[jax.Array]:
             return [self._of_tokens(*operands)[0].astype(type_.dtype)]
@@ -105,7 +110,7 @@ class TokenLoss:
         It needs only the statistics that the op has returned, so it is computed outside the op.
         """
         operands = meshes.vary_together([counts, *[arrays[name] for name in self.inputs]])
-        rows = jax.typeof(operands[1 + self.inputs.index("log_prob")])
+        rows = jax.typeof(operands[1 + self.inputs.index("entropy")])
 
         def of_all(leaf: Any) -> Any:
             placed = rows.sharding.update(spec=jax.P(*rows.sharding.spec, *[None] * leaf.ndim))
@@ -132,16 +137,22 @@ class TokenLoss:
             if name in self.constants:
                 return jnp.where(counts.any(), array, fixed) if is_float(array.dtype) else array
             # A sum reads one entry of a split array without gathering it.
-            return jnp.where(counts, array, fixed.sum(where=is_first).astype(array.dtype))
+            first = fixed.sum(range(counts.ndim), where=over_trailing_axes(is_first, array))
+            stand_in = jnp.broadcast_to(first.astype(array.dtype), array.shape)
+            return jnp.where(over_trailing_axes(counts, array), array, stand_in)
 
         def masked(output: jax.Array) -> jax.Array:
-            flags = jnp.expand_dims(counts, range(counts.ndim, output.ndim))
-            return jnp.where(flags, output, jnp.zeros_like(output))
+            return jnp.where(over_trailing_axes(counts, output), output, jnp.zeros_like(output))
 
         function: Callable[..., Any] = self.function
         for _ in counts.shape:
             function = jax.vmap(function, [None if n in self.constants else 0 for n in self.inputs])
         return list(map(masked, function(*map(tamed, self.inputs, operands))))
+
+
+def over_trailing_axes(flags: jax.Array, array: jax.Array) -> jax.Array:
+    """Returns one flag for each token, shaped to broadcast against an array with further axes."""
+    return jnp.expand_dims(flags, range(flags.ndim, array.ndim))
 
 
 def _checked_aux(op: str, result: Any, has_aux: bool) -> Any:
@@ -173,4 +184,4 @@ def _joined(parts: Sequence[jax.Array], extra: jax.Array) -> jax.Array:
     """One token's value of an extra, from its values of the `_parts`."""
     if not traced.is_key(extra):
         return parts[0]
-    return jax.random.wrap_key_data(jnp.stack(parts), impl=jax.random.key_impl(extra))
+    return jax.random.wrap_key_data(jnp.stack(parts, -1), impl=jax.random.key_impl(extra))

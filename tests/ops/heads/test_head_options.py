@@ -12,7 +12,14 @@ from jax.sharding import AxisType
 import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close, with_curvature
 from tests import oracles
-from tests.cases.heads import capped, kl_divergence, policy_loss, token_loss, token_stats
+from tests.cases.heads import (
+    capped,
+    kl_divergence,
+    policy_loss,
+    token_loss,
+    token_stats,
+    top_k_loss,
+)
 from tests.ops.heads.test_heads import BOTH, large, problem, specs_of
 from tests.support import (
     BOTH_BACKENDS,
@@ -27,6 +34,7 @@ from tests.support import (
 
 NAN, INF = np.nan, np.inf
 SMOOTHED = dict(reduction="mean", label_smoothing=0.2, softcap=4.0)
+SUMMED, SHARES = dict(reduction="sum", softcap=4.0), np.float32([0.5, 0.3, 0.2])
 
 
 def _top(labels):
@@ -67,13 +75,11 @@ PADDED = {
         lambda x, z, y: token_stats(z, _top(y)),
     ),
     "kl_divergence": (_distilled, _distilled_on_all_logits),
-    "token_loss": (
+    "loss of a top k": (
         lambda x, w, b, y, n: jgo.linear_token_loss(
-            policy_loss, x, w, y, 0.5, bias=b, num_classes=n, reduction="sum", softcap=4.0
+            top_k_loss, x, w, _top(y), SHARES, bias=b, num_classes=n, **SUMMED
         ),
-        lambda x, z, y: token_loss(
-            policy_loss, z, y, np.float32(0.5), reduction="sum", softcap=4.0
-        ),
+        lambda x, z, y: token_loss(top_k_loss, z, _top(y), SHARES, **SUMMED),
     ),
 }
 
@@ -114,7 +120,7 @@ def test_second_derivatives_beside_padding(name):
     "name, layout, axis_type",
     [
         ("top k", "sequence-parallel", AxisType.Explicit),
-        ("top k", "classes over both", AxisType.Auto),
+        ("loss of a top k", "classes over both", AxisType.Auto),
         ("kl_divergence", "classes over both", AxisType.Explicit),
     ],
 )
@@ -315,8 +321,8 @@ X, KERNEL, LABELS = (
 kl = partial(jgo.linear_kl_divergence, X, KERNEL, X, reduction="sum")
 
 
-def of_loss(loss, *extras, labels=LABELS, **options):
-    return jgo.linear_token_loss(loss, X, KERNEL, labels, *extras, reduction="sum", **options)
+def of_loss(loss, *extras, **options):
+    return jgo.linear_token_loss(loss, X, KERNEL, LABELS, *extras, reduction="sum", **options)
 
 
 BAD = {
@@ -333,8 +339,9 @@ BAD = {
         X, KERNEL, np.zeros((3, 2, 2), np.int32)
     ),
     "as dense targets do": lambda: jgo.linear_log_probs(X, KERNEL, X @ KERNEL),
-    "labels has dtype float32": lambda: jgo.linear_log_probs(X, KERNEL, X),
-    "several .* call linear_log_probs": lambda: of_loss(policy_loss, 1.0, labels=np.int32(X)),
+    "several .* call linear_log_probs": lambda: jgo.linear_cross_entropy(
+        X, KERNEL, np.int32(X), reduction="sum"
+    ),
     r"extras.0. has shape .2,.* value\[:, None\]": lambda: of_loss(policy_loss, np.ones(2)),
     "weights has shape .2,.. Pass one that fits": lambda: of_loss(
         policy_loss, 1.0, weights=np.ones(2)

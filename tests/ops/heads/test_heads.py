@@ -516,9 +516,32 @@ def test_the_fine_tuning_example():
         "model.embed_tokens.weight": normal((128, 16)) / 4,
         "model.norm.weight": np.ones(16),
     }
-    ours, theirs, policy, distilled = fine_tune.main(
+    ours, theirs, policy, distilled, from_top_k = fine_tune.main(
         config, tensors, lambda text: list(text.encode()), steps=12, rate=0.02
     )
     assert_close(ours, theirs, 1e-3)
     assert ours[-1, 0] < 0.6 * ours[0, 0] and ours[-1, 1] > ours[0, 1]
     assert policy[1] < policy[0] and distilled[1] < distilled[0]
+    # Merging classes can only lower a divergence.
+    assert 0 < from_top_k[1] < from_top_k[0] <= distilled[0]
+
+
+def test_the_example_s_stored_top_k_gives_the_divergence_of_those_classes_and_the_rest():
+    def model(params, tokens):
+        return params["table"][tokens]
+
+    student, teacher = ({"table": problem(40, seed=seed)[0] / 2} for seed in (0, 1))
+    tokens, labels = np.int32([[3, 9, 27]]), np.int32([[-100, 1, 2]])
+
+    def ours(student):
+        stored = fine_tune.stored_top_k(model, teacher, tokens, labels)
+        return fine_tune.top_k_loss(model, student, tokens, *stored)[0]
+
+    def on_all_logits(student):
+        p, q = (jax.nn.softmax(model(a, tokens[0, 1:]) @ a["table"].T) for a in (teacher, student))
+        top = jax.lax.top_k(p, fine_tune.TOP_K)[1]
+        p, q = (jnp.take_along_axis(a, top, 1) for a in (p, q))
+        p, q = (jnp.append(a, 1 - a.sum(1, keepdims=True), 1) for a in (p, q))
+        return optax.kl_divergence(jnp.log(q), p).mean()
+
+    assert_close(*[jax.jit(jax.value_and_grad(f))(student) for f in (ours, on_all_logits)], 1e-4)
