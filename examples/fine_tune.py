@@ -144,7 +144,7 @@ def reinforce(model, params, reference, prompt, answer, rate):
     samples = sample(model, params, prompt)
     tokens, labels = as_batch([prompt] * GROUP, samples)
     rewards = np.isin(samples, answer).mean(1, keepdims=True, dtype=np.float32)
-    advantages = np.broadcast_to((rewards - rewards.mean()) / (rewards.std() + 1e-4), labels.shape)
+    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
 
     @jax.jit
     def log_probs(params):
