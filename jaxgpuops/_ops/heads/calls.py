@@ -158,8 +158,8 @@ def of_tokens(
     own = own or {}
     own |= {name: jnp.broadcast_to(own[name], ids.shape) for name in loss.extras}
     found = operands.call(passes.token_loss, arrays | own, ("loss", *_STATS), loss=loss, **options)
-    value, chosen = found.pop("loss"), passes.token_loss.backends.select(implementation)
-    return value, TokenStats(**found), loss.aux_of(found | own, weighed.factors != 0, chosen)
+    value = found.pop("loss")
+    return value, TokenStats(**found), loss.aux_of(found | own, weighed.factors != 0)
 
 
 def _log_probs(arrays: Arrays, options: Arrays) -> TokenStats:

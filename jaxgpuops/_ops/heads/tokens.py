@@ -97,14 +97,9 @@ class TokenLoss:
             return [self._of_tokens(*operands)[0].astype(type_.dtype)]
 
         operands = [counts, *[arrays[name] for name in self.inputs]]
-        if not type_.manual_axis_type.varying:
-            return losses(*operands)[0]
-        # The jaxpr's own types do not say what varies inside this shard_map. Opaque code has none.
-        return opaque.bind(opaque.Code("token_loss", losses, (type_,), REFERENCE), *operands)[0]
+        return _applied(losses, (type_,), operands)[0]
 
-    def aux_of(
-        self, arrays: Mapping[str, jax.Array], counts: jax.Array, implementation: str | None
-    ) -> Any:
+    def aux_of(self, arrays: Mapping[str, jax.Array], counts: jax.Array) -> Any:
         """The aux of all the tokens, with the axes of `counts` first; 0 unless `counts`.
 
         It needs only the statistics that the op has returned, so it is computed outside the op.
@@ -120,8 +115,7 @@ class TokenLoss:
             return self._of_tokens(*operands)[1:]
 
         types = tuple(map(of_all, self.function.jaxpr.out_avals[1:]))
-        code = opaque.Code("token_aux", leaves, types, implementation)
-        return self.aux.unflatten(opaque.bind(code, *operands) if types else [])
+        return self.aux.unflatten(_applied(leaves, types, operands) if types else [])
 
     def _of_tokens(self, counts: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         """Maps `function` over the tokens. Its outputs are 0 for a token that does not count.
@@ -148,6 +142,15 @@ class TokenLoss:
         for _ in counts.shape:
             function = jax.vmap(function, [None if n in self.constants else 0 for n in self.inputs])
         return list(map(masked, function(*map(tamed, self.inputs, operands))))
+
+
+def _applied(
+    function: Callable[..., Any], types: tuple[Any, ...], operands: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Applies a function that runs a user's jaxpr, whose own types know nothing of any mesh."""
+    if types[0].manual_axis_type.varying:  # opaque code need not say what varies in a shard_map
+        return opaque.bind(opaque.Code("token_loss", function, types, REFERENCE), *operands)
+    return meshes.left_to_xla(function, types)(*operands)
 
 
 def over_trailing_axes(flags: jax.Array, array: jax.Array) -> jax.Array:

@@ -241,6 +241,17 @@ def test_a_custom_vjp_whose_variable_changes_before_the_program_is_lowered():
     assert_close(jax.jit(jax.grad(both))(X), -2 * NLL_GRADIENT, slack=10)
 
 
+def test_the_gradient_of_aux_follows_a_custom_vjp():
+    def summed(x, factor):
+        loss = _reversed_by("in a vjp", factor)
+        both = lambda stats: (stats.entropy, loss(stats))  # noqa: E731
+        return jgo.linear_token_loss(both, x, KERNEL, LABELS, reduction="sum", has_aux=True)[
+            2
+        ].sum()
+
+    assert_close(jax.jit(jax.grad(summed))(X, -3.0), -3 * NLL_GRADIENT, slack=10)
+
+
 def test_no_silent_zero_for_an_array_that_a_custom_vjp_closes_over():
     with pytest.raises(TypeError, match="pass it as an argument of the custom_vjp"):
         jax.jit(jax.grad(lambda factor: total(_reversed_by("in every part", factor))))(2.0)
