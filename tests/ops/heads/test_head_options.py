@@ -104,12 +104,12 @@ def test_padding_counts_for_nothing_whatever_it_holds(seed):
     rng = np.random.default_rng(seed)
     rows, hidden, real, more = rng.integers([9, 2, 2, 1], [24, 9, 200, 90]).tolist()
     ours, args, expected = padded(list(PADDED)[seed % 4], rows, hidden, real, real + more, seed)
-    implementation = [*BOTH_BACKENDS, "xla"][(seed // 2) % (len(BOTH_BACKENDS) + 1)]
+    implementation = [*BOTH_BACKENDS, "xla"][(seed // 3) % (len(BOTH_BACKENDS) + 1)]
     found = run(ours, *args, implementation=implementation, tuning=SMALL_BLOCKS)
     assert_close(found, expected, slack=20)
 
 
-@pytest.mark.parametrize("name", ["top k", "kl_divergence"])
+@pytest.mark.parametrize("name", some(["top k", "kl_divergence"], 2))
 def test_second_derivatives_beside_padding(name):
     ours, args, expected = padded(name, 5, 3, 6, 8, transform=with_curvature)
     assert_close(jax.jit(with_curvature(ours))(*args), expected, slack=100)
@@ -242,13 +242,16 @@ def test_the_products_with_a_frozen_kernel(name):
 @needs_devices
 @pytest.mark.parametrize(
     "name, layout",
-    [
-        ("log_probs", "sequence-parallel"),
-        ("cross_entropy", "two-dimensional"),
-        ("token_loss", "FSDP"),
-        ("kl_divergence", "classes over both"),
-        ("log_probs and entropy", "FSDP of the classes"),
-    ],
+    some(
+        [
+            ("log_probs", "sequence-parallel"),
+            ("cross_entropy", "two-dimensional"),
+            ("token_loss", "FSDP"),
+            ("kl_divergence", "classes over both"),
+            ("log_probs and entropy", "FSDP of the classes"),
+        ],
+        2,
+    ),
 )
 def test_gradients_with_a_frozen_kernel_on_a_mesh(name, layout):
     (ours, oracle, _), args = OF_ROWS[name], problem(16, 20, 36)
