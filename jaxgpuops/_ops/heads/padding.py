@@ -26,7 +26,7 @@ class Classes(NamedTuple):
     def of(cls, op: str, num_classes: Any, arrays: Arrays) -> "Classes":
         """Checks `num_classes` against the kernel, and against the teacher's if there is one."""
         kernel = arrays["kernel"]
-        teacher: jax.Array = arrays.get("teacher_kernel", kernel)
+        teacher = arrays["teacher_kernel" if "teacher_kernel" in arrays else "kernel"]
         padded, most = kernel.shape[1], min(kernel.shape[1], teacher.shape[1])
         if num_classes is None and teacher.shape[1] != padded:
             raise ValueError(
