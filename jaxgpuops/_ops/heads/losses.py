@@ -13,15 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.arguments import is_float, wide
+from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.numerics import times
 from jaxgpuops._engines.cross_entropy import formulas as cross_entropy_formulas
 from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops._engines.rows.shards import Columns
-from jaxgpuops._ops.heads import formulas
+from jaxgpuops._engines.segments.jobs import DROPPED
+from jaxgpuops._ops.heads import formulas, several_labels
 from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
-from jaxgpuops._ops.heads.tokens import TokenStats
+from jaxgpuops._ops.heads.tokens import TokenStats, over_trailing_axes
 
 type Arrays = dict[str, Any]
 
@@ -39,6 +40,14 @@ def loss_scale(cotangents: Sequence[jax.Array], exponent: int) -> jax.Array:
     sizes = jnp.abs(lax.stop_gradient(jnp.stack(cotangents)))
     largest = jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
     return jnp.ldexp(jnp.float32(1), exponent - jnp.frexp(largest)[1].clip(-100))
+
+
+def row_sizes(cotangents: Sequence[jax.Array], rank: int) -> list[jax.Array]:
+    """Returns each cotangent's magnitude in each row, summed over a row's several labels.
+
+    The first `rank` axes number the rows.
+    """
+    return [jnp.abs(cotangent).sum(range(rank, cotangent.ndim)) for cotangent in cotangents]
 
 
 class Chunk(NamedTuple):
@@ -73,16 +82,22 @@ class Chunk(NamedTuple):
 
 
 def _token_job(chunk: Chunk, formula: RowFormula, *cotangents: Any) -> Job:
+    """A job of `TOKENS`. Where a row has several labels, the job has none that selects a class."""
     logits, scale = chunk.arrays["logits"], chunk.arrays.get("scale", 1)
     scales = jnp.broadcast_to(scale, logits.shape[:1]).astype(wide(logits.dtype))
     labels = chunk.arrays["labels"]
+    if labels.ndim > 1:
+        labels = jnp.full_like(labels, -1, shape=logits.shape[:1])
     return chunk.job(formula, logits, scale, *cotangents, labels=labels, label_weights=scales)
 
 
 def _statistics(chunk: Chunk, predicts: bool) -> tuple[Stats, Arrays]:
     job = _token_job(chunk, formulas.PREDICTED_TOKENS if predicts else formulas.TOKENS)
     stats, _ = chunk.backend.sweep(job, emits=False)
-    return stats, formulas.token_stats(job, stats)
+    found = formulas.token_stats(job, stats)
+    if (labels := chunk.arrays["labels"]).ndim > 1:
+        found["log_prob"] = several_labels.log_probs(job, stats, labels - chunk.columns.first)
+    return stats, found
 
 
 def _through_statistics(chunk: Chunk, stats: Stats | None, own: Arrays) -> Arrays:
@@ -93,21 +108,43 @@ def _through_statistics(chunk: Chunk, stats: Stats | None, own: Arrays) -> Array
     cotangents = [own.get(name, 0) + chunk.arrays.get(cotangent_of(name), 0) for name in names]
     found = {}
     if own and chunk.arrays["x"].dtype == jnp.float16:  # only now is the size of the slopes known
-        found["loss_scale"] = loss_scale(cotangents, 4)
+        found["loss_scale"] = loss_scale(row_sizes(cotangents, 1), 4)
         cotangents = [cotangent * found["loss_scale"] for cotangent in cotangents]
-    job = _token_job(chunk, formulas.TOKENS, *cotangents)
-    stats, found["logits"] = chunk.emitted(job, stats, "scale")
+    if jnp.ndim(cotangents[0]) > 1:
+        found |= _through_several_labels(chunk, stats, *cotangents)
+    else:
+        job = _token_job(chunk, formulas.TOKENS, *cotangents)
+        stats, found["logits"] = chunk.emitted(job, stats, "scale")
+        if "scale" in chunk.wanted:
+            found["scale"] = formulas.token_scale_gradient(job, stats)
+    if "scale" in found:
+        found["scale"] = found["scale"].sum() / found.get("loss_scale", 1)
+    return found
+
+
+def _through_several_labels(
+    chunk: Chunk, stats: Stats | None, of_labels: jax.Array, *others: Any
+) -> Arrays:
+    """The gradients of the logits and of each row's scale, where `log_prob` is `[rows, k]`."""
+    job = _token_job(chunk, formulas.TOKENS, of_labels.sum(-1), *others)
+    picks = several_labels.Picks.of(job, chunk.arrays["labels"] - chunk.columns.first, of_labels)
+    # The logits must be read before they are overwritten, or XLA would copy them.
+    logits, picks = lax.optimization_barrier((job.x, picks))
+    stats, gradient = chunk.emitted(job.but(x=logits), stats, "scale")
+    found = {}
+    if gradient is not None:
+        found["logits"] = picks.written_into(gradient, job, stats)
     if "scale" in chunk.wanted:
-        total = formulas.token_scale_gradient(job, stats).sum()
-        found["scale"] = total / found.get("loss_scale", 1)
+        found["scale"] = formulas.token_scale_gradient(job, stats) + picks.scale_gradient(job)
     return found
 
 
 def log_probs(chunk: Chunk) -> Arrays:
-    """Returns the tokens' statistics if any is wanted, or else the gradients through them."""
+    """Returns the tokens' statistics if any is wanted, and the gradients from their cotangents."""
     if chunk.wanted.isdisjoint(TokenStats._fields):
         return _through_statistics(chunk, None, {})
-    return _statistics(chunk, predicts="prediction" in chunk.wanted)[1]
+    stats, found = _statistics(chunk, predicts="prediction" in chunk.wanted)
+    return found | _through_statistics(chunk, stats, {})
 
 
 def cross_entropy(chunk: Chunk) -> Arrays:
@@ -145,18 +182,22 @@ def token_loss(chunk: Chunk) -> Arrays:
     if "factors" not in arrays:
         return log_probs(chunk)
     stats, found = _statistics(chunk, predicts=True)
-    counts, factors = arrays["counts"], arrays["factors"]
+    factors = arrays["factors"]
     given = found | {name: arrays[name] for name in (*loss.extras, *loss.constants)}
 
-    def tamed(name: str, array: jax.Array) -> jax.Array:
-        """The loss might be NaN on a row that only fills the chunk, so that row copies another."""
-        fixed = lax.stop_gradient(array)
-        if name in loss.constants:
-            return jnp.where(counts.any(), array, fixed) if is_float(array.dtype) else array
-        return jnp.where(counts, array, fixed[counts.argmax()]) if counts.size else array
+    def of_rows(counts: jax.Array, values: Arrays) -> jax.Array:
+        if arrays["labels"].ndim > 1:  # a row that counts may have labels that are ignored
+            values = values | {
+                "log_prob": jnp.where(arrays["labels"] == DROPPED, 0, values["log_prob"])
+            }
+        return loss.of_chunk(values, counts)
+
+    # A row of weight 0 stays for that weight's gradient, unless its loss is not finite.
+    is_finite = jnp.isfinite(of_rows(arrays["counts"], lax.stop_gradient(given)))
+    counts = arrays["counts"] & (is_finite | (factors != 0))
 
     def losses(moving: Arrays) -> jax.Array:
-        return loss({name: tamed(name, array) for name, array in (given | moving).items()})
+        return of_rows(counts, given | moving)
 
     own = [name for name in (*loss.extras, *loss.constants) if name in chunk.wanted]
     if not own and chunk.wanted.isdisjoint({"logits", "scale"}):
@@ -164,7 +205,8 @@ def token_loss(chunk: Chunk) -> Arrays:
     unweighted, pullback = jax.vjp(losses, {n: given[n] for n in (*DIFFERENTIABLE_STATS, *own)})
     [slopes] = pullback(factors)
     for name in slopes.keys() - set(loss.constants):
-        slopes[name] = jnp.where((factors == 0) & jnp.isnan(slopes[name]), 0, slopes[name])
+        is_void = over_trailing_axes(factors == 0, slopes[name]) & jnp.isnan(slopes[name])
+        slopes[name] = jnp.where(is_void, 0, slopes[name])
     found |= {"unweighted": unweighted} | {name: slopes[name] for name in own}
     return found | _through_statistics(chunk, stats, slopes)
 
@@ -174,8 +216,9 @@ def kl_divergence(chunk: Chunk) -> Arrays:
     student, teacher = chunk.arrays["logits"], chunk.arrays["teacher_logits"]
     scale, factors = chunk.arrays["scale"], chunk.arrays["factors"]
     numbers = [scale]
-    for logits in (student, teacher):
-        stats, _ = chunk.backend.sweep(chunk.job(formulas.TOKENS, logits, scale), emits=False)
+    of_student, of_teacher = (chunk.job(formulas.TOKENS, z, scale) for z in (student, teacher))
+    for side in (of_student, formulas.for_teacher(of_teacher)):
+        stats, _ = chunk.backend.sweep(side, emits=False)
         numbers += formulas.normalisers(stats)
     job = chunk.job(formulas.DIVERGENCE, student, *numbers, paired=teacher, row_factors=factors)
     stats, gradient = chunk.emitted(job, None, "scale")
