@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxgpuops._engines.chunks.plans import Plan
 
@@ -121,19 +120,3 @@ def over_rows_that_count(
         return found
     done += whole * plan.size
     return run(done, (total - done + plan.tail - 1) // plan.tail, plan.tail, found)
-
-
-def with_derivatives_of(
-    slow: Callable[[Arrays], Arrays], fast: Callable[[Arrays], Arrays]
-) -> Callable[[Arrays], Arrays]:
-    """`fast`, with the derivatives of `slow`: JAX cannot reverse a loop of unknown length."""
-
-    def rule(primals: tuple[Arrays], tangents: tuple[Arrays]) -> Any:
-        along = {name: t for name, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
-        moving = {name: primals[0][name] for name in along}
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return jax.jvp(lambda moved: slow(primals[0] | moved), (moving,), (along,))
-
-    function = jax.custom_jvp(fast)
-    function.defjvp(rule, symbolic_zeros=True)
-    return function

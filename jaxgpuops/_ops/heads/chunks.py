@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgpuops._core import axes, settings
+from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes, Vmapped
 from jaxgpuops._engines.chunks import loops, plans
@@ -76,14 +76,13 @@ class Work:
         """Returns the wanted values. `x`'s gradient is still to be summed over the split classes.
 
         `arrays["is_needed"]` marks the rows that have a weight or a cotangent. The others are left
-        out, unless the pass `weighs` (their weights need a gradient), or is itself differentiated.
+        out, unless the pass `weighs` (their weights need a gradient), or JAX may differentiate it:
+        JAX cannot reverse a loop of unknown length.
         """
         plan = self._plan(arrays)
-        every = partial(self._run, plan, loops.over_every_row, True)
-        if not plan.skips:
-            return every(arrays)
-        skipping = partial(self._run, plan, loops.over_rows_that_count, weighs)
-        return loops.with_derivatives_of(every, skipping)(arrays)
+        if self.backend.is_differentiated or not plan.skips:
+            return self._run(plan, loops.over_every_row, True, arrays)
+        return self._run(plan, loops.over_rows_that_count, weighs, arrays)
 
     def _class_axis(self, name: str) -> int | None:
         term = self.terms.get(name, "").split()
@@ -160,8 +159,7 @@ class Work:
         The row formulas mask those classes. That leaves the product for the gradient of `x`, and
         any derivative that JAX takes of this pass.
         """
-        runs_as_it_is = self.backend.on_gpu or settings.is_final.value
-        return not runs_as_it_is or (name == "kernel" and "x" in self.wanted)
+        return self.backend.is_differentiated or (name == "kernel" and "x" in self.wanted)
 
     def _zeros(self, arrays: Arrays) -> loops.Found:
         """Returns zeros for the wanted arrays: those with values for each row, and the sums."""

@@ -260,6 +260,7 @@ def _define(head: _Head) -> Op:
         partial(_backward, head),
         rows.JNP,
         rows.KERNELS,
+        rows.CPU,
         axes=partial(_signature, head),
         saves=partial(_saves, head),
         results=head.results,
