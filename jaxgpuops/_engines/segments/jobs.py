@@ -146,6 +146,8 @@ class Reduce:
     is_covered: bool = False  # whether every segment is among `ids`
     is_short: bool = False  # whether it is a sum of gathered rows, few enough to add one by one
     skips: bool = False  # whether a gather index can be DROPPED or INVALID
+    # Whether `sorting` still lists entries that `ids` drops. Their gather indices are DROPPED.
+    is_masked: bool = False
     of_cotangents: bool = False  # whether a zero value cancels its weight, too
     wants_aux: bool = False
     wants_count: bool = False
