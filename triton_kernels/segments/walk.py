@@ -78,7 +78,11 @@ def walk(
             segments = segments + (_id_at(ids, position + 1, S),)
             place = Place(position, segments[i], column)
             if earlier.value is None:
-                items = items + (READ(inputs, place, empty, START, S),)
+                item = READ(inputs, place, empty, START, S)
+                if S.is_masked:
+                    is_masked = readers.gather_row(inputs.gather_indices, place, S).row == -1
+                    item = states.where(is_masked, empty, item)
+                items = items + (item,)
             else:
                 items = items + (readers.pieces(earlier, place, empty, S),)
             if FETCH is not None:

@@ -59,6 +59,7 @@ class WalkPlan:
     operand_width: int  # of `per_value`
     skips_zero_weights: bool  # whether such a row is not even loaded
     skips: bool
+    is_masked: bool  # whether a row whose gather index is -1 counts as no row, whatever the reader
     of_cotangents: bool
     # What the reduction needs.
     weighs: bool
@@ -191,6 +192,7 @@ def _plan(
         # Weights for each head come through a load of their own, which the row need not wait for.
         skips_zero_weights=heads == 1 and job.gather_indices is not None and identity == 0,
         skips=job.skips,
+        is_masked=job.is_masked,
         of_cotangents=job.of_cotangents,
         weighs=reduction.weighs,
         dtype=getattr(tl, dtypes.value.name),

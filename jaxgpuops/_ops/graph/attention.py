@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxgpuops._core import axes, meshes
@@ -25,7 +24,7 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._core.numerics import below, chain, shift
 from jaxgpuops._core.table import REFERENCE
-from jaxgpuops._engines.segment_ops import SOFTMAX, softmax_gradient
+from jaxgpuops._engines.segment_ops import softmax_gradient
 from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, slopes, spreads
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import (
@@ -43,10 +42,10 @@ from jaxgpuops._engines.segments.jobs import (
     by_heads,
     flat,
 )
-from jaxgpuops._engines.segments.locating import on_one_device
 from jaxgpuops._engines.segments.sorting import ENTRIES
-from jaxgpuops._ops.graph import passes
-from jaxgpuops._ops.graph.structure import Graph, along
+from jaxgpuops._ops.graph import edges, passes
+from jaxgpuops._ops.graph.softmax import EDGE_SOFTMAX, divisors
+from jaxgpuops._ops.graph.structure import Graph
 from jaxgpuops.extend import LazyModule, Op, Saved, define_op_over
 
 type Arrays = Mapping[str, Any]
@@ -89,15 +88,14 @@ def _products_in_ops(queries: jax.Array, **rest: Any) -> jax.Array:
 def _ends(graph: Graph, queries: jax.Array, keys: jax.Array) -> dict[str, Arrays]:
     """The arguments of a gather for each side."""
     return {
-        "queries": dict(segments=graph.by_receiver, x=queries),
-        "keys": dict(segments=graph.by_sender, x=keys),
+        "queries": dict(segments=graph.by_receiver, mask=graph.mask, x=queries),
+        "keys": dict(segments=graph.by_sender, mask=graph.mask, x=keys),
     }
 
 
 def _sums(_backend: Backend, mesh_axes: MeshAxes, **sides: Any) -> jax.Array:
     received, sent = (
-        passes.gather(JNP, segments=end["segments"], x=widen(end["x"]), mesh_axes=mesh_axes)
-        for end in _ends(**sides).values()
+        passes.gather(JNP, **{**end, "x": widen(end["x"])}) for end in _ends(**sides).values()
     )
     return received + sent
 
@@ -119,7 +117,7 @@ def _sums_backward(
 
 def _sums_in_ops(implementation: str | None, **sides: Any) -> jax.Array:
     received, sent = (
-        passes.GATHER(segments=end["segments"], x=widen(end["x"]), implementation=implementation)
+        passes.GATHER(**{**end, "x": widen(end["x"])}, implementation=implementation)
         for end in _ends(**sides).values()
     )
     return received + meshes.placed_like(sent, jax.typeof(received))
@@ -182,13 +180,8 @@ def _merge(job: Reduce, own: State, over: Over) -> State:
     return State(lax.psum(sums, over), maxima, masses)
 
 
-def _divisors(masses: jax.Array) -> jax.Array:
-    """Returns the masses, with 1 for a node that has none: it has no edges, or all are masked."""
-    return jnp.where(masses == 0, 1, masses)
-
-
 def _normalised(state: State) -> State:
-    return state._replace(value=by_heads(jnp.multiply, 1 / _divisors(state.count), state.value))
+    return state._replace(value=by_heads(jnp.multiply, 1 / divisors(state.count), state.value))
 
 
 _ATTENTION = Reduction(
@@ -227,7 +220,7 @@ def _forward(
         operands=dict(per_segment=flat(queries), per_value=flat(keys), factor=factor),
         groups=math.prod(heads),
         wants_count="masses" in wanted,
-        **along(graph, over),
+        **edges.along(graph, over),
     )
     result, maxima, masses = shards.reduce(backend, job, over)
     statistics = {"maxima": maxima, "masses": masses}
@@ -235,6 +228,43 @@ def _forward(
         name: statistics[name].reshape(graph.num_nodes, *heads)
         for name in statistics.keys() & wanted
     }
+
+
+def mean_backward(
+    backend: Backend,
+    cotangent: jax.Array,
+    outputs: Arrays,
+    *,
+    graph: Graph,
+    scores: jax.Array,
+    values: jax.Array,
+    bias: jax.Array | None,
+    wanted: Collection[str],
+    mesh_axes: MeshAxes,
+) -> dict[str, Any]:
+    """Returns the gradients of `values`, and if anything else is wanted, of `scores` and `bias`."""
+    over = mesh_axes.get(ENTRIES, ())
+    x, receivers = flat(scores), edges.grouped(graph.by_receiver, graph.mask, over)
+    saved: Arrays = dict(maxima=flat(outputs["maxima"]), divisors=divisors(flat(outputs["masses"])))
+    weights = JNP.spread(Spread(spreads.SHARES, receivers.ids, x.shape[1], x.dtype, x=x, **saved))
+
+    of_messages = passes.sum_backward(
+        backend,
+        cotangent,
+        {},
+        graph=graph,
+        x=values,
+        weights=weights,
+        wanted=["x"] * ("values" in wanted) + ["weights"] * (set(wanted) != {"values"}),
+        mesh_axes=mesh_axes,
+    )
+    gradients = {"values": of_messages.get("x")}
+    if "weights" in of_messages:
+        of_scores = softmax_gradient(backend, receivers, weights, of_messages["weights"], over, JNP)
+        gradients["scores"] = of_scores.reshape(scores.shape)
+        if bias is not None:
+            gradients["bias"] = of_scores.reshape(bias.shape).astype(bias.dtype)
+    return gradients
 
 
 def _backward(
@@ -251,38 +281,29 @@ def _backward(
     mesh_axes: MeshAxes,
     **arguments: Any,
 ) -> Arrays:
-    over = mesh_axes.get(ENTRIES, ())
     # XLA would otherwise make the weights of all a model's layers long before they are needed.
     sides, cotangent = lax.optimization_barrier(({k: arguments[k] for k in _SIDES}, cotangent))
-    sides |= dict(graph=graph, mesh_axes=mesh_axes)
-    scores, pullback = jax.vjp(
-        functools.partial(_scores, score, bias=bias), score.joined(backend, **sides), factor
-    )
-    x, receivers = flat(scores), on_one_device(graph.by_receiver, over)
-    saved: Arrays = dict(
-        maxima=flat(outputs["maxima"]), divisors=_divisors(flat(outputs["masses"]))
-    )
-    weights = JNP.spread(Spread(spreads.SHARES, receivers.ids, x.shape[1], x.dtype, x=x, **saved))
-
-    of_messages = passes.sum_backward(
-        backend,
-        cotangent,
-        {},
-        graph=graph,
-        x=values,
-        weights=weights,
-        wanted=["x"] * ("values" in wanted) + ["weights"] * (set(wanted) != {"values"}),
-        mesh_axes=mesh_axes,
-    )
-    gradients = {"values": of_messages.get("x")}
-    if "weights" in of_messages:
-        of_scores = softmax_gradient(backend, receivers, weights, of_messages["weights"], over, JNP)
-        of_joined, of_factor = pullback(of_scores.reshape(scores.shape))
-        gradients |= score.joined_backward(backend, of_joined, None, wanted=wanted, **sides)
-        gradients["factor"] = shards.summed(of_factor, over)
-        if bias is not None:
-            gradients["bias"] = of_scores.reshape(bias.shape).astype(bias.dtype)
+    common: Arrays = dict(graph=graph, mesh_axes=mesh_axes)
+    joined = score.joined(backend, **sides, **common)
+    scores, pullback = jax.vjp(functools.partial(_scores, score, bias=bias), joined, factor)
+    arrays = dict(scores=scores, values=values, bias=bias)
+    gradients = mean_backward(backend, cotangent, outputs, wanted=wanted, **arrays, **common)
+    if "scores" in gradients:
+        of_joined, of_factor = pullback(gradients.pop("scores"))
+        gradients |= score.joined_backward(
+            backend, of_joined, None, wanted=wanted, **sides, **common
+        )
+        gradients["factor"] = shards.summed(of_factor, mesh_axes.get(ENTRIES, ()))
     return gradients
+
+
+def mean_in_ops(
+    graph: Graph, scores: jax.Array, values: jax.Array, dtype: Any, implementation: str | None
+) -> jax.Array:
+    """Returns the mean of the senders' values under a softmax of the scores, by two other ops."""
+    how: dict[str, Any] = {"implementation": implementation}
+    weights = EDGE_SOFTMAX(scores=scores, segments=graph.by_receiver, mask=graph.mask, **how)
+    return passes.AGGREGATES["sum"](graph=graph, x=values, weights=weights, dtype=dtype, **how)
 
 
 def _in_ops(
@@ -297,23 +318,21 @@ def _in_ops(
     **sides: jax.Array,
 ) -> jax.Array:
     """Builds attention from three other ops, whose derivatives neither store a message nor sort."""
-    how: dict[str, Any] = {"implementation": implementation}
-    scores = _scores(score, score.joined_in_ops(graph=graph, **sides, **how), factor, bias)
-    # A softmax of nothing but -inf is NaN, so a masked edge gets the lowest finite score. An edge
-    # that has that score already moves up by one float, and so still takes all the weight.
-    is_masked, lowest = scores == -jnp.inf, jnp.finfo(scores.dtype).min
-    step = np.nextafter(lowest, np.zeros_like(lowest)) - lowest
-    finite = jnp.where(is_masked, lowest, jnp.where(scores == lowest, scores + step, scores))
-    shares = SOFTMAX(data=finite, segments=graph.by_receiver, weights=None, **how)
-    weights = jnp.where(is_masked, 0, shares)
-    return passes.AGGREGATES["sum"](graph=graph, x=values, weights=weights, dtype=dtype, **how)
+    joined = score.joined_in_ops(graph=graph, **sides, implementation=implementation)
+    return mean_in_ops(graph, _scores(score, joined, factor, bias), values, dtype, implementation)
 
 
-def _backward_in_ops(
-    score: Score, cotangent: jax.Array, _outputs: Any, *, wanted: Collection[str], **arguments: Any
+def gradients_of(
+    in_ops: Callable[..., jax.Array],
+    cotangent: jax.Array,
+    _outputs: Any,
+    *,
+    wanted: Collection[str],
+    **arguments: Any,
 ) -> Arrays:
+    """An op's `backward_in_ops`, given its forward pass written with other ops."""
     moving = {name: arguments[name] for name in sorted(wanted)}
-    result, pullback = jax.vjp(lambda moved: _in_ops(score, **arguments | moved), moving)
+    result, pullback = jax.vjp(lambda moved: in_ops(**arguments | moved), moving)
     return pullback(meshes.placed_like(cotangent, jax.typeof(result)))[0]
 
 
@@ -333,7 +352,7 @@ def _define(name: str, score: Score) -> Op:
         KERNELS,
         axes=signature,
         saves=Saved(["graph", *_SIDES, "values", "factor", "bias"], ["maxima", "masses"]),
-        backward_in_ops=functools.partial(_backward_in_ops, score),
+        backward_in_ops=functools.partial(gradients_of, functools.partial(_in_ops, score)),
     )
 
 

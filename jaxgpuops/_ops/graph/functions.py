@@ -1,22 +1,24 @@
 """Gathers, aggregations and attention over a graph's edges."""
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxgpuops._core import arguments
+from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public, wide
-from jaxgpuops._engines.segment_ops import SOFTMAX
 from jaxgpuops._engines.segments import variances
 from jaxgpuops._engines.segments.locating import checked_weights
 from jaxgpuops._ops.graph import attention as attentions
 from jaxgpuops._ops.graph import passes
+from jaxgpuops._ops.graph.softmax import EDGE_SOFTMAX
 from jaxgpuops._ops.graph.structure import Graph, in_receiver_order
 
 
-def _check_graph(op: str, graph: Any) -> None:
+def _checked(op: str, graph: Any, mask: ArrayLike | None) -> Graph:
+    """Checks a graph and its mask, and returns the graph with the mask in it."""
     if not isinstance(graph, Graph):
         raise TypeError(
             f"{op}: graph is a {type(graph).__name__}. Pass what `Graph.from_edges` returned."
@@ -25,6 +27,17 @@ def _check_graph(op: str, graph: Any) -> None:
         raise ValueError(
             f"{op}: graph is a stack of shape {graph.degrees.shape[:-1]}. Use `jax.vmap` over it."
         )
+    if mask is None:
+        return graph
+    mask = jnp.asarray(mask)
+    if mask.dtype != jnp.bool_:
+        raise TypeError(
+            f"{op}: mask has dtype {mask.dtype}. Pass booleans, such as `mask != 0`, with True for "
+            "the edges to keep."
+        )
+    arguments.same_shape(op, "mask", mask, (graph.num_edges,), "one boolean for each edge")
+    mask = meshes.placed_like(mask, jax.typeof(graph.by_receiver.ids))
+    return dataclasses.replace(graph, mask=mask)
 
 
 def _rows(
@@ -51,23 +64,25 @@ def gather(
     x: ArrayLike,
     end: Literal["senders", "receivers"] = "senders",
     *,
+    mask: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`x[senders]` or `x[receivers]`, with a deterministic gradient that sorts nothing.
 
-    A padding edge gets 0, and a bad sender NaN. This is the one graph op that writes a row for
-    each edge: where the rows are only to be weighted and combined, use `aggregate`.
+    A padding edge gets 0, and so does one where the boolean `mask`, `[edges]`, is False. A bad
+    sender gets NaN. This is the one graph op that writes a row for each edge: where the rows are
+    only to be weighted and combined, use `aggregate`.
 
     Example:
       >>> graph = jgo.graph.Graph.from_edges(jnp.array([0, 2, 1]), jnp.array([1, 1, -1]), 3)
       >>> print(jgo.graph.gather(graph, jnp.array([5.0, 6, 7])))
       [5. 7. 0.]
     """
-    _check_graph("gather", graph)
+    graph = _checked("gather", graph, mask)
     ends = {"senders": graph.by_sender, "receivers": graph.by_receiver}
     arguments.one_of("gather", "end", end, ends)
     x = _rows("gather", "x", x, ends[end].count, end.removesuffix("s"), integers=True)
-    return passes.GATHER(segments=ends[end], x=x, implementation=implementation)
+    return passes.GATHER(segments=ends[end], mask=graph.mask, x=x, implementation=implementation)
 
 
 @public("reduce")
@@ -77,6 +92,7 @@ def aggregate(
     *,
     weights: ArrayLike | None = None,
     reduce: Literal["sum", "mean", "max", "min", "std"] = "sum",
+    mask: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Combines the messages `weights * x[senders]` at their receivers, without storing them.
@@ -90,6 +106,8 @@ def aggregate(
         `[edges, heads, width]`.
       reduce: `"sum"`, `"mean"`, `"max"`, `"min"`, or `"std"` for the population's standard
         deviation. A mean divides by the number of edges, whatever their weights.
+      mask: `[edges]` booleans. An edge where it is False is as if it were not there, in a mean
+        and in an extreme too.
 
     Returns:
       `[nodes, ...]`.
@@ -100,7 +118,7 @@ def aggregate(
       [6. 6. 0.]
     """
     op = "aggregate"
-    _check_graph(op, graph)
+    graph = _checked(op, graph, mask)
     arguments.one_of(op, "reduce", reduce, ("sum", "mean", "max", "min", "std"))
     x = _rows(op, "x", x, graph.num_senders, "sender")
     dtype = x.dtype
@@ -123,7 +141,6 @@ def aggregate(
 def _queries_and_keys(
     op: str, graph: Graph, queries: ArrayLike, keys: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
-    _check_graph(op, graph)
     queries = _rows(op, "queries", queries, graph.num_nodes, "receiver", rank=2)
     keys = arguments.as_real(op, keys)
     shape = (graph.num_senders, *queries.shape[1:])
@@ -133,12 +150,18 @@ def _queries_and_keys(
 
 @public()
 def edge_dot(
-    graph: Graph, queries: ArrayLike, keys: ArrayLike, *, implementation: str | None = None
+    graph: Graph,
+    queries: ArrayLike,
+    keys: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    implementation: str | None = None,
 ) -> jax.Array:
     """`sum(queries[receivers] * keys[senders], -1)`, without storing either factor.
 
     `queries` is `[nodes, ..., width]`, `keys` is `[senders, ..., width]`, and the result is
-    `[edges, ...]`. A padding edge gets 0, and one with a bad sender NaN.
+    `[edges, ...]`. A padding edge gets 0, and so does one where the boolean `mask`, `[edges]`, is
+    False. An edge with a bad sender gets NaN.
 
     Example:
       >>> graph = jgo.graph.Graph.from_edges(jnp.array([0, 1]), jnp.array([1, 1]), 2)
@@ -146,6 +169,7 @@ def edge_dot(
       >>> print(jgo.graph.edge_dot(graph, x, x))
       [ 2. 13.]
     """
+    graph = _checked("edge_dot", graph, mask)
     queries, keys = _queries_and_keys("edge_dot", graph, queries, keys)
     dtype = arguments.promoted("edge_dot", queries, keys)
     queries, keys = _ready(dtype, queries, keys)
@@ -156,19 +180,26 @@ def edge_dot(
 
 @public()
 def edge_softmax(
-    graph: Graph, scores: ArrayLike, *, implementation: str | None = None
+    graph: Graph,
+    scores: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    implementation: str | None = None,
 ) -> jax.Array:
-    """A softmax of `[edges, ...]` scores over each receiver's edges. Padding edges get 0.
+    """A softmax of `[edges, ...]` scores over each receiver's edges.
+
+    An edge gets 0 if it is padding, if its score is -inf, or if the boolean `mask`, `[edges]`, is
+    False there. That holds even if its receiver has no other edge.
 
     Example:
       >>> graph = jgo.graph.Graph.from_edges(jnp.array([0, 2, 1]), jnp.array([1, 1, 0]), 3)
       >>> print(jgo.graph.edge_softmax(graph, jnp.array([3.0, 3, 8])))
       [0.5 0.5 1. ]
     """
-    _check_graph("edge_softmax", graph)
+    graph = _checked("edge_softmax", graph, mask)
     scores = _rows("edge_softmax", "scores", scores, graph.num_edges, "edge")
-    return SOFTMAX(
-        data=scores, segments=graph.by_receiver, weights=None, implementation=implementation
+    return EDGE_SOFTMAX(
+        scores=scores, segments=graph.by_receiver, mask=graph.mask, implementation=implementation
     )
 
 
@@ -187,9 +218,9 @@ def _attend(
     values = _rows(op, "values", values, graph.num_senders, "sender", rank=2)
     shape = (graph.num_senders, *heads, values.shape[-1])
     arguments.same_shape(op, "values", values, shape, "a row for each sender and head")
-    if bias is None:
+    if bias is None and graph.mask is None:
         graph = in_receiver_order(graph)
-    else:
+    if bias is not None:
         bias = arguments.as_bias(op, bias)
         shape = (graph.num_edges, *heads)
         arguments.same_shape(op, "bias", bias, shape, "one number for each edge and head")
@@ -214,6 +245,7 @@ def attention(
     *,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Dot-product attention of each node over the senders of its edges, as in graph transformers.
@@ -228,7 +260,8 @@ def attention(
       keys: `[senders, heads, width]`.
       values: `[senders, heads, value width]`.
       scale: By default `1 / sqrt(width)`.
-      bias: `[edges, heads]`. A bias of -inf masks its edge, as if it were not there.
+      bias: `[edges, heads]`. A bias of -inf masks its edge for that head.
+      mask: `[edges]` booleans. An edge where it is False is as if it were not there.
 
     Returns:
       `[nodes, heads, value width]`.
@@ -240,6 +273,7 @@ def attention(
       [0. 4.]
     """
     op = "attention"
+    graph = _checked(op, graph, mask)
     queries, keys = _queries_and_keys(op, graph, queries, keys)
     factor = _scalar(op, "scale", max(queries.shape[-1], 1) ** -0.5 if scale is None else scale)
     score, heads = attentions.PRODUCTS, queries.shape[1:-1]
@@ -255,6 +289,7 @@ def additive_attention(
     *,
     negative_slope: ArrayLike = 0.2,
     bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """The attention of GAT (Veličković et al., 2018). See `attention`.
@@ -267,7 +302,8 @@ def additive_attention(
       sender_scores: `[senders, heads]`.
       values: `[senders, heads, width]`.
       negative_slope: That of the leaky ReLU.
-      bias: `[edges, heads]`.
+      bias: `[edges, heads]`, which is added after the leaky ReLU.
+      mask: `[edges]` booleans. An edge where it is False is as if it were not there.
 
     Example:
       >>> graph = jgo.graph.Graph.from_edges(jnp.array([0, 1]), jnp.array([1, 1]), 2)
@@ -276,7 +312,7 @@ def additive_attention(
       [0. 4.]
     """
     op = "additive_attention"
-    _check_graph(op, graph)
+    graph = _checked(op, graph, mask)
     receiver_scores = _rows(op, "receiver_scores", receiver_scores, graph.num_nodes, "receiver")
     sender_scores, heads = arguments.as_real(op, sender_scores), receiver_scores.shape[1:]
     shape = (graph.num_senders, *heads)

@@ -41,18 +41,17 @@ from jaxgpuops._engines.segments.jobs import (
     flat,
     flat_weights,
 )
-from jaxgpuops._engines.segments.locating import (
-    Segments,
-    job_fields,
-    on_one_device,
-)
+from jaxgpuops._engines.segments.locating import Segments, job_fields
 from jaxgpuops._engines.segments.sorting import ENTRIES
-from jaxgpuops._ops.graph.structure import Graph, against, along
+from jaxgpuops._ops.graph import edges
+from jaxgpuops._ops.graph.edges import against, along
+from jaxgpuops._ops.graph.structure import Graph
 from jaxgpuops.extend import Op, Saved, define_op_over
 
 type Arrays = Mapping[str, Any]
+type Degrees = Callable[[], jax.Array]  # under a mask they must be counted, so only on demand
 
-GRAPH = {"graph": ENTRIES, "graph.degrees": "_"}
+GRAPH = {"graph": ENTRIES, "graph.degrees": "_", "graph.out_degrees": "_"}
 
 
 def _node_gradient(
@@ -64,16 +63,16 @@ def _node_gradient(
     return shards.summed(own, over).astype(job.dtype)
 
 
-def gather(backend: Backend, *, x: jax.Array, segments: Segments, mesh_axes: MeshAxes) -> jax.Array:
-    """Returns `x[segments.ids]`, a row for each edge: 0 for padding, and NaN for a bad id."""
-    source = flat(x)
-    job = Spread(
-        spreads.COPY, segments.ids, source.shape[1], x.dtype, source=source, marks_invalid=True
-    )
+def gather(
+    backend: Backend, *, x: jax.Array, segments: Segments, mask: jax.Array | None
+) -> jax.Array:
+    """Returns `x[segments.ids]`: 0 for padding and for a masked edge, and NaN for a bad id."""
+    source, ids = flat(x), edges.kept(segments.ids, mask)
+    job = Spread(spreads.COPY, ids, source.shape[1], x.dtype, source=source, marks_invalid=True)
     rows = backend.tied(
-        backend.spread(job), Faults(gather_indices=segments.ids), [(source, faults.last_row())]
+        backend.spread(job), Faults(gather_indices=ids), [(source, faults.last_row())]
     )
-    return rows.reshape(*segments.ids.shape, *x.shape[1:])
+    return rows.reshape(*ids.shape, *x.shape[1:])
 
 
 def gather_backward(
@@ -83,19 +82,23 @@ def gather_backward(
     *,
     x: jax.Array,
     segments: Segments,
+    mask: jax.Array | None,
     mesh_axes: MeshAxes,
 ) -> Arrays:
     """Returns the gradient of `x`: for each node, the sum of its edges' cotangents."""
     over = mesh_axes.get(ENTRIES, ())
-    fields = job_fields(on_one_device(segments, over))
-    job = Reduce(reductions.SUM, readers.ROWS, flat(cotangent), dtype=x.dtype, **fields)
+    segments = edges.grouped(segments, mask, over)
+    job = Reduce(
+        reductions.SUM, readers.ROWS, flat(cotangent), dtype=x.dtype, **job_fields(segments)
+    )
     gradient = _node_gradient(backend, job, over, cotangent, Faults(gather_indices=segments.ids))
     return {"x": gradient.reshape(x.shape)}
 
 
 def _gather_signature(x: jax.Array, **_: Any) -> str:
     features = axes.spell("f", x.ndim - 1)
-    return f"segments: {ENTRIES}, x: _ {features} -> result: {ENTRIES} {features}"
+    inputs = {"segments": ENTRIES, "mask": ENTRIES, "x": f"_ {features}"}
+    return axes.signature(inputs, {"result": f"{ENTRIES} {features}"})
 
 
 GATHER = define_op_over(
@@ -105,16 +108,14 @@ GATHER = define_op_over(
     JNP,
     KERNELS,
     axes=_gather_signature,
-    saves=Saved(["segments"]),
+    saves=Saved(["segments", "mask"]),
     linear_in=["x"],
 )
 
 
 def _dots(graph: Graph, mesh_axes: MeshAxes, **job: Any) -> Dots:
-    edges = along(graph, mesh_axes.get(ENTRIES, ()))
-    return Dots(
-        edges["ids"], gather_indices=edges["gather_indices"], sorting=edges["sorting"], **job
-    )
+    fields = along(graph, mesh_axes.get(ENTRIES, ()))
+    return Dots(**{name: fields[name] for name in ("ids", "gather_indices", "sorting")}, **job)
 
 
 def edge_dot(
@@ -131,7 +132,7 @@ def edge_dot(
     job = dict(source=flat(queries), x=flat(keys), heads=math.prod(heads), dtype=dtype)
     dots = backend.dots(_dots(graph, mesh_axes, slope=slopes.WHOLE, marks_invalid=True, **job))
     blamed = [(flat(side), faults.last_row()) for side in (queries, keys)]
-    dots = backend.tied(dots, Faults(gather_indices=graph.by_sender.ids), blamed)
+    dots = backend.tied(dots, Faults(gather_indices=edges.senders(graph)), blamed)
     return dots.reshape(graph.num_edges, *heads)
 
 
@@ -153,7 +154,7 @@ def edge_dot_backward(
     def gradient(own: jax.Array, other: jax.Array, direction: Callable[..., Any]) -> jax.Array:
         fields = direction(graph, over) | dict(weights=weights, dtype=own.dtype)
         job = Reduce(reductions.SUM, readers.ROWS, flat(other), **fields)
-        found = Faults(gather_indices=graph.by_sender.ids)
+        found = Faults(gather_indices=edges.senders(graph))
         return _node_gradient(backend, job, over, cotangent, found).reshape(own.shape)
 
     sides = {"queries": (queries, keys, along), "keys": (keys, queries, against)}
@@ -183,8 +184,8 @@ class Aggregation(NamedTuple):
 
     # (reduce(reduction, **fields), the outputs that are wanted) -> the outputs
     forward: Callable[[Callable[..., State], Collection[str]], Arrays]
-    # (cotangent, saved outputs, degrees) -> what `slope` takes: `source`, `maxima` and `shifts`
-    backward: Callable[[jax.Array, Arrays, jax.Array], Arrays]
+    # (cotangent, saved outputs, degrees()) -> what `slope` takes: `source`, `maxima` and `shifts`
+    backward: Callable[[jax.Array, Arrays, Degrees], Arrays]
     slope: Slope = slopes.WHOLE
     saves: tuple[str, ...] = ()
 
@@ -198,14 +199,14 @@ def _divided(cotangent: jax.Array, divisors: jax.Array) -> jax.Array:
     return widen(cotangent) / jnp.maximum(divisors, 1)
 
 
-def _mean_backward(cotangent: jax.Array, _saved: Arrays, degrees: jax.Array) -> Arrays:
+def _mean_backward(cotangent: jax.Array, _saved: Arrays, degrees: Degrees) -> Arrays:
     # float16 would lose a hub's small shares. bfloat16 does not, and halves what the edges read.
-    shares = _divided(cotangent, degrees)
+    shares = _divided(cotangent, degrees())
     return {"source": shares.astype(jnp.bfloat16) if cotangent.dtype == jnp.bfloat16 else shares}
 
 
 def _extreme(reduction: Reduction) -> Aggregation:
-    def backward(cotangent: jax.Array, saved: Arrays, _degrees: jax.Array) -> Arrays:
+    def backward(cotangent: jax.Array, saved: Arrays, _degrees: Degrees) -> Arrays:
         return {"source": _divided(cotangent, saved["ties"]), "maxima": saved["result"]}
 
     forward = functools.partial(_plain, reduction)
@@ -217,14 +218,24 @@ def _variance(reduce: Callable[..., State], _wanted: Collection[str]) -> Arrays:
     return {"result": moments.variance, "centres": moments.centres, "shifts": moments.shifts}
 
 
-def _variance_backward(cotangent: jax.Array, saved: Arrays, degrees: jax.Array) -> Arrays:
-    source = 2 * _divided(cotangent, degrees)
+def _variance_backward(cotangent: jax.Array, saved: Arrays, degrees: Degrees) -> Arrays:
+    source = 2 * _divided(cotangent, degrees())
     return {"source": source, "maxima": saved["centres"], "shifts": saved["shifts"]}
 
 
 def _faults(graph: Graph) -> Faults:
     """A bad sender makes its receiver's row NaN."""
-    return Faults(graph.by_receiver.ids, graph.by_sender.ids)
+    return Faults(edges.receivers(graph), edges.senders(graph))
+
+
+def _degrees(backend: Backend, graph: Graph, over: Over) -> jax.Array:
+    """Returns the number of edges that each node receives and that are not masked: `[nodes, 1]`."""
+    if graph.mask is None:
+        return graph.degrees[:, None]
+    ones = graph.mask.astype(jnp.int32)[:, None]
+    fields = job_fields(edges.grouped(graph.by_receiver, None, over))
+    job = Reduce(reductions.SUM, readers.ROWS, ones, dtype=ones.dtype, **fields)
+    return shards.reduce(backend, job, over).value
 
 
 def _aggregate(
@@ -273,7 +284,7 @@ def _aggregate_backward(
 ) -> Arrays:
     over, factors = mesh_axes.get(ENTRIES, ()), flat_weights(weights)
     saved = {name: flat(outputs[name]) for name in how.saves}
-    shares = how.backward(flat(cotangent), saved, graph.degrees[:, None])
+    shares = how.backward(flat(cotangent), saved, functools.partial(_degrees, backend, graph, over))
     operands = {"per_segment": flat(x), "per_value": shares["maxima"]} if saved else {}
     of_x = Reduce(
         reductions.SUM,
@@ -313,9 +324,11 @@ def _define_aggregate(name: str, how: Aggregation) -> Op:
 
     def signature(x: jax.Array, weights: jax.Array | None, **_: Any) -> str:
         nodes = "_ " + axes.spell("f", x.ndim - 1)
-        edges = f"{ENTRIES} {axes.spell('f', jnp.ndim(weights) - 1 if weights is not None else 0)}"
+        of_edges = (
+            f"{ENTRIES} {axes.spell('f', jnp.ndim(weights) - 1 if weights is not None else 0)}"
+        )
         outputs = dict.fromkeys(["result", *how.saves], nodes)
-        return axes.signature(GRAPH | {"x": nodes, "weights": edges}, outputs)
+        return axes.signature(GRAPH | {"x": nodes, "weights": of_edges}, outputs)
 
     def saves(*, wanted: Collection[str], **_: Any) -> Saved:
         needs_x = "weights" in wanted or not is_linear

@@ -20,6 +20,7 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
     found: dict[str, Callable[..., Any]] = {
         "graph_gather": functions.gather,
         "edge_dot": lambda graph, x: functions.edge_dot(graph, x, x),
+        "edge_softmax": lambda graph, x: functions.edge_softmax(graph, functions.gather(graph, x)),
         "sort_edges": partial(functions.gather, end="receivers"),
         "attention": lambda graph, x: functions.attention(graph, x, x, x),
         "additive_attention": lambda graph, x: functions.additive_attention(

@@ -1,6 +1,7 @@
 """Defines `Graph`: edges that are checked, and sorted by receiver and by sender, only once."""
 
 import dataclasses
+import json
 from typing import Any
 
 import jax
@@ -11,14 +12,8 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.segments.indexing import total
-from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, Over, Sorting
-from jaxgpuops._engines.segments.locating import (
-    Segments,
-    as_count,
-    check_rows,
-    job_fields,
-    on_one_device,
-)
+from jaxgpuops._engines.segments.jobs import DROPPED, INVALID
+from jaxgpuops._engines.segments.locating import Segments, as_count, check_rows
 from jaxgpuops._engines.segments.sorting import ENTRIES, define_on_whole_ids, permuted, sort
 
 
@@ -34,19 +29,25 @@ class Graph:
       by_receiver: The edges as `Segments`, one for each receiver.
       by_sender: The same, one for each sender.
       degrees: The number of edges that each node receives, as int32.
+      out_degrees: The number of edges that each sender sends, as int32.
 
     Example:
       >>> graph = jgo.graph.Graph.from_edges(jnp.array([0, 2, 1]), jnp.array([1, 1, 0]), 3)
       >>> print(graph.degrees, jgo.segment_sum(jnp.array([1.0, 2, 4]), graph.by_receiver))
       [1 2 0] [4. 3. 0.]
+      >>> print(graph.out_degrees, jgo.graph.aggregate(graph.reversed(), jnp.array([1.0, 2, 4])))
+      [1 1 1] [2. 1. 2.]
     """
 
     by_receiver: Segments
     by_sender: Segments
     degrees: jax.Array
+    out_degrees: jax.Array
     senders_by_receiver: jax.Array
     receivers_by_sender: jax.Array
     crossing: jax.Array  # for each place in the senders' order, the place in the receivers'
+    # An op's `mask`, on its way to the op's passes. The fields above take no account of it.
+    mask: jax.Array | None = None
 
     @classmethod
     def from_edges(
@@ -82,6 +83,37 @@ class Graph:
     def num_edges(self) -> int:
         return self.by_receiver.ids.shape[-1]
 
+    @property
+    def is_edge(self) -> jax.Array:
+        """A boolean for each edge, which is False for padding."""
+        return self.by_receiver.ids != DROPPED
+
+    def reversed(self) -> "Graph":
+        """The graph in which every edge points the other way. It sorts nothing.
+
+        The edges keep their order, so arrays over edges serve both graphs, and padding stays
+        padding. An edge whose sender was out of range now reaches no node.
+        """
+        return Graph(
+            by_receiver=self.by_sender,
+            by_sender=self.by_receiver,
+            degrees=self.out_degrees,
+            out_degrees=self.degrees,
+            senders_by_receiver=self.receivers_by_sender,
+            receivers_by_sender=self.senders_by_receiver,
+            crossing=_inverses(self.crossing),
+        )
+
+
+# `jax.export` stores a pytree's static fields, which for these two are numbers and booleans.
+for _pytree in (Graph, Segments):
+    jax.export.register_pytree_node_serialization(
+        _pytree,
+        serialized_name=f"jaxgpuops.{_pytree.__name__}",
+        serialize_auxdata=lambda fields: json.dumps(fields).encode(),
+        deserialize_auxdata=lambda text: tuple(json.loads(text)),
+    )
+
 
 def in_receiver_order(graph: Graph) -> Graph:
     """The same graph with its edges renumbered, so that arrays over them are read in order."""
@@ -94,33 +126,21 @@ def in_receiver_order(graph: Graph) -> Graph:
     )
 
 
-def _direction(
-    segments: Segments, gather_indices: jax.Array, sorted_gather_indices: jax.Array
-) -> dict[str, Any]:
-    fields = job_fields(segments) | {"gather_indices": gather_indices}
-    if segments.permutation is not None:
-        fields["sorting"] = Sorting(
-            segments.sorted_ids, segments.permutation, sorted_gather_indices
-        )
-    return fields
+def _inverse(permutation: jax.Array) -> jax.Array:
+    places = lax.iota(jnp.int32, permutation.size)
+    return jnp.zeros_like(places).at[permutation].set(places, unique_indices=True)
 
 
-def along(graph: Graph, over: Over) -> dict[str, Any]:
-    """Returns the fields of a `Reduce` from senders to receivers, on one device's edges."""
-    receivers = on_one_device(graph.by_receiver, over)
-    return _direction(receivers, graph.by_sender.ids, graph.senders_by_receiver)
-
-
-def against(graph: Graph, over: Over) -> dict[str, Any]:
-    """Returns the fields of a `Reduce` from receivers to senders, on one device's edges."""
-    senders = on_one_device(graph.by_sender, over)
-    return _direction(senders, graph.by_receiver.ids, graph.receivers_by_sender)
+@jax.jit
+def _inverses(permutations: jax.Array) -> jax.Array:
+    """Inverts each permutation along the last axis, and keeps the array's sharding."""
+    if permutations.ndim > 1:
+        return jax.vmap(_inverses)(permutations)
+    return meshes.left_to_xla(lambda p: [_inverse(p)], [jax.typeof(permutations)])(permutations)[0]
 
 
 def _sorted_edges(*, senders: jax.Array, receivers: jax.Array) -> dict[str, jax.Array]:
     inward, outward = sort(receivers), sort(senders)
-    places = lax.iota(jnp.int32, senders.size)
-    ranks = jnp.zeros_like(places).at[inward.permutation].set(places, unique_indices=True)
     return {
         "sorted_receivers": inward.ids,
         "receiver_order": inward.permutation,
@@ -128,7 +148,7 @@ def _sorted_edges(*, senders: jax.Array, receivers: jax.Array) -> dict[str, jax.
         "sender_order": outward.permutation,
         "senders_by_receiver": permuted(senders, inward.permutation),
         "receivers_by_sender": permuted(receivers, outward.permutation),
-        "crossing": permuted(ranks, outward.permutation),
+        "crossing": permuted(_inverse(inward.permutation), outward.permutation),
     }
 
 
@@ -142,13 +162,13 @@ _SORT_EDGES = define_on_whole_ids(
 )
 
 
-def _degrees(receivers: jax.Array, count: int) -> jax.Array:
-    whole = jax.typeof(meshes.replicated(receivers))  # its mesh, with no axis split
+def _degrees(ends: jax.Array, count: int) -> jax.Array:
+    whole = jax.typeof(meshes.replicated(ends))  # its mesh, with no axis split
 
     def counted(ids: jax.Array) -> list[jax.Array]:
         return [total(jnp.ones_like(ids), ids, count)]
 
-    return meshes.left_to_xla(counted, [whole])(receivers)[0]
+    return meshes.left_to_xla(counted, [whole])(ends)[0]
 
 
 @public("op", "num_nodes", "num_senders")
@@ -183,5 +203,6 @@ def _from_edges(
             senders, None, num_senders, False, found["sorted_senders"], found["sender_order"]
         ),
         degrees=_degrees(receivers, num_nodes),
+        out_degrees=_degrees(senders, num_senders),
         **{name: found[name] for name in _OTHER_ENDS},
     )
