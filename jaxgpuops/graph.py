@@ -1,7 +1,8 @@
 """Message passing that never stores a message.
 
-Make a `Graph` once, and pass it to the ops. Their kernels sort nothing, use no atomics, and apart
-from `gather` write nothing of size edges x width, in either pass.
+Make a `Graph` once, and pass it to the ops. Their kernels sort nothing, use no atomics, and write
+nothing of size edges x width in either pass, apart from `gather`'s result and the gradient of an
+argument that has this size.
 """
 
 from jaxgpuops._ops.graph.functions import (
@@ -11,6 +12,7 @@ from jaxgpuops._ops.graph.functions import (
     edge_dot,
     edge_softmax,
     gather,
+    gatv2_attention,
 )
 from jaxgpuops._ops.graph.structure import Graph
 
@@ -22,4 +24,5 @@ __all__ = [
     "edge_dot",
     "edge_softmax",
     "gather",
+    "gatv2_attention",
 ]

@@ -61,3 +61,17 @@ def additive_attention(of_receivers, of_senders, values, bias, senders, receiver
     ends = receivers, len(of_receivers)
     scores = gather(of_receivers, receivers, *ends) + gather(of_senders, senders, *ends)
     return _attend(jax.nn.leaky_relu(scores, 0.2), values, bias, senders, *ends)
+
+
+def gatv2_attention(
+    of_receivers, of_senders, vector, senders, receivers, values=None, edges=0, slope=0.2, bias=None
+):
+    ends = receivers, len(of_receivers)
+    totals = gather(of_receivers, receivers, *ends) + gather(of_senders, senders, *ends) + edges
+    scores = (vector * jax.nn.leaky_relu(totals, slope)).sum(-1)
+    return _attend(scores, of_senders if values is None else values, bias, senders, *ends)
+
+
+def masked(receivers, mask):
+    """The receivers of a graph in which the masked edges are padding."""
+    return np.where(mask, receivers, -1)

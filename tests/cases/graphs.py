@@ -7,7 +7,7 @@ import numpy as np
 import jaxgpuops as jgo
 from jaxgpuops import graph as ops
 from tests import graph_oracles as oracles
-from tests.cases.table import case, ids, normal, tied, uniform
+from tests.cases.table import case, ids, normal, tied, uniform, with_all_tests
 
 # Bipartite, with padding edges, and a last receiver that has no edges.
 NODES, SENDERS, EDGES = 7, 5, 40
@@ -93,6 +93,94 @@ case(
     normal(SENDERS, 4),
     normal(SENDERS, 4, 8),
     *ENDS,
+)
+case(
+    "gatv2_attention",
+    on_a_graph(ops.gatv2_attention),
+    oracles.gatv2_attention,
+    normal(NODES, 4, 8),
+    normal(SENDERS, 4, 8),
+    normal(4, 8, scale=0.5),
+    *ENDS,
+    rounds_inside=True,  # the senders' features have one gradient as values and one in the scores
+)
+
+
+def mask(rng, _dtype):
+    return rng.random(EDGES) < 0.6
+
+
+case(
+    "gatv2_attention with every option",
+    on_a_graph(
+        lambda graph, r, s, vector, v, e, slope, bias, mask: ops.gatv2_attention(
+            graph,
+            r,
+            s,
+            vector,
+            values=v,
+            edge_features=e,
+            negative_slope=slope,
+            bias=bias,
+            mask=mask,
+        )
+    ),
+    lambda r, s, vector, v, e, slope, bias, mask, senders, receivers: oracles.gatv2_attention(
+        r, s, vector, senders, oracles.masked(receivers, mask), v, e, slope, bias
+    ),
+    normal(NODES, 2, 6),
+    normal(SENDERS, 2, 6),
+    normal(2, 6, scale=0.5),
+    normal(SENDERS, 2, 4),
+    normal(EDGES, 2, 6),
+    uniform(),
+    normal(EDGES, 2),
+    mask,
+    *ENDS,
+    batched=with_all_tests(),
+)
+
+
+def masked_case(name, function, oracle, *inputs, **options):
+    """`function` takes a graph, the inputs and `mask`. The oracle gets padding in its place."""
+    case(
+        f"{name}, masked",
+        on_a_graph(lambda graph, *args: function(graph, *args[:-1], mask=args[-1])),
+        lambda *args: oracle(*args[:-3], args[-2], oracles.masked(args[-1], args[-3])),
+        *inputs,
+        mask,
+        *ENDS,
+        **options,
+    )
+
+
+for name, data in [("mean", normal), ("max", tied)]:
+    masked_case(
+        f"aggregate {name}",
+        lambda graph, x, w, mask, name=name: ops.aggregate(
+            graph, x, weights=w, reduce=name, mask=mask
+        ),
+        lambda x, w, s, r, name=name: oracles.aggregate(name, x, w, s, r, NODES),
+        data(SENDERS, 8),
+        data(EDGES),
+        batched=(1, 2, 3, 4) if name == "mean" else None,
+        linear_in=((0,), (1,)) if name == "mean" else (),
+        rounds_inside=name == "mean",
+    )
+masked_case(
+    "graph gather",
+    ops.gather,
+    lambda x, s, r: oracles.gather(x, s, r, NODES),
+    normal(SENDERS, 3),
+    linear_in=((0,),),
+)
+masked_case(
+    "edge_softmax",
+    ops.edge_softmax,
+    lambda x, s, r: oracles.segments("softmax", x, r, NODES),
+    normal(EDGES, 2),
+    batched=with_all_tests(0, 1, 2, 3),
+    rounds_inside=True,
 )
 
 

@@ -33,6 +33,18 @@ def _of_both_ends(
 
 
 @triton.jit
+def biased(
+    score: tl.tensor, inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr
+) -> tl.tensor:
+    """Adds the edge's bias to its score, if there is one."""
+    if inputs.weights is not None:
+        own = inputs.weights + entry_at(inputs, place.position, S) * S.groups + tiles.group(S)
+        bias = tl.load(own, mask=tiles.in_groups(gathered.is_there, S), other=0).to(score.dtype)
+        score = tl.where(bias == -float("inf"), bias, score + bias)  # which masks even NaN
+    return score
+
+
+@triton.jit
 def _scored(
     score: tl.tensor,
     inputs: Inputs,
@@ -42,10 +54,7 @@ def _scored(
     S: tl.constexpr,
 ) -> State:
     """Returns one edge's state: the sender's value, the score plus the bias, and a weight of 1."""
-    if inputs.weights is not None:
-        own = inputs.weights + entry_at(inputs, place.position, S) * S.groups + tiles.group(S)
-        bias = tl.load(own, mask=tiles.in_groups(gathered.is_there, S), other=0).to(score.dtype)
-        score = tl.where(bias == -float("inf"), bias, score + bias)  # which masks even NaN
+    score = biased(score, inputs, gathered, place, S)
     value = tl.load(inputs.data + gathered.offsets, mask=gathered.mask, other=0).to(score.dtype)
     return State(value, tl.where(gathered.is_there, score, float("nan")), empty.count + 1)
 

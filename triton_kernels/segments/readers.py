@@ -27,9 +27,11 @@ class Inputs(NamedTuple):
     per_segment: tl.tensor  # an array with a row for each segment, or None
     per_value: tl.tensor  # an array with a row for each of `data`, or None
     shifts: tl.tensor  # another such array
-    entries: tl.tensor  # for each position, its row of weights that have heads; or None
+    entries: tl.tensor  # for each position, its row of the arrays that are not sorted; or None
     factor: tl.tensor  # one number, or None
     notes: tl.tensor  # an output with a row for each entry, or None
+    per_entry: tl.tensor = None  # an array with a row for each entry, which is not sorted
+    per_column: tl.tensor = None  # one row that all the entries share
 
 
 class Place(NamedTuple):
@@ -85,7 +87,7 @@ def _load(
 
 
 @triton.jit
-def _weight(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr) -> tl.tensor:
+def weight_of(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr) -> tl.tensor:
     """Loads the weights as [lanes, 1], or as [lanes, columns] if the block has several heads."""
     if S.heads == 1:
         return tl.load(inputs.weights + place.position, mask=place.position < S.rows, other=0)
@@ -115,7 +117,7 @@ def weighted(
     """`LOAD(inputs, gathered, place, mask, S)`, times the row's weight."""
     mask = gathered.mask
     if inputs.weights is not None:
-        weight = _weight(inputs, gathered, place, S).to(empty.value.dtype)
+        weight = weight_of(inputs, gathered, place, S).to(empty.value.dtype)
         if S.skips_zero_weights:  # the load waits for its index anyway, so this costs nothing
             mask &= weight != 0
     value = LOAD(inputs, gathered, place, mask, S).to(empty.value.dtype)
@@ -171,7 +173,7 @@ def _by_slope(
     value = weighted(_load, inputs, gathered, place, empty, S)
     message, mask = _of_segment(inputs, gathered, place, S)
     if inputs.weights is not None:
-        message = times(_weight(inputs, gathered, place, S).to(value.dtype), widen(message))
+        message = times(weight_of(inputs, gathered, place, S).to(value.dtype), widen(message))
     maxima = tl.load(inputs.per_value + gathered.offsets, mask=mask, other=0)
     shifts = dots.load_or_zero(inputs.shifts, gathered.offsets, mask)
     return started(SLOPE(value, message, maxima, shifts), gathered, empty, START, S)
@@ -201,7 +203,7 @@ def rows_and_dots(
     gathered = gather_row(inputs.gather_indices, place, S)
     own, mask = _of_segment(inputs, gathered, place, S)
     source = _load(inputs, gathered, place, mask, S).to(empty.value.dtype)
-    weight = _weight(inputs, gathered, place, S).to(empty.value.dtype)
+    weight = weight_of(inputs, gathered, place, S).to(empty.value.dtype)
     terms = dots.by_the_weight(source, weight, widen(own))
     return State(product(source, weight), terms, empty.count)
 

@@ -23,6 +23,8 @@ def segment_small_reduce(
     per_value: tl.tensor,
     shifts: tl.tensor,
     factor: tl.tensor,
+    per_entry: tl.tensor,
+    per_column: tl.tensor,
     out_value: tl.tensor,
     out_aux: tl.tensor,
     out_count: tl.tensor,
@@ -38,7 +40,17 @@ def segment_small_reduce(
     `WAYS` lanes (rows of the tile) share a segment, and each looks at `S.walk` consecutive ids.
     """
     inputs = Inputs(
-        values, gather_indices, weights, per_segment, per_value, shifts, None, factor, None
+        values,
+        gather_indices,
+        weights,
+        per_segment,
+        per_value,
+        shifts,
+        None,
+        factor,
+        None,
+        per_entry,
+        per_column,
     )
     lane = tiles.band(S) * S.lanes + tl.arange(0, S.lanes)[:, None]
     segment, first, column = lane // WAYS, lane % WAYS * S.walk, tiles.columns(S)

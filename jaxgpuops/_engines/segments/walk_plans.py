@@ -289,13 +289,13 @@ def _sorted(job: Reduce) -> Reduce:
             permutation if job.gather_indices is None else permuted(job.gather_indices, permutation)
         )
     job = dataclasses.replace(job, ids=ids, gather_indices=gather_indices, is_sorted=True)
-    if (weights := job.weights) is None:
-        return job
     # Weights for each head may be as large as the rows, so they stay where they are.
-    stay = heads_of(job.weights) > 1 or job.reduction.weighs
-    if stay or job.reader.takes_dots:
+    stay = job.weights is not None and (heads_of(job.weights) > 1 or job.reduction.weighs)
+    if stay or job.reader.takes_dots or "per_entry" in job.operands:
         job = dataclasses.replace(job, operands={**job.operands, "entries": permutation})
-    return job if stay else dataclasses.replace(job, weights=permuted(weights, permutation))
+    if job.weights is None or stay:
+        return job
+    return dataclasses.replace(job, weights=permuted(job.weights, permutation))
 
 
 def _functions(job: Reduce) -> dict[str, Any]:
@@ -404,10 +404,22 @@ def _walked(job: Reduce) -> dict[str, jax.Array]:
     return walk(job, Store(states.store_state, _filled_empty(job)))
 
 
+def _state(outputs: Mapping[str, jax.Array]) -> State:
+    return State(*[outputs.get(f"out_{name}") for name in State._fields])
+
+
 def reduce(job: Reduce) -> State:
     """Returns the `State` of each of the job's segments."""
-    outputs = _small_reduce(job) or _walked(job)
-    return State(*[outputs.get(f"out_{name}") for name in State._fields])
+    return _state(_small_reduce(job) or _walked(job))
+
+
+def reduce_and_notes(job: Reduce) -> tuple[State, jax.Array]:
+    """Returns each segment's `State`, and the sums of each row's aux, for a reader that takes dots.
+
+    The sums are `[entries, groups, blocks of columns]`, in the job's own order.
+    """
+    outputs = _walked(job)
+    return _state(outputs), outputs["notes"].reshape(len(job.ids), job.groups, -1)
 
 
 def reduce_and_dots(of_rows: Reduce, of_weights: Dots) -> tuple[jax.Array, jax.Array]:
@@ -419,6 +431,5 @@ def reduce_and_dots(of_rows: Reduce, of_weights: Dots) -> tuple[jax.Array, jax.A
     if of_rows.reader is not readers.ROWS or x.shape[1] // heads * x.dtype.itemsize < 32:
         return reduce(of_rows).value, plans.dots(of_weights)
     fields: dict[str, Any] = dict(reader=readers.ROWS_AND_DOTS, operands={"per_segment": x})
-    outputs = _walked(dataclasses.replace(of_rows, groups=heads, **fields))
-    dots = outputs["notes"].reshape(len(of_rows.ids), heads, -1).sum(2)
-    return outputs["out_value"], dots.astype(of_weights.dtype)
+    state, notes = reduce_and_notes(dataclasses.replace(of_rows, groups=heads, **fields))
+    return state.value, notes.sum(2).astype(of_weights.dtype)

@@ -133,7 +133,7 @@ PRODUCTS = Score(
     own_axes="_",
 )
 SUMS = Score(
-    activation=lambda joined, slope: jnp.where(joined >= 0, joined, slope * joined),
+    activation=jax.nn.leaky_relu,
     join=_added,
     device_code=_KERNELS.by_sums,
     joined=_sums,
@@ -184,7 +184,7 @@ def _normalised(state: State) -> State:
     return state._replace(value=by_heads(jnp.multiply, 1 / divisors(state.count), state.value))
 
 
-_ATTENTION = Reduction(
+ATTENTION = Reduction(
     identity=lambda _: 0,
     reference=_weighted_sums,
     merge=_merge,
@@ -212,7 +212,7 @@ def _forward(
 ) -> Arrays:
     over, heads = mesh_axes.get(ENTRIES, ()), values.shape[1:-1]
     job = Reduce(
-        _ATTENTION,
+        ATTENTION,
         Reader(functools.partial(_read, score), score.device_code),
         flat(values),
         dtype=dtype,
@@ -222,10 +222,14 @@ def _forward(
         wants_count="masses" in wanted,
         **edges.along(graph, over),
     )
-    result, maxima, masses = shards.reduce(backend, job, over)
-    statistics = {"maxima": maxima, "masses": masses}
-    return {"result": result.reshape(graph.num_nodes, *values.shape[1:])} | {
-        name: statistics[name].reshape(graph.num_nodes, *heads)
+    return outputs_of(shards.reduce(backend, job, over), values, wanted)
+
+
+def outputs_of(state: State, values: jax.Array, wanted: Collection[str]) -> dict[str, jax.Array]:
+    """Names and shapes what an `ATTENTION` reduction gave: the result, the maxima and masses."""
+    nodes, statistics = state.value.shape[0], {"maxima": state.aux, "masses": state.count}
+    return {"result": state.value.reshape(nodes, *values.shape[1:])} | {
+        name: statistics[name].reshape(nodes, *values.shape[1:-1])
         for name in statistics.keys() & wanted
     }
 

@@ -12,7 +12,7 @@ from jaxgpuops._core.arguments import public, wide
 from jaxgpuops._engines.segments import variances
 from jaxgpuops._engines.segments.locating import checked_weights
 from jaxgpuops._ops.graph import attention as attentions
-from jaxgpuops._ops.graph import passes
+from jaxgpuops._ops.graph import gatv2, passes
 from jaxgpuops._ops.graph.softmax import EDGE_SOFTMAX
 from jaxgpuops._ops.graph.structure import Graph, in_receiver_order
 
@@ -203,6 +203,25 @@ def edge_softmax(
     )
 
 
+def _values(op: str, graph: Graph, values: ArrayLike, heads: tuple[int, ...]) -> jax.Array:
+    values = _rows(op, "values", values, graph.num_senders, "sender", rank=2)
+    shape = (graph.num_senders, *heads, values.shape[-1])
+    arguments.same_shape(op, "values", values, shape, "a row for each sender and head")
+    return values
+
+
+def _bias(op: str, graph: Graph, bias: ArrayLike, heads: tuple[int, ...]) -> jax.Array:
+    bias, shape = arguments.as_bias(op, bias), (graph.num_edges, *heads)
+    arguments.same_shape(op, "bias", bias, shape, "one number for each edge and head")
+    return bias
+
+
+def _in_the_best_order(graph: Graph, *of_edges: jax.Array | None) -> Graph:
+    """Renumbers the edges by receiver, unless an array over edges ties them to their order."""
+    is_free = all(array is None for array in (graph.mask, *of_edges))
+    return in_receiver_order(graph) if is_free else graph
+
+
 def _attend(
     op: str,
     score: attentions.Score,
@@ -215,15 +234,9 @@ def _attend(
     implementation: str | None,
 ) -> jax.Array:
     """The mean of the senders' values under a softmax of the scores, in float32 or wider."""
-    values = _rows(op, "values", values, graph.num_senders, "sender", rank=2)
-    shape = (graph.num_senders, *heads, values.shape[-1])
-    arguments.same_shape(op, "values", values, shape, "a row for each sender and head")
-    if bias is None and graph.mask is None:
-        graph = in_receiver_order(graph)
-    if bias is not None:
-        bias = arguments.as_bias(op, bias)
-        shape = (graph.num_edges, *heads)
-        arguments.same_shape(op, "bias", bias, shape, "one number for each edge and head")
+    values = _values(op, graph, values, heads)
+    bias = None if bias is None else _bias(op, graph, bias, heads)
+    graph = _in_the_best_order(graph, bias)
     dtype = arguments.promoted(op, *operands, values, *[] if bias is None else [bias])
     queries, keys, values = _ready(dtype, *operands, values)
     arrays = dict(queries=queries, keys=keys, values=values, factor=factor.astype(wide(dtype)))
@@ -320,3 +333,79 @@ def additive_attention(
     slope = _scalar(op, "negative_slope", negative_slope)
     score, operands = attentions.SUMS, (receiver_scores, sender_scores)
     return _attend(op, score, graph, operands, slope, heads, values, bias, implementation)
+
+
+@public()
+def gatv2_attention(
+    graph: Graph,
+    receiver_features: ArrayLike,
+    sender_features: ArrayLike,
+    vector: ArrayLike,
+    *,
+    values: ArrayLike | None = None,
+    edge_features: ArrayLike | None = None,
+    negative_slope: ArrayLike = 0.2,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The attention of GATv2 (Brody et al., 2022). See `attention`.
+
+    An edge's score is `sum(vector * leaky_relu(total), -1) + bias`, where `total` is
+    `receiver_features[receiver] + sender_features[sender] + edge_features`. On a GPU neither pass
+    stores the totals. The backward pass needs the arguments, and one number for each edge and head.
+
+    Args:
+      graph: A `Graph`.
+      receiver_features: `[nodes, heads, width]`.
+      sender_features: `[senders, heads, width]`.
+      vector: `[heads, width]`.
+      values: `[senders, heads, value width]`. By default they are `sender_features`.
+      edge_features: `[edges, heads, width]`.
+      negative_slope: That of the leaky ReLU.
+      bias: `[edges, heads]`. A bias of -inf masks its edge for that head.
+      mask: `[edges]` booleans. An edge where it is False is as if it were not there.
+
+    Returns:
+      `[nodes, heads, value width]`.
+
+    Example:
+      >>> graph = jgo.graph.Graph.from_edges(jnp.array([0, 1]), jnp.array([1, 1]), 2)
+      >>> x = jnp.array([[[2.0, 6]], [[6.0, 2]]])
+      >>> print(jgo.graph.gatv2_attention(graph, x, x, jnp.ones((1, 2)))[:, 0, 0])
+      [0. 4.]
+    """
+    op = "gatv2_attention"
+    graph = _checked(op, graph, mask)
+    received = _rows(op, "receiver_features", receiver_features, graph.num_nodes, "receiver", 2)
+    row, heads = received.shape[1:], received.shape[1:-1]
+
+    def like_a_row(name: str, value: ArrayLike, leading: tuple[int, ...], why: str) -> jax.Array:
+        array = arguments.as_real(op, value)
+        arguments.same_shape(op, name, array, (*leading, *row), f"{why} of receiver_features")
+        return array
+
+    senders, edges = (graph.num_senders,), (graph.num_edges,)
+    arrays = dict(
+        receiver_features=received,
+        sender_features=like_a_row(
+            "sender_features", sender_features, senders, "a row for each sender, like those"
+        ),
+        vector=like_a_row("vector", vector, (), "that of one row"),
+    )
+    if values is not None:
+        arrays["values"] = _values(op, graph, values, heads)
+    if edge_features is not None:
+        why = "a row for each edge, like those"
+        arrays["edge_features"] = like_a_row("edge_features", edge_features, edges, why)
+    bias = None if bias is None else _bias(op, graph, bias, heads)
+    dtype = arguments.promoted(op, *arrays.values(), *[] if bias is None else [bias])
+    ready = dict(zip(arrays, _ready(dtype, *arrays.values())))
+    return gatv2.attend(
+        implementation,
+        graph=_in_the_best_order(graph, bias, arrays.get("edge_features")),
+        slope=_scalar(op, "negative_slope", negative_slope).astype(wide(dtype)),
+        bias=bias,
+        dtype=dtype,
+        **dict.fromkeys(["values", "edge_features"]) | ready,
+    )

@@ -59,8 +59,14 @@ def _node_gradient(
 ) -> jax.Array:
     """A sum over all devices' edges, with NaN in its last row if a bad sender's result is used."""
     own = backend.reduce(dataclasses.replace(job, dtype=wide(job.dtype)) if over else job).value
-    own = backend.marked(own, flat(cotangent), found, faults.last_row())
-    return shards.summed(own, over).astype(job.dtype)
+    return completed(backend, own, over, cotangent, found).astype(job.dtype)
+
+
+def completed(
+    backend: Backend, own: jax.Array, over: Over, cotangent: jax.Array, found: Faults
+) -> jax.Array:
+    """Adds up the devices' gradients of nodes. The last row is NaN if a bad result is used."""
+    return shards.summed(backend.marked(own, flat(cotangent), found, faults.last_row()), over)
 
 
 def gather(
@@ -300,8 +306,7 @@ def _aggregate_backward(
     evidence = flat(cotangent), _faults(graph)
 
     def whole(sums: jax.Array) -> jax.Array:
-        sums = backend.marked(sums, *evidence, faults.last_row())
-        return shards.summed(sums, over).astype(x.dtype).reshape(x.shape)
+        return completed(backend, sums, over, *evidence).astype(x.dtype).reshape(x.shape)
 
     if weights is None or "weights" not in wanted:
         return {"x": whole(backend.reduce(of_x).value)}

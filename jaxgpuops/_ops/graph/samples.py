@@ -26,6 +26,7 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
         "additive_attention": lambda graph, x: functions.additive_attention(
             graph, x[..., 0], x[..., 1], x
         ),
+        "gatv2_attention": lambda graph, x: functions.gatv2_attention(graph, x, x, x[0]),
         "aggregate_var": partial(functions.aggregate, reduce="std"),
     }
     for name in ("sum", "mean", "max", "min"):
