@@ -49,7 +49,9 @@ def make_batch(seed):
 def predict_energies(params, batch, positions):
     graph = batch["graph"]
     offsets = jgo.graph.gather(graph, positions) - jgo.graph.gather(graph, positions, "receivers")
-    distances = jnp.sqrt(jnp.square(offsets).sum(-1, keepdims=True) + 1e-12)  # 0 for padding
+    # Padding has the offset 0, where a length has no gradient, so it gets another offset first.
+    offsets = jnp.where(graph.is_edge[:, None], offsets, 1)
+    distances = jnp.linalg.norm(offsets, axis=-1, keepdims=True)
     basis = envelope(distances) * jnp.exp(-20 * jnp.square(distances - np.linspace(0.4, 2, BASIS)))
     hidden = jnp.ones((graph.num_nodes, WIDTH))
     for filters, kernel in zip(params["filters"], params["kernels"]):

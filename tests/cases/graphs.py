@@ -95,6 +95,15 @@ case(
     *ENDS,
 )
 case(
+    "additive_attention, reversed",
+    on_a_graph(lambda graph, *arrays: ops.additive_attention(graph.reversed(), *arrays)),
+    lambda a, b, v, s, r: oracles.additive_attention(a, b, v, None, r, oracles.masked(s, r >= 0)),
+    normal(SENDERS, 2),
+    normal(NODES, 2),
+    normal(NODES, 2, 4),
+    *ENDS,
+)
+case(
     "gatv2_attention",
     on_a_graph(ops.gatv2_attention),
     oracles.gatv2_attention,
