@@ -96,7 +96,7 @@ def _update(dice: Dice, op: str) -> Workload:
 _REDUCTIONS = ("sum", "sum", "mean", "max", "logsumexp", "softmax", *statistics.NAMES)
 DRAWERS = {
     _segments: tuple(f"segment_{name}" for name in _REDUCTIONS),
-    _graph: tuple(f"graph.{name}" for name in ("aggregate", *messages.NAMES)),
+    _graph: tuple(f"graph.{name}" for name in ("aggregate", *messages.NAMES, messages.GATV2)),
     _lookup: ("embedding_lookup",) * 2,
     _ragged_bags: ("embedding_bag",),
     _equal_bags: ("embedding_bag",) * 2,

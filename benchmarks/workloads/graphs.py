@@ -12,7 +12,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.workloads import neighbours, segments
+from benchmarks.workloads import gatv2_scores, neighbours, segments
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS, Scatters
 from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Spellings, Workload, widen
@@ -57,6 +57,7 @@ class Ours:
     def __init__(self, graph: Graph) -> None:
         self.gather = partial(jgo.graph.gather, graph)
         self.attend = partial(jgo.graph.additive_attention, graph)
+        self.attend_v2 = partial(jgo.graph.gatv2_attention, graph)
         self.sum = lambda x, weights=None: jgo.graph.aggregate(graph, x, weights=weights)
         self.mean = partial(jgo.graph.aggregate, graph, reduce="mean")
         self.degrees = graph.degrees
@@ -91,8 +92,15 @@ class Stock:
 
     def attend(self, of_receivers: jax.Array, of_senders: jax.Array, x: jax.Array) -> jax.Array:
         scores = self.gather(of_receivers, "receivers") + self.gather(of_senders)
+        return self.under_a_softmax(jax.nn.leaky_relu(scores, 0.2), x)
+
+    def attend_v2(self, received: jax.Array, sent: jax.Array, vector: jax.Array) -> jax.Array:
+        totals = self.gather(received, "receivers") + self.gather(sent)
+        return self.under_a_softmax((vector * jax.nn.leaky_relu(totals, 0.2)).sum(-1), sent)
+
+    def under_a_softmax(self, scores: jax.Array, x: jax.Array) -> jax.Array:
         softmax = segments.softmax_by_hand(self.scatters)
-        return self.sum(x, softmax(jax.nn.leaky_relu(scores, 0.2), self.ends["receivers"]))
+        return self.sum(x, softmax(scores, self.ends["receivers"]))
 
 
 def _row_major(x: jax.Array) -> jax.Array:
@@ -115,6 +123,10 @@ class InBlocks(RowMajorStock):
     def __init__(self, graph: Graph, blocks: Any) -> None:
         super().__init__(graph, is_sorted=True, checkpoints=False)
         self.aggregate = partial(neighbours.aggregate, graph, blocks)
+        self.scores_v2 = partial(gatv2_scores.scores, graph, blocks)
+
+    def attend_v2(self, received: jax.Array, sent: jax.Array, vector: jax.Array) -> jax.Array:
+        return self.under_a_softmax(_row_major(self.scores_v2(received, sent, vector)), sent)
 
     def sum(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         return _row_major(self.aggregate(x, None if weights is None else _row_major(weights)))
@@ -145,6 +157,18 @@ def gat(ops: Any, x: jax.Array, kernels: jax.Array, vectors: jax.Array) -> jax.A
         values = (x @ kernel).reshape(len(x), HEADS, -1)
         scores = [(values * side.reshape(HEADS, -1)).sum(-1) for side in vector]
         return jax.nn.relu(ops.attend(*scores, values)).reshape(x.shape)
+
+    for kernel, vector in zip(kernels, vectors):
+        x = layer(x, kernel, vector)
+    return _score(x)
+
+
+def gatv2(ops: Any, x: jax.Array, kernels: jax.Array, vectors: jax.Array) -> jax.Array:
+    @ops.layer
+    def layer(x: jax.Array, kernel: jax.Array, vector: jax.Array) -> jax.Array:
+        received, sent = ((x @ side).reshape(len(x), HEADS, -1) for side in kernel)
+        attended = ops.attend_v2(received, sent, vector.reshape(HEADS, -1))
+        return jax.nn.relu(attended).reshape(x.shape)
 
     for kernel, vector in zip(kernels, vectors):
         x = layer(x, kernel, vector)
@@ -185,7 +209,7 @@ def forces(ops: Any, x: jax.Array, kernels: jax.Array, filters: jax.Array, at: j
 
 def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floats) -> Workload:
     senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
-    receivers, is_weighted = _shuffled_ids(size.edges, size.nodes), model in (gat, forces)
+    receivers, is_weighted = _shuffled_ids(size.edges, size.nodes), model in (gat, gatv2, forces)
     structure, leaves = graph_inputs(senders, receivers, size.nodes, True, is_weighted)
     floats = (Floats((size.nodes, size.width), DTYPES[dtype], has_gradient=False), *parameters)
 
@@ -199,7 +223,7 @@ def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floa
         return loss
 
     # XLA gives the other models' scatters a good layout by itself.
-    expert, label = (RowMajorStock, ", row-major") if model is gat else (Stock, "")
+    expert, label = (RowMajorStock, ", row-major") if model in (gat, gatv2) else (Stock, "")
     stock: Spellings = {"jax.ops": written_in(partial(Stock, is_sorted=False, checkpoints=False))}
     for checkpoints in (False, True):
         ops = partial(expert, is_sorted=True, checkpoints=checkpoints)
@@ -216,6 +240,11 @@ def _weights(size: Size, dtype: str, *leading: int) -> Floats:
 def gat_workload(size: Size) -> Workload:
     parameters = _weights(size, "f32", 6, size.width), _weights(size, "f32", 6, 2)
     return _model("GAT", gat, size, "f32", *parameters)
+
+
+def gatv2_workload(size: Size) -> Workload:
+    parameters = _weights(size, "f32", 3, 2, size.width), _weights(size, "f32", 3)
+    return _model("GATv2", gatv2, size, "f32", *parameters)
 
 
 def forces_workload(size: Size) -> Workload:
@@ -253,6 +282,7 @@ def workloads(scale: Scale) -> list[Workload]:
     count = scale.batch(200_000)
     return [
         *map(gat_workload, sizes),
+        gatv2_workload(sizes[0]),
         *[_model("GCN", gcn, s, t, _weights(s, t, 3, s.width)) for s, t in kinds],
         *[_model("GraphSAGE", sage, s, t, _weights(s, t, 3, 2, s.width)) for s, t in kinds],
         forces_workload(ATOMS.at(scale)),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.workloads import graphs, neighbours, segments, statistics
+from benchmarks.workloads import gatv2_scores, graphs, neighbours, segments, statistics
 from benchmarks.workloads.graphs import Size
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS, Scatters
@@ -24,6 +24,7 @@ from benchmarks.workloads.spec import (
 from jaxgpuops.graph import Graph
 
 NAMES = ("gather", "aggregate", "edge_dot", "edge_softmax", "attention", "additive_attention")
+GATV2 = "gatv2_attention"
 
 
 class _Stock:
@@ -74,6 +75,11 @@ class _Stock:
         scores = self._at(of_receivers, self.receivers) + self.gather(of_senders)
         return self.aggregate(values, self.edge_softmax(jax.nn.leaky_relu(scores, 0.2)))
 
+    def gatv2_attention(self, received: jax.Array, sent: jax.Array, vector: jax.Array) -> jax.Array:
+        totals = self._at(received, self.receivers) + self.gather(sent)
+        scores = (vector * jax.nn.leaky_relu(totals, 0.2)).sum(-1)
+        return self.aggregate(sent, self.edge_softmax(scores))
+
 
 class _InBlocks(_Stock):
     """Sums the neighbours in blocks of eight, in both passes."""
@@ -90,6 +96,10 @@ class _InBlocks(_Stock):
 
     def additive_attention(self, of_receivers: jax.Array, *rest: jax.Array) -> jax.Array:
         return super().additive_attention(widen(of_receivers), *rest)
+
+    def gatv2_attention(self, received: jax.Array, sent: jax.Array, vector: jax.Array) -> jax.Array:
+        scores = gatv2_scores.scores(self.graph, self.blocks, received, sent, vector)
+        return self.aggregate(sent, self.edge_softmax(scores))
 
     def aggregate(
         self, x: jax.Array, weights: jax.Array | None = None, reduce: str = "sum"
@@ -111,7 +121,7 @@ def message_op(
     """`size.width` is that of one head. The last two arguments are for `aggregate`."""
     senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
     receivers = Ids((size.edges,), partial(data.sorted_ids, size.edges, size.nodes, skew))
-    has_edge_values = name in ("edge_dot", "attention", "additive_attention")
+    has_edge_values = name in ("edge_dot", "attention", "additive_attention", GATV2)
     has_blocks = has_edge_values or (name == "aggregate" and reduce in ("sum", "mean"))
     structure, leaves = graphs.graph_inputs(
         senders, receivers, size.nodes, has_blocks, is_weighted or has_edge_values
@@ -124,7 +134,11 @@ def message_op(
         "edge_softmax": [of_edges],
         "attention": [of_nodes] * 3,
         "additive_attention": [of_nodes[:2], of_nodes[:2], of_nodes],
+        GATV2: [of_nodes, of_nodes, of_nodes[1:]],
     }[name]
+    floats = [Floats(shape, DTYPES[dtype]) for shape in shapes]
+    if name == GATV2:  # a vector that keeps the scores near 1, as an initialiser's does
+        floats[2] = Floats(shapes[2], DTYPES[dtype], size.width**-0.5)
 
     def call(op: Function, arrays: tuple[jax.Array, ...]) -> jax.Array:
         if name != "aggregate":
@@ -154,9 +168,15 @@ def message_op(
         group,
         ours,
         variants,
-        (*[Floats(shape, DTYPES[dtype]) for shape in shapes], *leaves),
+        (*floats, *leaves),
         rereads=None,
     )
+
+
+def gatv2_layer(size: Size) -> Workload:
+    """The attention of one layer of the GATv2 model. `size.width` is that of all the heads."""
+    of_a_head = size._replace(width=size.width // graphs.HEADS)
+    return message_op("graph ops", GATV2, of_a_head, graphs.HEADS, "f32")
 
 
 def workloads(scale: Scale) -> list[Workload]:
@@ -166,4 +186,4 @@ def workloads(scale: Scale) -> list[Workload]:
             "graph ops", name, size, graphs.HEADS, scale.half, is_weighted=name == "aggregate"
         )
         for name in NAMES
-    ]
+    ] + [gatv2_layer(graphs.SMALL_GRAPH.at(scale))]
