@@ -23,7 +23,7 @@ STEPS = {
     "DLRM, 8,192 examples, with its optimisers": "^whole steps: DLRM",
     "GCN, 3 layers, 2.5M edges, bfloat16": "^graphs: GCN bf16.* 169343 ",
     "GraphSAGE, 3 layers, 2.5M edges, bfloat16": "^graphs: GraphSAGE bf16.* 169343 ",
-    "GAT, 6 layers, 2.5M edges": "^graphs: GAT.* 169343 ",
+    "GAT, 6 layers, 2.5M edges": "^graphs: GAT .* 169343 ",
     "Mamba 130M, 8 x 2,048 tokens": "^whole steps: Mamba",
     "PointNet++, 32 clouds of 4,096 points": "^whole steps: PointNet",
     "Conformer with CTC, 32 x 750 frames": "^whole steps: Conformer",

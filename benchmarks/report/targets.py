@@ -223,9 +223,13 @@ TARGETS = [
     ),
     Target("8-bit and 4-bit bags: 2x the best", "^recommenders: embedding_bag", over_stock, 2),
     Target("Bags and lookups: 2x PyTorch", "^segments: embedding", over_peer("torch"), 2),
-    Target("GAT: 2x the best", "^graphs: GAT", over_stock, 2),
+    Target("GATv2: 2x the best", "^graphs: GATv2", over_stock, 2),
     Target(
-        "GAT, 2.5M edges: at most 3 GB of temporary memory", "^graphs: GAT.* 169343", gigabytes, 3
+        "A GATv2 layer: at most 1 GB of temporary memory", "^graph ops: graph.gatv2", gigabytes, 1
+    ),
+    Target("GAT: 2x the best", "^graphs: GAT ", over_stock, 2),
+    Target(
+        "GAT, 2.5M edges: at most 3 GB of temporary memory", "^graphs: GAT .* 169343", gigabytes, 3
     ),
     Target(
         "GAT, 126M edges: at most 32 GB of temporary memory",
