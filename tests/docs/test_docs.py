@@ -124,6 +124,9 @@ def by_definition(theirs):
         "GATConv": lambda: graph_oracles.additive_attention(
             x[:, :2], p[:, :2], x.reshape(6, 2, 2), None, indices, ids
         ),
+        "GATv2Conv": lambda: graph_oracles.gatv2_attention(
+            x[:, None], p[:, None], x[:1], indices, ids
+        ),
         "TransformerConv": lambda: graph_oracles.attention(
             x[:, None], p[:, None], x[:, None], None, indices, ids
         ),
