@@ -61,6 +61,12 @@ class _Engine(NamedTuple):
     add_up: Callable[[Reduce], State]
 
 
+def _in_jnp(backend: Backend) -> _Engine:
+    return _Engine(
+        backend, *[functools.partial(f, backend) for f in (reference.attend, reference.add_up)]
+    )
+
+
 def _attend_by_kernels(job: Reduce, over: Over, wants_scores: bool) -> tuple[State, Any]:
     if not wants_scores:
         return shards.reduce(KERNELS, job, over), None
@@ -255,7 +261,7 @@ _GATV2 = define_op_over(
     "gatv2_attention",
     _forward,
     _backward,
-    _Engine(JNP, reference.attend, reference.add_up),
+    _in_jnp(JNP),
     _Engine(KERNELS, _attend_by_kernels, KERNELS.reduce),
     axes=_signature,
     saves=Saved(

@@ -5,20 +5,37 @@ An edge's total is the sum of its receiver's, its sender's and its own features,
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core import settings
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.numerics import chain
-from jaxgpuops._engines.segments import JNP, shards
+from jaxgpuops._engines.segments import shards
 from jaxgpuops._engines.segments.indexing import take
-from jaxgpuops._engines.segments.jobs import DROPPED, INVALID, Over, Reduce, Rows, State, by_heads
+from jaxgpuops._engines.segments.jobs import (
+    DROPPED,
+    INVALID,
+    Backend,
+    Over,
+    Reduce,
+    Rows,
+    State,
+    by_heads,
+)
+
+type Edges = tuple[jax.Array, ...]  # arrays with a row for each edge
 
 _CHUNK = 2**18  # the elements of the totals that a CPU holds at once, and keeps in its cache
+
+
+def _widened(job: Reduce) -> Reduce:
+    """Casts the nodes' features and the vector, so that their derivatives add up in float32."""
+    operands = {k: a if k == "per_entry" else widen(a) for k, a in job.operands.items()}
+    return dataclasses.replace(job, values=widen(job.values), operands=operands)
 
 
 def _totals(
@@ -26,7 +43,7 @@ def _totals(
 ) -> jax.Array:
     """Returns the totals of the edges `entries`, given the nodes at their two ends."""
     own, other = job.operands["per_segment"], job.operands.get("per_value", job.values)
-    totals = widen(take(own, own_ends)) + widen(take(other, other_ends))
+    totals = take(own, own_ends) + take(other, other_ends)
     if "per_entry" in job.operands:
         totals += widen(take(job.operands["per_entry"], entries))
     return totals
@@ -44,33 +61,33 @@ def _numbers(job: Reduce) -> jax.Array:
 # The forward pass.
 
 
-def _for_each_edge(function: Callable[..., jax.Array], job: Reduce) -> jax.Array:
-    """Maps `function(receiver, sender, entry)` over the edges, in chunks on a CPU."""
-    arrays, width = (job.ids, job.gather_indices, _numbers(job)), job.operands["per_column"].size
-    size = job.ids.size * width
-    if not settings.is_final.value or jax.export.is_symbolic_dim(size) or size <= _CHUNK:
-        return jax.vmap(function)(*arrays)
-    return lax.platform_dependent(
-        cpu=lambda: lax.map(lambda a: function(*a), arrays, batch_size=max(_CHUNK // width, 1)),
-        default=lambda: jax.vmap(function)(*arrays),
-    )
+def _in_chunks(function: Callable[[Edges], jax.Array], edges: Edges, width: int) -> jax.Array:
+    """Maps a function of one edge over all. A CPU would store its totals, so it takes chunks."""
+    whole = functools.partial(jax.vmap(function), edges)
+    if jax.export.is_symbolic_dim(edges[0].size * width):
+        return whole()
+    chunk = max(_CHUNK // max(width, 1), 1)
+    chunked = functools.partial(lax.map, function, edges, batch_size=chunk)
+    return whole() if edges[0].size <= chunk else lax.platform_dependent(cpu=chunked, default=whole)
 
 
 def _scores(job: Reduce) -> jax.Array:
     """Returns `[edges, heads]` scores with their bias: -inf for padding, NaN for a bad sender."""
     assert job.gather_indices is not None
-    vector = widen(job.operands["per_column"])
+    vector, senders = job.operands["per_column"], job.gather_indices[:, None]
+    bias = jnp.zeros_like(vector, shape=(1, 1)) if job.weights is None else job.weights
+    is_masked = (senders == DROPPED) | (bias == -jnp.inf)
 
-    def score(*edge: jax.Array) -> jax.Array:
-        total = _totals(job, *edge)
-        terms = vector * (_slopes(job, total) * total)
-        return terms.reshape(job.groups, vector.size // max(job.groups, 1)).sum(1)
+    def score(edge: Edges) -> jax.Array:
+        *where, is_left_out = edge
+        by_head = job.groups, vector.size // max(job.groups, 1)
+        # Clearing a masked edge's total keeps what it holds out of the vector's derivative.
+        total = jnp.where(is_left_out[:, None], 0, _totals(job, *where).reshape(by_head))
+        return (vector.reshape(by_head) * (_slopes(job, total) * total)).sum(1)
 
-    scores, senders = _for_each_edge(score, job), job.gather_indices[:, None]
-    if job.weights is not None:
-        bias = job.weights.astype(scores.dtype)
-        scores = jnp.where(bias == -jnp.inf, bias, scores + bias)
-    return jnp.where(senders == DROPPED, -jnp.inf, jnp.where(senders == INVALID, jnp.nan, scores))
+    edges = job.ids, job.gather_indices, _numbers(job), is_masked
+    scores = _in_chunks(score, edges, vector.size) + bias.astype(vector.dtype)
+    return jnp.where(senders == INVALID, jnp.nan, jnp.where(is_masked, -jnp.inf, scores))
 
 
 def scored(job: Reduce) -> Rows:
@@ -78,10 +95,13 @@ def scored(job: Reduce) -> Rows:
     return Rows(job.values, job.ids, aux=job.weights, gather_indices=job.gather_indices)
 
 
-def attend(job: Reduce, over: Over, _wants_scores: bool) -> tuple[State, jax.Array]:
+def attend(
+    backend: Backend, job: Reduce, over: Over, _wants_scores: bool
+) -> tuple[State, jax.Array]:
     """Returns the nodes' states and the edges' scores."""
+    job = _widened(job)
     scores = _scores(job)
-    return shards.reduce(JNP, dataclasses.replace(job, weights=scores), over), scores
+    return shards.reduce(backend, dataclasses.replace(job, weights=scores), over), scores
 
 
 # The backward pass.
@@ -97,9 +117,9 @@ def _by_number(job: Reduce) -> Reduce:
     return dataclasses.replace(job, gather_indices=_numbers(job), operands=operands)
 
 
-def add_up(job: Reduce) -> State:
+def add_up(backend: Backend, job: Reduce) -> State:
     """Runs a sum of `feature_terms` or of `slope_terms`."""
-    return JNP.reduce(_by_number(job))
+    return backend.reduce(_by_number(_widened(job)))
 
 
 def _for_a_gradient(job: Reduce) -> tuple[Callable[[jax.Array], jax.Array], jax.Array]:
@@ -118,16 +138,16 @@ def feature_terms(job: Reduce) -> Rows:
     chained, totals = _for_a_gradient(job)
     slopes = _slopes(job, totals)
     of_vector = chained(slopes * totals) if job.wants_aux else None
-    return Rows(chained(widen(job.operands["per_column"]) * slopes), job.ids, aux=of_vector)
+    return Rows(chained(job.operands["per_column"] * slopes), job.ids, aux=of_vector)
 
 
 def slope_terms(job: Reduce) -> Rows:
     """Reads the edges' terms of the negative slope's gradient, one for each column."""
     chained, totals = _for_a_gradient(job)
     negative = jnp.where(totals >= 0, 0, totals)
-    return Rows(chained(widen(job.operands["per_column"]) * negative), job.ids)
+    return Rows(chained(job.operands["per_column"] * negative), job.ids)
 
 
 def of_edge_features(job: Reduce) -> jax.Array:
     """Returns the rows that a job of `feature_terms` adds up: the edge features' gradient."""
-    return feature_terms(_by_number(job)).values
+    return feature_terms(_by_number(_widened(job))).values

@@ -1,7 +1,6 @@
 """Defines `Graph`: edges that are checked, and sorted by receiver and by sender, only once."""
 
 import dataclasses
-import json
 from typing import Any
 
 import jax
@@ -105,14 +104,12 @@ class Graph:
         )
 
 
-# `jax.export` stores a pytree's static fields, which for these two are numbers and booleans.
-for _pytree in (Graph, Segments):
-    jax.export.register_pytree_node_serialization(
-        _pytree,
-        serialized_name=f"jaxgpuops.{_pytree.__name__}",
-        serialize_auxdata=lambda fields: json.dumps(fields).encode(),
-        deserialize_auxdata=lambda text: tuple(json.loads(text)),
-    )
+jax.export.register_pytree_node_serialization(
+    Graph,
+    serialized_name="jaxgpuops.Graph",
+    serialize_auxdata=lambda _: b"",  # it has no static fields of its own
+    deserialize_auxdata=lambda _: (),
+)
 
 
 def in_receiver_order(graph: Graph) -> Graph:

@@ -106,6 +106,26 @@ def test_edges_that_do_not_count_may_hold_anything(implementation):
     assert np.isnan(value[1]).all() and np.isnan(gradients[1][-1]).all()
 
 
+@on_both_backends
+def test_many_masks_over_shared_features(implementation):
+    """The shared arrays' gradients are too large to hold for each example. Padding holds NaN."""
+    rng = np.random.default_rng(0)
+    senders, receivers, masks = *rng.integers(0, 5, (2, 12)), rng.random((4, 12)) < 0.7
+    receivers[0] = -1
+    graph, x, edges = Graph.from_edges(senders, receivers, 5), normal(5, 2, 8), normal(12, 2, 8)
+
+    def ours(x, vector, edges):
+        attend = partial(ops.gatv2_attention, graph, x, x, vector, values=x[..., :1])
+        edges = jnp.where(graph.is_edge[:, None, None], edges, NAN)
+        return jax.vmap(lambda mask: attend(edge_features=edges, mask=mask))(masks)
+
+    def oracle(x, vector, edges):
+        attend = partial(oracles.gatv2_attention, x, x, vector, senders)
+        return jnp.stack([attend(oracles.masked(receivers, m), x[..., :1], edges) for m in masks])
+
+    assert_right(ours, oracle, x, x[0] / 2, edges, implementation=implementation, slack=30)
+
+
 @pytest.mark.parametrize("nodes, edges, width", [(3, 0, 4), (0, 2, 4), (3, 2, 0)])
 def test_empty_arrays(nodes, edges, width):
     graph, x = Graph.from_edges(*np.zeros((2, edges), np.int32), nodes), normal(nodes, 2, width)
