@@ -146,7 +146,7 @@ case(
     normal(EDGES, 2),
     mask,
     *ENDS,
-    batched=with_all_tests(),
+    batched=with_all_tests(4, 6, 7, 8, 9),
 )
 
 

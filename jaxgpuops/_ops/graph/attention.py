@@ -290,7 +290,7 @@ def _backward(
     common: Arrays = dict(graph=graph, mesh_axes=mesh_axes)
     joined = score.joined(backend, **sides, **common)
     scores, pullback = jax.vjp(functools.partial(_scores, score, bias=bias), joined, factor)
-    arrays = dict(scores=scores, values=values, bias=bias)
+    arrays: Arrays = dict(scores=scores, values=values, bias=bias)
     gradients = mean_backward(backend, cotangent, outputs, wanted=wanted, **arrays, **common)
     if "scores" in gradients:
         of_joined, of_factor = pullback(gradients.pop("scores"))

@@ -62,9 +62,8 @@ class _Engine(NamedTuple):
 
 
 def _in_jnp(backend: Backend) -> _Engine:
-    return _Engine(
-        backend, *[functools.partial(f, backend) for f in (reference.attend, reference.add_up)]
-    )
+    attend = functools.partial(reference.attend, backend)
+    return _Engine(backend, attend, functools.partial(reference.add_up, backend))
 
 
 def _attend_by_kernels(job: Reduce, over: Over, wants_scores: bool) -> tuple[State, Any]:

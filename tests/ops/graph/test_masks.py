@@ -90,7 +90,7 @@ def every_op(graph, x, weights, mask):
     return [ours(graph, x, weights, mask) for ours, _ in OPS.values()]
 
 
-@pytest.mark.parametrize("name", some(["std", "attention", "edge_softmax", "edge_dot"], 2))
+@pytest.mark.parametrize("name", some(["gatv2_attention", "std", "edge_softmax", "attention"], 2))
 def test_second_derivatives_under_a_mask(name):
     rng = np.random.default_rng(0)
     (senders, receivers), mask = rng.integers(0, NODES, (2, 30)), rng.random(30) < 0.6
