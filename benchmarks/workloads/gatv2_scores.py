@@ -31,10 +31,16 @@ def scores(
     vector: jax.Array,
 ) -> jax.Array:
     """Returns `[edges, heads]`, in the order by receiver, for `[nodes, heads, width]` features."""
-    totals = _rows(received, graph.by_receiver.sorted_ids, IN_BOUNDS)
-    totals += _rows(sent, graph.senders_by_receiver, IN_BOUNDS)
-    terms = jax.nn.leaky_relu(totals, SLOPE) * vector.ravel()
-    return terms.reshape(-1, *vector.shape).sum(2)
+
+    def of_both_ends(of_receivers: jax.Array, of_senders: jax.Array) -> jax.Array:
+        rows = _rows(of_receivers, graph.by_receiver.sorted_ids, IN_BOUNDS)
+        return rows + _rows(of_senders, graph.senders_by_receiver, IN_BOUNDS)
+
+    # XLA stores the sums of features if they are used twice. So the leaky ReLU is written as a
+    # multiple of the ReLU, plus a linear term that each node computes for itself.
+    terms = jnp.maximum(of_both_ends(received, sent), 0) * vector.ravel()
+    linear = of_both_ends(*[(widen(x) * vector).sum(2) for x in (received, sent)])
+    return (1 - SLOPE) * terms.reshape(-1, *vector.shape).sum(2) + SLOPE * linear
 
 
 def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
