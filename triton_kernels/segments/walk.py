@@ -78,7 +78,11 @@ def walk(
             segments = segments + (_id_at(ids, position + 1, S),)
             place = Place(position, segments[i], column)
             if earlier.value is None:
-                items = items + (READ(inputs, place, empty, START, S),)
+                item = READ(inputs, place, empty, START, S)
+                if S.is_masked:
+                    is_masked = readers.gather_row(inputs.gather_indices, place, S).row == -1
+                    item = states.where(is_masked, empty, item)
+                items = items + (item,)
             else:
                 items = items + (readers.pieces(earlier, place, empty, S),)
             if FETCH is not None:
@@ -136,6 +140,8 @@ def segment_reduce(
     shifts: tl.tensor,
     entries: tl.tensor,
     factor: tl.tensor,
+    per_entry: tl.tensor,
+    per_column: tl.tensor,
     out_value: tl.tensor,
     out_aux: tl.tensor,
     out_count: tl.tensor,
@@ -160,7 +166,17 @@ def segment_reduce(
         ids,
         State(earlier_value, earlier_aux, earlier_count),
         Inputs(
-            values, gather_indices, weights, per_segment, per_value, shifts, entries, factor, notes
+            values,
+            gather_indices,
+            weights,
+            per_segment,
+            per_value,
+            shifts,
+            entries,
+            factor,
+            notes,
+            per_entry,
+            per_column,
         ),
         State(out_value, out_aux, out_count),
         piece_ids,

@@ -149,6 +149,8 @@ class Reduce:
     is_short: bool = False  # whether no segment has more than SHORT entries
     length: int | None = None  # if given, every segment is this many consecutive entries
     skips: bool = False  # whether a gather index can be DROPPED or INVALID
+    # Whether `sorting` still lists entries that `ids` drops. Their gather indices are DROPPED.
+    is_masked: bool = False
     of_cotangents: bool = False  # whether a zero value cancels its weight, too
     wants_aux: bool = False
     wants_count: bool = False
