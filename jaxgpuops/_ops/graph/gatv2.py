@@ -27,7 +27,7 @@ from jaxgpuops._core import axes, meshes
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._core.table import REFERENCE
-from jaxgpuops._engines.segments import JNP, KERNELS, reductions, shards
+from jaxgpuops._engines.segments import CPU, JNP, KERNELS, reductions, shards
 from jaxgpuops._engines.segments.jobs import (
     Backend,
     Faults,
@@ -46,6 +46,7 @@ from jaxgpuops.extend import LazyModule, Saved, define_op_over
 
 type Arrays = Mapping[str, Any]
 
+_CHUNK = 2**18  # the elements of the totals that a CPU holds at once, and keeps in its cache
 _WALKS = LazyModule("jaxgpuops._engines.segments.walk_plans")
 _KERNELS = LazyModule("jaxgpuops._kernels.graph.gatv2")
 _SCORED = Reader(reference.scored, _KERNELS.scored)
@@ -61,8 +62,13 @@ class _Engine(NamedTuple):
     add_up: Callable[[Reduce], State]
 
 
-def _in_jnp(backend: Backend) -> _Engine:
-    attend = functools.partial(reference.attend, backend)
+def _in_chunks(function: Callable[..., jax.Array], of_edges: Any, width: int) -> jax.Array:
+    """Maps a function of one edge over chunks, as a CPU would store all the edges' totals."""
+    return lax.map(function, of_edges, batch_size=max(_CHUNK // max(width, 1), 1))
+
+
+def _in_jnp(backend: Backend, map_edges: Callable[..., jax.Array]) -> _Engine:
+    attend = functools.partial(reference.attend, backend, map_edges)
     return _Engine(backend, attend, functools.partial(reference.add_up, backend))
 
 
@@ -260,8 +266,9 @@ _GATV2 = define_op_over(
     "gatv2_attention",
     _forward,
     _backward,
-    _in_jnp(JNP),
+    _in_jnp(JNP, lambda function, of_edges, _width: jax.vmap(function)(of_edges)),
     _Engine(KERNELS, _attend_by_kernels, KERNELS.reduce),
+    _in_jnp(CPU, _in_chunks),
     axes=_signature,
     saves=Saved(
         [

@@ -5,7 +5,6 @@ An edge's total is the sum of its receiver's, its sender's and its own features,
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -28,8 +27,6 @@ from jaxgpuops._engines.segments.jobs import (
 )
 
 type Edges = tuple[jax.Array, ...]  # arrays with a row for each edge
-
-_CHUNK = 2**18  # the elements of the totals that a CPU holds at once, and keeps in its cache
 
 
 def _widened(job: Reduce) -> Reduce:
@@ -61,17 +58,7 @@ def _numbers(job: Reduce) -> jax.Array:
 # The forward pass.
 
 
-def _in_chunks(function: Callable[[Edges], jax.Array], edges: Edges, width: int) -> jax.Array:
-    """Maps a function of one edge over all. A CPU would store its totals, so it takes chunks."""
-    whole = functools.partial(jax.vmap(function), edges)
-    if jax.export.is_symbolic_dim(edges[0].size * width):
-        return whole()
-    chunk = max(_CHUNK // max(width, 1), 1)
-    chunked = functools.partial(lax.map, function, edges, batch_size=chunk)
-    return whole() if edges[0].size <= chunk else lax.platform_dependent(cpu=chunked, default=whole)
-
-
-def _scores(job: Reduce) -> jax.Array:
+def _scores(job: Reduce, map_edges: Callable[..., jax.Array]) -> jax.Array:
     """Returns `[edges, heads]` scores with their bias: -inf for padding, NaN for a bad sender."""
     assert job.gather_indices is not None
     vector, senders = job.operands["per_column"], job.gather_indices[:, None]
@@ -86,7 +73,7 @@ def _scores(job: Reduce) -> jax.Array:
         return (vector.reshape(by_head) * (_slopes(job, total) * total)).sum(1)
 
     edges = job.ids, job.gather_indices, _numbers(job), is_masked
-    scores = _in_chunks(score, edges, vector.size) + bias.astype(vector.dtype)
+    scores = map_edges(score, edges, vector.size) + bias.astype(vector.dtype)
     return jnp.where(senders == INVALID, jnp.nan, jnp.where(is_masked, -jnp.inf, scores))
 
 
@@ -96,11 +83,15 @@ def scored(job: Reduce) -> Rows:
 
 
 def attend(
-    backend: Backend, job: Reduce, over: Over, _wants_scores: bool
+    backend: Backend,
+    map_edges: Callable[..., jax.Array],
+    job: Reduce,
+    over: Over,
+    _wants_scores: bool,
 ) -> tuple[State, jax.Array]:
-    """Returns the nodes' states and the edges' scores."""
+    """Returns the nodes' states and the edges' scores. `map_edges` is a vmap or a loop."""
     job = _widened(job)
-    scores = _scores(job)
+    scores = _scores(job, map_edges)
     return shards.reduce(backend, dataclasses.replace(job, weights=scores), over), scores
 
 

@@ -14,7 +14,16 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segment_ops import SOFTMAX, softmax_gradient
-from jaxgpuops._engines.segments import JNP, KERNELS, readers, reductions, shards, spreads, tangents
+from jaxgpuops._engines.segments import (
+    CPU,
+    JNP,
+    KERNELS,
+    readers,
+    reductions,
+    shards,
+    spreads,
+    tangents,
+)
 from jaxgpuops._engines.segments.jobs import Backend, Reduce, Spread, flat
 from jaxgpuops._engines.segments.locating import Segments, job_fields
 from jaxgpuops._engines.segments.sorting import ENTRIES
@@ -86,6 +95,7 @@ EDGE_SOFTMAX = define_op_over(
     _backward,
     JNP,
     KERNELS,
+    CPU,
     axes=_signature,
     saves=Saved(["segments", "mask"], ["result"]),
     backward_in_ops=_backward_in_ops,
