@@ -9,21 +9,23 @@ import jax.numpy as jnp
 from jaxgpuops._kernels.tables import formulas
 from jaxgpuops._kernels.tables.formulas import Rates
 
+# The moments that a rule may keep: two with a number for each cell, and one with one for each row.
+ROLES = ("means", "squares", "row_squares")
+
 
 class Rule(NamedTuple):
     """The static part of an optimiser: its formula, and the moments that it keeps."""
 
     formula: Callable[..., Any]
-    moments: tuple[str, ...] = ()  # which of "means" and "squares" it keeps
-    is_rowwise: bool = False  # whether "squares" has one number for each row, not for each cell
+    roles: tuple[str, ...] = ()  # of its moments
 
     def __repr__(self) -> str:
         return "rowwise_" * self.is_rowwise + self.formula.__name__
 
-    def shapes(self, rows: int, width: int) -> dict[str, tuple[int, ...]]:
-        """Returns the shape of each moment, for a `[rows, width]` table."""
-        is_flat = {"means": False, "squares": self.is_rowwise}
-        return {name: (rows,) if is_flat[name] else (rows, width) for name in self.moments}
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether its second moment has one number for each row."""
+        return "row_squares" in self.roles
 
     def squared(self, gradient: jax.Array) -> jax.Array:
         """Returns `gradient**2`, or its mean over each row if the rule is row-wise."""
@@ -42,14 +44,16 @@ class Rule(NamedTuple):
     ) -> tuple[jax.Array, Any, dict[str, jax.Array]]:
         """Returns the step's direction, the factor on it and the new moments, for whole rows."""
         square = self.squared(gradient)
-        before = moments.get("means", 0), moments.get("squares", 0)
+        second = "row_squares" if self.is_rowwise else "squares"
+        before = moments.get("means", 0), moments.get(second, 0)
         direction, factor, means, squares = self.formula(gradient, square, *before, rates, jnp.sqrt)
-        after = {"means": means, "squares": squares}
-        return direction, factor, {name: after[name] for name in self.moments}
+        after = {"means": means, second: squares}
+        return direction, factor, {role: after[role] for role in self.roles}
 
 
 SGD = Rule(formulas.sgd)
 ADAGRAD = Rule(formulas.adagrad, ("squares",))
-ROWWISE_ADAGRAD = Rule(formulas.adagrad, ("squares",), is_rowwise=True)
+ROWWISE_ADAGRAD = Rule(formulas.adagrad, ("row_squares",))
 ADAM = Rule(formulas.adam, ("means", "squares"))
-ROWWISE_ADAM = Rule(formulas.adam, ("means", "squares"), is_rowwise=True)
+ROWWISE_ADAM = Rule(formulas.adam, ("means", "row_squares"))
+RULES = {repr(rule): rule for rule in (SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM, ROWWISE_ADAM)}

@@ -20,7 +20,7 @@ def collection_of(table):
 
 def lookup(table, indices, weights):
     collection, state = collection_of(table)
-    return collection.lookup(state, {"f": Bags(indices, weights=weights)})["f"]
+    return collection.lookup(state, {"f": Bags(indices, weights=weights)}, dtype=table.dtype)["f"]
 
 
 def update(table, indices, gradient):

@@ -147,4 +147,10 @@ class QuantizedRows:
         return *self.data.shape[:-1], width_of(self.data.shape[-1], self.bits)
 
 
+jax.export.register_pytree_node_serialization(
+    QuantizedRows,
+    serialized_name="jaxgpuops.QuantizedRows",
+    serialize_auxdata=bytes,  # of the tuple (bits,)
+    deserialize_auxdata=tuple,
+)
 _dequantized = jax.jit(decoded, static_argnums=1)

@@ -6,6 +6,7 @@ arguments hold, each id that comes out is a segment's number, DROPPED or INVALID
 
 import dataclasses
 import functools
+import json
 import math
 import numbers
 from typing import Any
@@ -108,6 +109,14 @@ class Segments:
     def from_offsets(cls, offsets: ArrayLike, rows: int) -> "Segments":
         """From each segment's first row and the end of the last, for arrays of `rows` rows."""
         return _prepared("Segments.from_offsets", Location(None, None, False, None, offsets), rows)
+
+
+jax.export.register_pytree_node_serialization(
+    Segments,
+    serialized_name="jaxgpuops.Segments",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+)
 
 
 def on_one_device(segments: Segments, over: Over) -> Segments:

@@ -39,6 +39,9 @@ class Rows(NamedTuple):
     indices: jax.Array
 
 
+jax.export.register_namedtuple_serialization(Rows, serialized_name="jaxgpuops.sparse.Rows")
+
+
 def _typed_parts(array: jax.Array) -> int:
     """The parts that an explicit mesh splits the first axis into."""
     sharding = jax.typeof(array).sharding

@@ -1,6 +1,7 @@
 """Checks a batch, and packs all the features of one buffer into a few arrays.
 
-All later work is on those arrays, so that its launches do not grow with the features.
+All later work is on those arrays, so that its launches do not grow with the features. Features
+whose numbers of examples differ are packed apart, in groups.
 
 A buffer is one array that holds several tables (`layout.py`). A feature is dense if its ids are
 `[batch, ...]`, and ragged if they are flat, with lengths or offsets. A slot is one row of an
@@ -10,7 +11,7 @@ example's results. A ragged feature without a combiner is loose: it has a row fo
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,16 +23,20 @@ from jaxgpuops._ops.tables import placement
 from jaxgpuops._ops.tables.layout import Buffer
 from jaxgpuops._ops.tables.specs import GREATEST_ID, LEAST_ID, MOST_TABLE_ROWS, Bags, Feature
 
+_LONG_SEQUENCE = 16  # the ids of an example from which a sequence is long
 
-def check_names(op: str, what: str, given: Any, kind: str, known: Sequence[str]) -> None:
-    """Raises an error unless `given` is a dict with exactly the `known` names."""
+
+def check_names(
+    op: str, what: str, given: Any, kind: str, known: Sequence[str], optional: Container[str] = ()
+) -> None:
+    """Raises an error unless `given` is a dict with the `known` names, less any `optional` ones."""
     if not isinstance(given, Mapping):
         raise TypeError(f"{op}: {what} is a {type(given).__name__}. Pass a dict by {kind} name.")
     if unknown := [name for name in given if name not in known]:
         raise ValueError(
             f"{op}: {what} has {unknown}, but there is no such {kind}. Pass {list(known)}."
         )
-    if missing := [name for name in known if name not in given]:
+    if missing := [name for name in known if name not in given and name not in optional]:
         raise ValueError(f"{op}: {what} lacks {missing}. Pass an entry for every {kind}.")
 
 
@@ -50,8 +55,8 @@ def _as_int32(op: str, name: str, ids: Any) -> Any:
     return ids.astype(np.int32)
 
 
-def _checked_bags(op: str, given: Any) -> tuple[Bags, int]:
-    """One feature's bags, and their number."""
+def _checked_bags(op: str, given: Any) -> Bags:
+    """Checks one feature's input."""
     if type(given) is tuple and any(map(np.ndim, given)):
         raise TypeError(
             f"{op}: got a tuple of {len(given)} arrays. Pass one array of ids, or "
@@ -77,29 +82,13 @@ def _checked_bags(op: str, given: Any) -> tuple[Bags, int]:
     if bounds is not None and (bounds.ndim != 1 or (name == "offsets" and bounds.shape[0] == 0)):
         shape = "[batch]" if name == "lengths" else "[batch + 1]"
         raise ValueError(f"{op}: {name} has shape {bounds.shape}. Pass {shape}.")
-    size = indices.shape[0] if bounds is None else bounds.shape[0] - (name == "offsets")
-    return Bags(indices, lengths, offsets, weights), size
+    return Bags(indices, lengths, offsets, weights)
 
 
 def checked(op: str, batch: Any, features: Sequence[str]) -> dict[str, Bags]:
     """Checks a batch, and returns each feature's input as `Bags` of int32."""
     check_names(op, "batch", batch, "feature", features)
-    found = {name: _checked_bags(f"{op}: feature {name!r}", batch[name]) for name in features}
-    sizes = [size for _, size in found.values()]
-    usual = max(sizes, key=sizes.count)
-    for name, (_, size) in found.items():
-        if size != usual:
-            raise ValueError(
-                f"{op}: feature {name!r} has {size} examples, but "
-                f"{features[sizes.index(usual)]!r} has {usual}. Pass the same number for every "
-                "feature, and note that n bags have n + 1 offsets."
-            )
-    return {name: bags for name, (bags, _) in found.items()}
-
-
-def batch_size(batch: Mapping[str, Bags]) -> int:
-    """Returns the number of examples in a checked batch."""
-    return _checked_bags("", next(iter(batch.values())))[1]
+    return {name: _checked_bags(f"{op}: feature {name!r}", batch[name]) for name in features}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +99,13 @@ class Member:
     feature: Feature
     shape: tuple[int, ...]  # of its ids
     bounds: str | None  # "lengths" or "offsets", if it is ragged
+
+    @property
+    def is_long_sequence(self) -> bool:
+        """Whether it is a dense sequence with so many rows that they are worth routing."""
+        is_sequence = self.bounds is None and self.feature.combiner is None
+        is_static = not any(map(jax.export.is_symbolic_dim, self.shape))
+        return is_sequence and is_static and self.columns >= _LONG_SEQUENCE
 
     @property
     def is_loose(self) -> bool:
@@ -161,31 +157,11 @@ class Results(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """The features that look up one buffer, in a batch of one shape."""
+    """Features that look up one buffer, and have the same number of examples."""
 
     buffer: Buffer
     batch: int
     members: tuple[Member, ...]  # the dense ones first, and the loose ones last
-
-    @classmethod
-    def of(
-        cls, op: str, buffer: Buffer, features: Mapping[str, Feature], batch: Mapping[str, Bags]
-    ) -> "Group":
-        """Collects the features of `batch` whose tables are in `buffer`."""
-        members = []
-        for name, feature in features.items():
-            if feature.table in buffer.starts:
-                bags = batch[name]
-                given = (k for k in ("lengths", "offsets") if getattr(bags, k) is not None)
-                members.append(Member(name, feature, jnp.shape(bags.indices), next(given, None)))
-        members.sort(key=lambda member: (member.bounds is not None, member.is_loose))
-        group = cls(buffer, batch_size(batch), tuple(members))
-        count = sum(math.prod(member.shape) for member in members) + group.bags
-        if not jax.export.is_symbolic_dim(count) and count > MOST_TABLE_ROWS:
-            raise ValueError(
-                f"{op}: the batch has {count} ids and bags. Pass under {MOST_TABLE_ROWS}."
-            )
-        return group
 
     @property
     def dense(self) -> list[Member]:
@@ -253,24 +229,62 @@ class Group:
         return found
 
     def pack_gradients(self, op: str, gradients: Mapping[str, Any]) -> Results:
-        """Checks each feature's gradient, and packs them as the inverse of `by_feature`."""
+        """Checks each feature's gradient, and packs them as the inverse of `by_feature`.
+
+        A feature that has none gets zeros.
+        """
         given = {}
         for member in self.members:
-            where, shape = f"{op}: feature {member.name!r}", self.result_shape(member)
-            given[member] = arguments.as_real(where, gradients[member.name])
-            why = "that of what lookup returns"
-            arguments.same_shape(where, "the gradient", given[member], shape, why)
-        dtypes = {gradient.dtype for gradient in given.values()}
-        dtype = dtypes.pop() if len(dtypes) == 1 else self.wide_dtype
+            if member.name in gradients:
+                where, shape = f"{op}: feature {member.name!r}", self.result_shape(member)
+                given[member] = arguments.as_real(where, gradients[member.name])
+                why = "that of what lookup returns"
+                arguments.same_shape(where, "the gradient", given[member], shape, why)
+        dtype = self.common_dtype(given.values())
+        given = {
+            m: given[m].astype(dtype) if m in given else jnp.zeros(self.result_shape(m), dtype)
+            for m in self.members
+        }
         slotted = [
-            gradient.astype(dtype).reshape(self.batch, member.slots, self.buffer.width)
+            gradient.reshape(self.batch, member.slots, self.buffer.width)
             for member, gradient in given.items()
             if not member.is_loose
         ]
-        loose = [gradient.astype(dtype) for m, gradient in given.items() if m.is_loose]
+        loose = [gradient for member, gradient in given.items() if member.is_loose]
         return Results(placement.joined(slotted, 1), placement.joined(loose, 0))
+
+    def common_dtype(self, gradients: Iterable[jax.Array]) -> np.dtype:
+        """Returns the gradients' dtype if they all have one, and else the one they are added in."""
+        dtypes = {gradient.dtype for gradient in gradients}
+        return dtypes.pop() if len(dtypes) == 1 else self.wide_dtype
 
     def first_slots(self) -> dict[Member, int]:
         """Returns the number of each member's first slot within an example."""
         starts = itertools.accumulate((member.slots for member in self.members), initial=0)
         return dict(zip(self.members, starts))
+
+
+def groups_of(
+    op: str, buffer: Buffer, features: Mapping[str, Feature], batch: Mapping[str, Bags]
+) -> list[Group]:
+    """Groups the features whose tables are in `buffer` by their number of examples.
+
+    Long sequences get groups of their own, on one device too, so that a row's uses are added up in
+    the same order on any mesh.
+    """
+    found: dict[tuple[int, bool], list[Member]] = {}
+    for name, feature in features.items():
+        if feature.table in buffer.starts:
+            bags = batch[name]
+            bounds = next((k for k in ("lengths", "offsets") if getattr(bags, k) is not None), None)
+            member = Member(name, feature, jnp.shape(bags.indices), bounds)
+            examples = getattr(bags, bounds or "indices").shape[0] - int(bounds == "offsets")
+            found.setdefault((examples, member.is_long_sequence), []).append(member)
+    groups = [
+        Group(buffer, size, tuple(sorted(own, key=lambda m: (m.bounds is not None, m.is_loose))))
+        for (size, _), own in found.items()
+    ]
+    count = sum(group.bags + sum(math.prod(m.shape) for m in group.members) for group in groups)
+    if not jax.export.is_symbolic_dim(count) and count > MOST_TABLE_ROWS:
+        raise ValueError(f"{op}: the batch has {count} ids and bags. Pass under {MOST_TABLE_ROWS}.")
+    return groups

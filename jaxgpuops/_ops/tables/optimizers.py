@@ -14,6 +14,8 @@ from jaxgpuops._kernels.tables.formulas import Rates
 
 type LearningRate = float | Callable[[jax.Array], Any]
 
+NUMBERS = ("learning_rate", "weight_decay", "eps", "b1", "b2", "initial_accumulator")
+
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
@@ -25,10 +27,11 @@ class Optimizer:
     eps: float = 0.0
     b1: float = 0.0
     b2: float = 0.0
+    initial_accumulator: float = 0.0
 
     def __post_init__(self) -> None:
-        limits = dict(learning_rate=np.inf, weight_decay=np.inf, eps=np.inf, b1=1, b2=1)
-        for name, limit in limits.items():
+        for name in NUMBERS:
+            limit = 1 if name in ("b1", "b2") else np.inf
             value, is_rate = getattr(self, name), name == "learning_rate"
             if is_rate and callable(value):
                 continue
@@ -65,6 +68,15 @@ class Optimizer:
         return jnp.stack([jnp.asarray(number, dtype) for number in rates])
 
 
+def check_optimizer(op: str, optimizer: Any) -> None:
+    """Raises TypeError unless `optimizer` is one of ours, or None."""
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(
+            f"{op}: optimizer is a {type(optimizer).__name__}. Pass one from "
+            "jaxgpuops.tables, such as rowwise_adagrad(0.01); those of optax are not fused."
+        )
+
+
 def sgd(learning_rate: LearningRate, *, weight_decay: float = 0.0) -> Optimizer:
     """`w -= learning_rate * (g + weight_decay * w)`, for the rows that a batch uses.
 
@@ -75,17 +87,32 @@ def sgd(learning_rate: LearningRate, *, weight_decay: float = 0.0) -> Optimizer:
 
 
 def adagrad(
-    learning_rate: LearningRate, eps: float = 1e-8, *, weight_decay: float = 0.0
+    learning_rate: LearningRate,
+    eps: float = 1e-8,
+    *,
+    weight_decay: float = 0.0,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
-    """`s += g**2`, and then `sgd` along `g / (sqrt(s) + eps)`. `s` starts at 0."""
-    return Optimizer(ADAGRAD, learning_rate, weight_decay, eps)
+    """`s += g**2`, and then `sgd` along `g / (sqrt(s) + eps)`.
+
+    `s` starts at `initial_accumulator`.
+    """
+    return Optimizer(
+        ADAGRAD, learning_rate, weight_decay, eps, initial_accumulator=initial_accumulator
+    )
 
 
 def rowwise_adagrad(
-    learning_rate: LearningRate, eps: float = 1e-8, *, weight_decay: float = 0.0
+    learning_rate: LearningRate,
+    eps: float = 1e-8,
+    *,
+    weight_decay: float = 0.0,
+    initial_accumulator: float = 0.0,
 ) -> Optimizer:
     """`adagrad` with one `s += mean(g**2)` for each row."""
-    return Optimizer(ROWWISE_ADAGRAD, learning_rate, weight_decay, eps)
+    return Optimizer(
+        ROWWISE_ADAGRAD, learning_rate, weight_decay, eps, initial_accumulator=initial_accumulator
+    )
 
 
 def adam(

@@ -16,8 +16,8 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.embeddings.passes import TABLE
 from jaxgpuops._engines.segments import rounding
-from jaxgpuops._engines.update_rules import Rule
 from jaxgpuops._ops.tables import reference
+from jaxgpuops._ops.tables.moments import Moments
 from jaxgpuops._ops.tables.reference import Update
 from jaxgpuops.extend import LazyModule, declare_settings, define_op
 
@@ -37,8 +37,9 @@ def _update(
     rates: jax.Array,
     seed: jax.Array,
     first_row: jax.Array,
-    all_rows: int,
-    rule: Rule,
+    max_norm: jax.Array | None,
+    moments: Moments,
+    rate_rows: tuple[int, ...],
     mesh_axes: MeshAxes,
 ) -> dict[str, jax.Array]:
     """Updates this device's rows. It keeps every device's uses, so no sum depends on the mesh."""
@@ -47,23 +48,28 @@ def _update(
     job = Update(
         buffer=buffer,
         first_row=first_row,
-        all_rows=all_rows,
         targets=targets - first_row,
         bags=bags,
         weights=weights,
         gradients=gradients,
         rates=rates,
         seed=rounding.from_row(seed, first_row),
-        rule=rule,
+        max_norm=max_norm,
+        moments=moments,
+        rate_rows=rate_rows,
     )
     return update(job)
 
 
 def _signature(buffer: dict[str, jax.Array], **_: Any) -> str:
-    held = {name: f"{TABLE} {axes.whole(array.ndim - 1)}" for name, array in sorted(buffer.items())}
+    # Moments of only some tables stay beside their rows only if a device holds whole stripes.
+    rows = TABLE if len({array.shape[0] for array in buffer.values()}) == 1 else "_"
+    held = {name: f"{rows} {axes.whole(array.ndim - 1)}" for name, array in sorted(buffer.items())}
     uses = dict(targets="_", bags="_", weights="_", gradients="_ _")
     inputs = {f"buffer.{name}": term for name, term in held.items()}
-    return axes.signature(inputs | uses | dict(rates="_", seed="", first_row=""), held)
+    return axes.signature(
+        inputs | uses | dict(rates="_ _", seed="", first_row="", max_norm=""), held
+    )
 
 
 UPDATE = define_op(

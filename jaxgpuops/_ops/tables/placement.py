@@ -1,6 +1,7 @@
 """Runs a collection of tables on a mesh.
 
 The tables' rows are split over the devices, and each device gathers all the ids and gradients.
+Only long sequences go straight to the devices that need them (`routing.py`).
 """
 
 import dataclasses
@@ -89,6 +90,16 @@ class Placement:
         """Returns the spec for a first axis of `size`: split only if the devices divide it."""
         return self.spec if self.devices > 1 and size and size % self.devices == 0 else P()
 
+    def spec_for_table(self, rows: int, width: int) -> P:
+        """Returns the spec for a table in its own order.
+
+        JAX splits an axis only evenly. So it is the rows if the devices divide them, else the
+        columns if they divide those, and else nothing.
+        """
+        if self.spec_for(rows) == P() and self.spec_for(width) != P():
+            return P(None, self.axes)
+        return self.spec_for(rows)
+
     def first_row(self, held: int) -> Any:
         """Returns the number of this device's first row, if each device holds `held` rows."""
         return lax.axis_index(self.axes) * held if self.axes else jnp.int32(0)
@@ -108,9 +119,6 @@ class Placement:
 
         `gathered` holds arrays of the batch, and `out` the specs of the results.
         """
-        free = frozenset((*self.mesh.auto_axes, *self.mesh.explicit_axes))
-        if not free:
-            return function(split, gathered, *shared)
         specs = jax.tree.map(lambda array: self.spec_for(array.shape[0]), gathered)
 
         def whole(part: jax.Array, spec: P) -> jax.Array:
@@ -120,21 +128,24 @@ class Placement:
         def local(split: Any, parts: Any, shared: Any) -> Any:
             return function(split, jax.tree.map(whole, parts, specs), *shared)
 
+        return self.mapped(local, (split, gathered, shared), (self.spec, specs, P()), out)
+
+    def mapped(self, function: Callable[..., Any], args: Any, specs: Any, out: Any) -> Any:
+        """Calls a function on each device, with its part of `args`, which `specs` split."""
+        free = frozenset((*self.mesh.auto_axes, *self.mesh.explicit_axes))
+        if not free:
+            return function(*args)
         if self.mesh.manual_axes:  # JAX cannot lower what a shard_map in another saves
-            local = jax.checkpoint(local)
+            function = jax.checkpoint(function)
         with jax.sharding.use_abstract_mesh(self.mesh):
             if self.mesh.explicit_axes:
-                gathered = jax.reshard(gathered, specs)
-            return jax.shard_map(
-                local, in_specs=(self.spec, specs, P()), out_specs=out, axis_names=free
-            )(split, gathered, shared)
+                args = jax.reshard(args, specs)
+            return jax.shard_map(function, in_specs=specs, out_specs=out, axis_names=free)(*args)
 
-    def computed(self, function: Callable[..., jax.Array], *args: Any, size: int) -> jax.Array:
-        """Returns `function(*args)`, split along its first axis of `size`. XLA partitions it."""
+    def computed(self, function: Callable[..., jax.Array], *args: Any, spec: P) -> jax.Array:
+        """Returns `function(*args)`, split as `spec` says. XLA partitions the function."""
         if not self.axes:
             return function(*args)
-        spec = self.spec_for(size)
-
         with jax.sharding.use_abstract_mesh(self.mesh):
             if not (explicit := self.mesh.explicit_axes):
                 return lax.with_sharding_constraint(function(*args), spec)

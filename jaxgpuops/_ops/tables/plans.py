@@ -3,21 +3,86 @@
 The walk sums the gradient of each used row, and its store applies the optimiser to that row.
 """
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxgpuops._engines.segments import readers, reductions, walk_plans
 from jaxgpuops._engines.segments.jobs import Reduce
+from jaxgpuops._engines.update_rules import ROLES
 from jaxgpuops._kernels.tables import update as kernels
 from jaxgpuops._ops.tables.reference import Update
 from jaxgpuops.extend import setting
 
 
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """One kind of optimiser, as the kernel takes it."""
+
+    formula: Any
+    has_means: bool
+    has_squares: bool
+    has_row_squares: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Moment:
+    """Where a moment lies, as `Moments` describes it. The tuples have an entry for each table."""
+
+    extra_depth: int
+    shifts: tuple[int, ...]
+    is_kept: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tables:
+    """What the kernel knows of a buffer's tables, as `S.store_options`."""
+
+    stripes: int
+    depth: int
+    inverse_stride: int
+    rules: tuple[_Rule, ...]  # the different ones
+    has_own_rates: bool  # whether the rates differ between the tables
+    # These have an entry for each table.
+    first_rows: tuple[int, ...]
+    rule_numbers: tuple[int, ...]
+    rate_rows: tuple[int, ...]
+    # The moments, with None for one that no table keeps.
+    means: _Moment | None = None
+    squares: _Moment | None = None
+    row_squares: _Moment | None = None
+
+
+def _tables(job: Update) -> _Tables:
+    moments, buffer = job.moments, job.moments.buffer
+    rules = list(dict.fromkeys(moments.rules))
+
+    def moment(role: str) -> _Moment:
+        is_kept = tuple(int(role in rule.roles) for rule in moments.rules)
+        return _Moment(moments.extra_depth(role), moments.shifts(role), is_kept)
+
+    return _Tables(
+        stripes=buffer.stripes,
+        depth=buffer.depth,
+        inverse_stride=buffer.inverse_stride,
+        rules=tuple(
+            _Rule(kernels.RULES[rule.formula], *[role in rule.roles for role in ROLES])
+            for rule in rules
+        ),
+        has_own_rates=len(job.rates) > 1,
+        first_rows=buffer.first_rows,
+        rule_numbers=tuple(map(rules.index, moments.rules)),
+        rate_rows=job.rate_rows,
+        **{role: moment(role) for role in moments.layouts},
+    )
+
+
 def update(job: Update) -> dict[str, jax.Array]:
     """Returns the buffer's rows and moments after the step, updated in place."""
     job = job.sorted()
-    rows, is_rowwise = job.buffer["rows"], job.rule.is_rowwise
-    names = {name: name for name in job.buffer} | ({"squares": "row_squares"} if is_rowwise else {})
+    rows = job.buffer["rows"]
     matrices = [array for array in (*job.buffer.values(), job.gradients) if array.ndim == 2]
     sums = Reduce(
         reductions.SUM,
@@ -35,13 +100,12 @@ def update(job: Update) -> dict[str, jax.Array]:
     )
     store = walk_plans.Store(
         kernels.descend,
-        in_place={names[name]: array for name, array in job.buffer.items()},
-        operands=dict(rates=job.rates, seed=job.seed),
+        in_place=job.buffer,
+        operands=dict(rates=job.rates, seed=job.seed, max_norm=job.max_norm),
         kernel=kernels.update_rows,
-        whole_rows=is_rowwise,
-        options=kernels.RULES[job.rule.formula],
-        warps=1,  # so that a row-wise moment reaches its store without a barrier
+        whole_rows=True,  # a row's norm decides whether it is stepped
+        options=_tables(job),
+        warps=1,  # so that the norm reaches its store without a barrier
         most_unrolled=setting("update.unroll", 4),
     )
-    updated = walk_plans.walk(sums, store)
-    return {name: updated[names[name]] for name in job.buffer}
+    return walk_plans.walk(sums, store)

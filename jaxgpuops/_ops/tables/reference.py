@@ -6,6 +6,7 @@ rows' gradients are summed at once instead.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from jaxgpuops._engines.segments.orders import kept
 from jaxgpuops._engines.segments.sorting import permuted, sort, sort_by
 from jaxgpuops._engines.update_rules import Rule
 from jaxgpuops._kernels.tables.formulas import Rates, descended
+from jaxgpuops._ops.tables.moments import Moments
 from jaxgpuops.extend import setting
 
 _MOST_USES = 512  # the most uses that are added one by one
@@ -31,16 +33,26 @@ _CHUNK = 2**16  # the elements of the rows that a CPU works on at a time, which 
 class Update(NamedTuple):
     """The job of one optimiser step on one device's part of a buffer."""
 
-    buffer: dict[str, jax.Array]  # "rows", and the rule's moments
+    buffer: dict[str, jax.Array]  # "rows", and the moments by role
     first_row: jax.Array  # of `buffer`, among `all_rows`
-    all_rows: int  # with those of the other devices
     targets: jax.Array  # the row of each use. One outside the buffer is dropped.
     bags: jax.Array  # each use's row of `gradients`
     weights: jax.Array | None
     gradients: jax.Array
-    rates: jax.Array
+    rates: jax.Array  # a row of `Rates` for each different optimiser
     seed: jax.Array
-    rule: Rule
+    max_norm: jax.Array | None
+    moments: Moments
+    rate_rows: tuple[int, ...]  # each table's row of `rates`
+
+    @property
+    def all_rows(self) -> int:
+        """The number of the buffer's rows, with those of the other devices."""
+        return self.moments.buffer.height
+
+    def by_table(self, rows: jax.Array, values: Sequence[Any], dtype: Any = jnp.int32) -> jax.Array:
+        """Gives each of this device's `rows` the value of its table."""
+        return self.moments.buffer.by_table(self.first_row + rows, values, dtype)
 
     def sorted(self) -> "Update":
         """Returns the job with its uses sorted by row."""
@@ -52,18 +64,49 @@ class Update(NamedTuple):
         return self._replace(targets=targets, bags=bags, weights=weights)
 
 
-def _stepped(job: Update, buffer: Any, ids: jax.Array, gradient: jax.Array) -> Any:
-    """The buffer after a step on rows that are all different."""
-    rates, count = Rates(*job.rates), ids.shape[0]
-    before = {name: widen(take(array, ids)).reshape(count, -1) for name, array in buffer.items()}
+def _clipped(gradient: jax.Array, max_norm: jax.Array) -> jax.Array:
+    """Scales down each row whose norm is above `max_norm`."""
+    squares = jnp.square(gradient).sum(1, keepdims=True)
+    is_long = squares > jnp.square(max_norm)
+    limit, squares = jnp.where(is_long, max_norm, 1), jnp.where(is_long, squares, 1)
+    return gradient * (limit / jnp.sqrt(squares))
+
+
+def _by_rule(job: Update, rule: Rule, buffer: Any, ids: jax.Array, gradient: jax.Array) -> Any:
+    """Returns the buffer after a step of one kind of optimiser, on those `ids` that have it."""
+    moments, count = job.moments, ids.shape[0]
+    ids = jnp.where(job.by_table(ids, [own == rule for own in moments.rules], bool), ids, DROPPED)
+    places = {"rows": ids}
+    for role in rule.roles:
+        moved = ids // moments.buffer.depth * moments.extra_depth(role)
+        moved += job.by_table(ids, moments.shifts(role))
+        places[role] = jnp.where(ids >= 0, ids + moved, DROPPED)
+    rates = Rates(*job.rates[0])
+    if len(job.rates) > 1:
+        own = take(job.rates, job.by_table(ids, job.rate_rows))
+        rates = Rates(*own.T[..., None])
+    before = {k: widen(take(buffer[k], at)).reshape(count, -1) for k, at in places.items()}
     gradient = jnp.where(ids[:, None] >= 0, gradient, 1)  # a root of 0 has no derivative
-    direction, factor, after = job.rule.apply(gradient, before, rates)
+    direction, factor, after = rule.apply(gradient, before, rates)
     rows = descended(before["rows"], direction, factor, rates)
     after["rows"] = rounding.rounded(rows, buffer["rows"].dtype, job.seed, ids)
-    return {
-        name: updated("set", array, ids, after[name].reshape(count, *array.shape[1:]))
-        for name, array in buffer.items()
+    return buffer | {
+        k: updated("set", buffer[k], at, after[k].reshape(count, *buffer[k].shape[1:]))
+        for k, at in places.items()
     }
+
+
+def _stepped(job: Update, buffer: Any, ids: jax.Array, gradient: jax.Array) -> Any:
+    """Returns the buffer after a step on rows that are all different.
+
+    A row is left out if the square of its gradient's norm is not finite.
+    """
+    ids = jnp.where(jnp.isfinite(jnp.square(gradient).sum(1)), ids, DROPPED)
+    if job.max_norm is not None:
+        gradient = _clipped(jnp.where(ids[:, None] >= 0, gradient, 0), job.max_norm)
+    for rule in dict.fromkeys(job.moments.rules):
+        buffer = _by_rule(job, rule, buffer, ids, gradient)
+    return buffer
 
 
 def _compensated(partial: jax.Array, lost: jax.Array, term: jax.Array) -> tuple[Any, Any]:

@@ -4,20 +4,27 @@ Each device searches the rows that it holds, in the table's own order so that ti
 id. The devices then exchange only their k candidates for each query.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+from jaxgpuops._core import arguments
+from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.embeddings.quantized import QuantizedRows
+from jaxgpuops._engines.selection import checks
 from jaxgpuops._engines.selection.cuts import NOWHERE
 from jaxgpuops._engines.selection.nearest import NEAREST
 from jaxgpuops._engines.selection.points import along
 from jaxgpuops._engines.selection.top_k import TOP_K, Best
+from jaxgpuops._ops.tables import placement
 from jaxgpuops._ops.tables.layout import Buffer
 from jaxgpuops._ops.tables.placement import Placement
+from jaxgpuops._ops.tables.schema import Schema, State, arrays_of
 
 
 def _held_ids(buffer: Buffer, table: str, place: Placement) -> jax.Array:
@@ -43,7 +50,7 @@ def _merged(place: Placement, own: Best, is_l2: bool, implementation: str | None
     return along(scores, at, are_distinct=True), along(ids, at)
 
 
-def on_a_device(
+def _on_a_device(
     buffer: Buffer, table: str, place: Placement, rows: Any, queries: jax.Array, **options: Any
 ) -> Best:
     """Searches this device's `rows` of a buffer. `options` are k, the metric and the backend."""
@@ -64,3 +71,29 @@ def on_a_device(
         return scores, at
     own = scores, jnp.where(at < 0, -1, ids[jnp.maximum(at, 0)])
     return _merged(place, own, options["metric"] == "l2", options["implementation"])
+
+
+@public("schema", "table", "k", "metric")
+def nearest(
+    schema: Schema,
+    state: State,
+    table: str,
+    queries: ArrayLike,
+    k: int,
+    metric: str,
+    *,
+    implementation: str | None,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the scores and ids of a table's k best rows for each query."""
+    op = "Collection.nearest"
+    arguments.one_of(op, "table", table, list(schema.tables))
+    buffer = schema.buffer_of(table)
+    k, queries = checks.as_k(op, "k", k), arguments.as_real(op, queries)
+    checks.check_queries(op, queries, buffer.width, metric)
+    rows, flat = arrays_of(op, state, buffer)["rows"], jax.lax.collapse(queries, 0, -1)
+    place = Placement.of(op, schema.stripes, *jax.tree.leaves(rows))
+    options: dict[str, Any] = dict(k=k, metric=metric, implementation=implementation)
+    search = functools.partial(_on_a_device, buffer, table, place, **options)
+    found = place.on_each_device(search, rows, flat, out=place.spec_for(len(flat)))
+    scores, ids = (placement.split_as(a, [flat]).reshape(*queries.shape[:-1], k) for a in found)
+    return scores, ids

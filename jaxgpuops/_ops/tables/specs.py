@@ -1,7 +1,8 @@
 """How a user describes tables, features and bags."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import is_integer
+from jaxgpuops._ops.tables.optimizers import Optimizer, check_optimizer
 
 COMBINERS = ("sum", "mean", "sqrtn", None)
 MOST_TABLE_ROWS = 2**31 - 2**25  # of a table and of a buffer, before that is padded
@@ -18,13 +20,25 @@ LEAST_ID, GREATEST_ID = -(2**31) + 1, 2**31 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """An embedding table of `[rows, width]` floats."""
+    """An embedding table of `[rows, width]` floats.
+
+    Attributes:
+      optimizer: The table's own, which overrides the collection's.
+      trainable: If False, `update` leaves the table as it is. It keeps its moments, so one state
+        serves a collection in which the table is frozen and one in which it is not.
+      init: `init(key, shape, dtype)` draws the rows, as those of `jax.nn.initializers` do. By
+        default they are normal with a variance of 1 / width.
+    """
 
     rows: int
     width: int
     dtype: DTypeLike = jnp.float32
+    _: dataclasses.KW_ONLY
+    optimizer: Optimizer | None = None
+    trainable: bool = True
+    init: Callable[..., Any] | None = None
 
-    def checked(self, name: str) -> "Table":
+    def _checked(self, name: str) -> "Table":
         for field, value in (("rows", self.rows), ("width", self.width)):
             if not is_integer(value, 1, MOST_TABLE_ROWS):
                 raise ValueError(
@@ -40,7 +54,17 @@ class Table:
             raise TypeError(
                 f"Collection: table {name!r} has dtype {dtype}. Turn on jax_enable_x64."
             )
-        return Table(int(self.rows), int(self.width), dtype)
+        check_optimizer(f"Collection: table {name!r}", self.optimizer)
+        if not isinstance(self.trainable, bool):
+            raise TypeError(
+                f"Collection: table {name!r} has trainable={self.trainable!r}. Pass True or False."
+            )
+        if self.init is not None and not callable(self.init):
+            raise TypeError(
+                f"Collection: table {name!r} has an init that is a {type(self.init).__name__}. "
+                "Pass a function (key, shape, dtype), or give the rows to from_arrays."
+            )
+        return dataclasses.replace(self, rows=int(self.rows), width=int(self.width), dtype=dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +83,7 @@ class Feature:
     combiner: Literal["sum", "mean", "sqrtn"] | None = "sum"
     ignore_index: int | None = None
 
-    def checked(self, name: str, tables: list[str]) -> "Feature":
+    def _checked(self, name: str, tables: list[str]) -> "Feature":
         op = f"Collection: feature {name!r}"
         arguments.one_of(op, "table", self.table, tables)
         arguments.one_of(op, "combiner", self.combiner, COMBINERS)
@@ -87,3 +111,6 @@ class Bags(NamedTuple):
     lengths: ArrayLike | None = None
     offsets: ArrayLike | None = None
     weights: ArrayLike | None = None
+
+
+jax.export.register_namedtuple_serialization(Bags, serialized_name="jaxgpuops.tables.Bags")

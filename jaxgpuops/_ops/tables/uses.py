@@ -4,7 +4,9 @@ A use is one id of the batch. The lookup and the update both work from this list
 features at once. `batches.py` defines members, slots and loose features.
 """
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,9 +33,20 @@ class Uses(NamedTuple):
     weights: jax.Array | None  # with the divisor of a mean in them
     bad: jax.Array | None = None  # for each bag, whether its bounds are wrong
 
-    def segments(self, group: Group) -> Segments:
-        """Returns the bags as the `Segments` of the uses."""
-        return Segments(self.bags, self.bad, group.bags, is_sorted=True)
+    def segments(self, count: int) -> Segments:
+        """Returns the `count` bags as the `Segments` of the uses."""
+        return Segments(self.bags, self.bad, count, is_sorted=True)
+
+
+def _array_module(sizes: Iterable[Any]) -> Any:
+    """Returns NumPy, whose arrays are constants of the program, or jnp if a size is symbolic."""
+    return jnp if any(map(jax.export.is_symbolic_dim, sizes)) else np
+
+
+def _repeated(values: Sequence[Any], counts: Sequence[Any], dtype: Any) -> Any:
+    """`np.repeat` for counts that may be symbolic."""
+    xp = _array_module(counts)
+    return xp.concatenate([xp.full((n,), value, dtype) for value, n in zip(values, counts)])
 
 
 def _rows(group: Group, members: Sequence[Member], ids: jax.Array, owners: Any) -> jax.Array:
@@ -45,7 +58,7 @@ def _rows(group: Group, members: Sequence[Member], ids: jax.Array, owners: Any) 
         if len(set(values)) == 1:
             return values[0]
         array = np.array(values, bool if isinstance(values[0], bool) else np.int32)
-        return array[None, owners] if isinstance(owners, np.ndarray) else jnp.asarray(array)[owners]
+        return array[owners] if isinstance(owners, np.ndarray) else jnp.asarray(array)[owners]
 
     is_inside = (ids >= 0) & (ids < of_owner([sizes[f.table] for f in features]))
     first_rows = of_owner([starts[f.table] for f in features])
@@ -57,26 +70,35 @@ def _rows(group: Group, members: Sequence[Member], ids: jax.Array, owners: Any) 
 
 def _dense(group: Group, packed: Packed) -> Uses:
     members, first_slots = group.dense, group.first_slots()
-    owners = np.repeat(np.arange(len(members)), [member.columns for member in members])
-    slots = [first_slots[m] + np.repeat(np.arange(m.slots), m.longest_bag) for m in members]
+    owners = _repeated(range(len(members)), [m.columns for m in members], np.int32)[None]
+    xp = _array_module(size for member in members for size in member.shape[1:])
+    slots = [
+        xp.arange(m.columns, dtype=np.int32) // m.longest_bag + first_slots[m] for m in members
+    ]
     examples = lax.broadcasted_iota(jnp.int32, packed.dense_ids.shape, 0)
-    bags = examples * group.slots + np.concatenate(slots).astype(np.int32)[None]
+    bags = examples * group.slots + xp.concatenate(slots).astype(np.int32)[None]
     weights = None if packed.dense_weights is None else packed.dense_weights.ravel()
     return Uses(_rows(group, members, packed.dense_ids, owners).ravel(), bags.ravel(), weights)
 
 
+def _column(sizes: Sequence[Any]) -> Any:
+    """Returns sizes, which may be symbolic, as int32 `[len(sizes), 1]`."""
+    xp = _array_module(sizes)
+    return xp.stack([xp.asarray(size, np.int32) for size in sizes])[:, None]
+
+
 def _bounds(group: Group, packed: Packed) -> list[jax.Array]:
     """Each ragged member's starts, ends and bad bags, as `[members, batch]`."""
-    sizes = np.array([member.shape[0] for member in group.ragged], np.int32)
-    longest, found, order = int(sizes.max()), [], []
+    sizes = [member.shape[0] for member in group.ragged]
+    longest, found, order = functools.reduce(jax.core.max_dim, sizes), [], []
     for kind, bounds in BOUNDS.items():
         own = [i for i, member in enumerate(group.ragged) if member.bounds == kind]
         if not own:
             continue
-        given, limits = getattr(packed, kind).T, sizes[own, None]
+        given, limits = getattr(packed, kind).T, _column([sizes[i] for i in own])
         if kind == "offsets":
             given = jnp.where(given > limits, longest + 1, given)
-        starts, ends, bad = jax.vmap(bounds, (0, None))(given, longest)
+        starts, ends, bad = jax.vmap(functools.partial(bounds, rows=longest))(given)
         found.append((starts, jnp.minimum(ends, limits), bad | (ends > limits)))
         order += own
     return [jnp.concatenate(parts)[np.argsort(order)] for parts in zip(*found)]
@@ -85,17 +107,17 @@ def _bounds(group: Group, packed: Packed) -> list[jax.Array]:
 def _ragged(group: Group, packed: Packed, implementation: str | None) -> Uses:
     members, ids = group.ragged, packed.ragged_ids
     sizes = [member.shape[0] for member in members]
-    bases = np.cumsum([0, *sizes[:-1]], dtype=np.int32)[:, None]
+    bases = _column(list(itertools.accumulate(sizes[:-1], initial=0)))
     starts, ends, bad = _bounds(group, packed)
     numbers = SEGMENT_IDS(
-        starts=jnp.where(bad, len(ids), starts + bases).ravel(),
+        starts=jnp.where(bad, ids.shape[0], starts + bases).ravel(),
         ends=(ends + bases).ravel(),
         outside=jnp.int32(DROPPED),
-        rows=len(ids),
+        rows=ids.shape[0],
         implementation=implementation,
     )
     is_covered = numbers >= 0
-    owners, examples = jnp.divmod(jnp.maximum(numbers, 0), max(group.batch, 1))
+    owners, examples = jnp.divmod(jnp.maximum(numbers, 0), jax.core.max_dim(group.batch, 1))
     rows = jnp.where(is_covered, _rows(group, members, ids, owners), DROPPED)
 
     # The pooled members have the last slots, and each id of a loose one is a bag.
@@ -110,25 +132,25 @@ def _ragged(group: Group, packed: Packed, implementation: str | None) -> Uses:
         jnp.where(is_lost, INVALID, rows),
         jnp.concatenate([slotted[:tail], loose]),
         packed.ragged_weights,
-        jnp.pad(bad_slots.ravel(), (0, len(loose))),
+        jnp.pad(bad_slots.ravel(), (0, loose.shape[0])),
     )
 
 
 def _normalised(group: Group, uses: Uses, weights: jax.Array, implementation: Any) -> jax.Array:
     """The weights, divided as the combiners ask. Where a divisor is 0 they are 0."""
-    combiners = [m.feature.combiner for m in group.members for _ in range(m.slots)]
+    slots = [member.slots for member in group.members]
     is_slotted = (uses.bags >= 0) & (uses.bags < group.batch * group.slots)
 
     def is_under(combiner: str) -> jax.Array:
-        flags = jnp.array([own == combiner for own in combiners])
-        return is_slotted & flags[uses.bags % group.slots]
+        flags = _repeated([m.feature.combiner == combiner for m in group.members], slots, bool)
+        return is_slotted & jnp.asarray(flags)[uses.bags % group.slots]
 
     is_mean, is_root = is_under("mean"), is_under("sqrtn")
     counted = jnp.where(uses.rows == DROPPED, 0, weights)
     terms = jnp.where(is_root, counted**2, counted)
     totals = SUM(
         data=terms,
-        segments=uses._replace(bad=None).segments(group),
+        segments=uses._replace(bad=None).segments(group.bags),
         weights=None,
         implementation=implementation,
     )
@@ -157,3 +179,24 @@ def uses_of(group: Group, packed: Packed, implementation: str | None) -> Uses:
     if divides:
         weights = _normalised(group, uses, weights, implementation)
     return uses._replace(weights=weights)
+
+
+def joined(groups: Sequence[Group], parts: Sequence[Uses]) -> Uses:
+    """Joins the uses of several groups, whose bags are numbered one group after the other."""
+    if len(parts) == 1:
+        return parts[0]
+    firsts = itertools.accumulate((group.bags for group in groups), initial=0)
+    bags = [jnp.where(p.bags >= 0, p.bags + first, DROPPED) for p, first in zip(parts, firsts)]
+    ones = [jnp.ones(part.rows.shape, groups[0].wide_dtype) for part in parts]
+
+    def filled(arrays: list[Any], defaults: list[jax.Array]) -> jax.Array | None:
+        if all(array is None for array in arrays):
+            return None
+        return jnp.concatenate([d if a is None else a for a, d in zip(arrays, defaults)])
+
+    return Uses(
+        jnp.concatenate([part.rows for part in parts]),
+        jnp.concatenate(bags),
+        filled([part.weights for part in parts], ones),
+        filled([part.bad for part in parts], [jnp.zeros(group.bags, bool) for group in groups]),
+    )

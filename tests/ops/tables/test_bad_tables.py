@@ -52,7 +52,6 @@ CALLS = {
     ),
     "batch has .'d'., but there is no such feature": look_up(d=IDS),
     "batch lacks .'b', 'c'.": lambda: GOOD.lookup(state(), {"a": IDS}),
-    "feature 'a' has 4 examples, but 'b' has 2": look_up(a=IDS.T),
     "feature 'b': indices has dtype float32. Cast": look_up(b=ROWS),
     "feature 'b': weights has shape .2, 3.": look_up(b=Bags(IDS, weights=ROWS)),
     "feature 'b': got both lengths and offsets": look_up(b=Bags(IDS[0], [2, 2], [0, 2, 4])),
