@@ -222,8 +222,8 @@ def _lower_total(context: Any, *values: Any, count: int, batch: int, platform: s
         function: Any = functools.partial(_flat_cpu_total, count=count, batch=batch)
     else:
         function = _mapped(functools.partial(_float64_total, count=count), batch)
-    with jax.enable_x64():
-        return _lower(function, context, *values)
+    # Only the tracing has x64. Lowering with it would take symbolic sizes, int32, for int64.
+    return _lower(jax.enable_x64()(function), context, *values)
 
 
 def _resized(type_: Any, shape: tuple[int, ...]) -> Any:
