@@ -90,13 +90,17 @@ def row_gradients(features, arrays, batch, gradients):
     return sums, is_used
 
 
-def train(features, arrays, steps, name, rate, decay=0.0, eps=1e-8, b1=0.9, b2=0.999):
+def train(features, arrays, steps, name, rate, decay=0.0, max_norm=np.inf, accumulator=0.0):
     """The tables after each (batch, gradients) of `steps`."""
+    eps, b1, b2 = 1e-8, 0.9, 0.999
     arrays = {key: np.asarray(array, np.float64) for key, array in arrays.items()}
-    means, squares = dict.fromkeys(arrays, 0.0), dict.fromkeys(arrays, 0.0)
+    means, squares = dict.fromkeys(arrays, 0.0), dict.fromkeys(arrays, accumulator)
     for t, step in enumerate(steps, 1):
         sums, is_used = row_gradients(features, arrays, *step)
         for key, g in sums.items():
+            is_used[key] &= np.isfinite(g).all(1, keepdims=True)
+            g = np.where(is_used[key], g, 0)
+            g = g / np.maximum(np.linalg.norm(g, axis=1, keepdims=True) / max_norm, 1)
             square = (g**2).mean(1, keepdims=True) if "rowwise" in name else g**2
             m, s, direction = means[key], squares[key], g
             if "adagrad" in name:

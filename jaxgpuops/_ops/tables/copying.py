@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import P, lax
 
 from jaxgpuops._core import meshes
@@ -51,13 +50,9 @@ class Holder(NamedTuple):
 
     def read(self, part: jax.Array, ids: jax.Array) -> jax.Array:
         """Returns the whole rows of `ids`, on every device."""
-        rows = self.local_rows(part, ids)
-        found = take(part, rows)
+        found = take(part, self.local_rows(part, ids))  # with zeros for another device's rows
         if over := self.axes_of(1):
             return lax.all_gather(found, over, axis=1, tiled=True)
-        is_own = jnp.expand_dims(rows >= 0, range(1, part.ndim))
-        # Adding -0.0 changes no number, where adding 0.0 changes -0.0.
-        found = jnp.where(is_own, found, np.array(-0.0).astype(part.dtype))
         return shards.summed(found, self.axes_of(0))
 
     def write(self, part: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

@@ -29,7 +29,65 @@ def update(gradients=GRADIENTS, **changes):
     return lambda: dataclasses.replace(GOOD, **changes).update(state(), BATCH, gradients)
 
 
+def migrate(tables, **options):
+    features = {"f": Feature(next(iter(tables)))}
+    return lambda: Collection(tables, features, GOOD.optimizer).migrate(state(), GOOD, **options)
+
+
+def reread(collection):
+    return Collection.from_json(collection.to_json())
+
+
+SCHEDULED = dataclasses.replace(GOOD, optimizer=jgo.tables.adagrad(lambda step: 0.1))
+TWO = Collection({"x": Table(2, 3), "y": Table(2, 3)}, {"f": Feature("x")})
+KEY = jax.random.key(0)
+
+
+def initialised(init):
+    return Collection({"item": Table(9, 3, init=init)}, FEATURES)
+
+
 CALLS = {
+    "table 'item': optimizer is a .*not fused": lambda: Collection(
+        {"item": Table(9, 3, optimizer=optax.sgd(0.1))}, FEATURES
+    ),
+    "table 'item' has trainable='no'": lambda: Collection(
+        {"item": Table(9, 3, trainable="no")}, FEATURES
+    ),
+    "table 'item' has an init that is a ndarray.*from_arrays": lambda: initialised(ROWS),
+    "table 'item': what init returned has shape .2, 3.": lambda: initialised(lambda *_: ROWS).init(
+        KEY
+    ),
+    "adagrad: initial_accumulator=-1": lambda: jgo.tables.adagrad(0.1, initial_accumulator=-1),
+    "skip=1. Pass one boolean": lambda: GOOD.update(state(), BATCH, GRADIENTS, skip=1),
+    "skip=array.*Pass one boolean": lambda: GOOD.update(state(), BATCH, GRADIENTS, skip=IDS[0] > 0),
+    "max_norm=0. Pass one number above 0": lambda: GOOD.update(
+        state(), BATCH, GRADIENTS, max_norm=0
+    ),
+    "lookup: dtype=int32. Pass float32": lambda: GOOD.lookup(state(), BATCH, dtype="int32"),
+    "to_arrays: names='a' is unknown.*'item'": lambda: GOOD.to_arrays(state(), ["a"]),
+    "abstract_state: bits=2 is unknown": lambda: GOOD.abstract_state(bits=2),
+    "'item' is .9, 3., and would become .8, 3.": migrate({"item": Table(8, 3)}),
+    "'item' is .9, 3., and would become .9, 4.": migrate({"item": Table(9, 4)}),
+    "rows of 'item' would be dropped. Pass renamed": migrate({"film": Table(9, 3)}, key=KEY),
+    "renamed has .'film'., but the old": migrate(TABLES, renamed={"film": "item"}),
+    "tables .'item'. have new rows, and key=None": migrate({"item": Table(10, 3)}),
+    "both 'x' and 'y' would become 'x'": lambda: TWO.migrate({}, TWO, renamed={"y": "x"}),
+    "old_collection is a str.*from_json": lambda: GOOD.migrate(state(), GOOD.to_json()),
+    "migrate: state has the moments .*but sgd keeps": lambda: GOOD.migrate(
+        state(), dataclasses.replace(GOOD, optimizer=None)
+    ),
+    "migrate: tables .'item'. are quantised": lambda: GOOD.migrate(GOOD.quantize(state()), GOOD),
+    "'item' is adagrad's, and cannot be read as adam's.*migrate": lambda: Collection.from_json(
+        GOOD.to_json(), jgo.tables.adam(0.1)
+    ),
+    "'item' is adagrad's, and cannot be read as sgd's": lambda: Collection.from_json(
+        GOOD.to_json(), {"item": jgo.tables.sgd(0.1)}
+    ),
+    "the text is no description.*to_json": lambda: Collection.from_json('{"format": 1}'),
+    "description has format 2.*Upgrade": lambda: Collection.from_json('{"format": 2}'),
+    "was a schedule.*from_json again": lambda: reread(SCHEDULED).update(state(), BATCH, GRADIENTS),
+    "had its own init": lambda: reread(initialised(jax.nn.initializers.zeros)).init(KEY),
     "feature 'f': table='user' is unknown.*'item'": lambda: Collection(
         TABLES, {"f": Feature("user")}
     ),

@@ -10,15 +10,11 @@ import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close, cotangent_for
 from jaxgpuops.tables import Bags, Collection, Feature, Table
 from tests import table_oracles as oracles
-from tests.support import SMALL_BLOCKS, on_both_backends, on_every_implementation, some, x64_if
+from tests.ops.tables.support import SMALL, gradients_for
+from tests.support import on_both_backends, on_every_implementation, some, x64_if
 from tests.table_oracles import FEATURES, TABLES, tables_and_batch
 
 OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam", "rowwise_adam"]
-SMALL = SMALL_BLOCKS | {"update.chunk": 8}
-
-
-def gradients_for(pooled, seed=0):
-    return {k: cotangent_for(v, seed + i) + 1 / 16 for i, (k, v) in enumerate(pooled.items())}
 
 
 def single(rows, width, optimizer, dtype=jnp.float32, **feature):

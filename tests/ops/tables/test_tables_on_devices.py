@@ -1,6 +1,5 @@
 """A collection on meshes, in checkpoints, across processes, and compiled for H100s."""
 
-import contextlib
 import functools
 import re
 
@@ -9,31 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from jax import P
-from jax.sharding import AxisType
 
 import jaxgpuops as jgo
-from benchmarks import hlo, offline, static
+from benchmarks import hlo, static
 from benchmarks.workloads import recommenders
 from jaxgpuops._checks import compiling
 from jaxgpuops._checks.comparing import assert_close, cotangent_for
 from jaxgpuops.tables import Bags, Collection, Feature, Table
 from tests import table_oracles as oracles
+from tests.ops.tables.support import (
+    AUTO,
+    EXPLICIT,
+    assert_same_bits,
+    on_mesh,
+    split,
+    step_for_h100s,
+)
 from tests.support import ROOT, SMALL_BLOCKS, needs_compiler, needs_devices, needs_gpu, needs_triton
 from tests.table_oracles import FEATURES, TABLES, tables_and_batch
-
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-
-
-def on_mesh(shape, *axis_types):
-    if not shape:
-        return contextlib.nullcontext()
-    devices = np.reshape(jax.devices()[: np.prod(shape)], shape)
-    return jax.set_mesh(jax.sharding.Mesh(devices, ("data", "model")[: len(shape)], axis_types))
-
-
-def split(batch, parts):
-    return jax.tree.map(lambda a: a if len(a) % parts else jax.device_put(a, P("data")), batch)
 
 
 @needs_devices
@@ -113,12 +105,6 @@ def stored_step(number):
     return batch, {k: rng.standard_normal((12, n), np.float32) for k, n in widths.items()}
 
 
-def assert_same_bits(left, right):
-    assert jax.tree.structure(left) == jax.tree.structure(right)
-    for ours, theirs in zip(jax.tree.leaves(left), jax.tree.leaves(right)):
-        assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
-
-
 @needs_devices
 @pytest.mark.parametrize("implementation", [None, pytest.param("interpret", marks=needs_triton)])
 def test_a_checkpoint_resumes_bit_for_bit_on_another_number_of_devices(implementation, tmp_path):
@@ -170,18 +156,6 @@ def test_the_layout_is_the_documented_one():
         tall.from_arrays(dict(a=numbers[:700, None], b=numbers[700:, None]))["buffers"]
     )
     np.testing.assert_array_equal(rows[numbers * 475 % 768 * 3 + numbers // 768, 0], numbers)
-
-
-def step_for_h100s(collection, devices, shapes):
-    mesh = jax.sharding.Mesh(np.array(offline.absent_gpus()[:devices]), ("x",), (AUTO,))
-
-    def placed(shape):
-        return jax.ShapeDtypeStruct(shape, np.int32, sharding=jax.NamedSharding(mesh, P("x")))
-
-    with jax.set_mesh(mesh):
-        batch = {name: make(placed) for name, make in zip(collection.features, shapes)}
-        step = jax.jit(recommenders.step, static_argnums=0, donate_argnums=1)
-        return step.lower(collection, collection.abstract_state(), batch).compile()
 
 
 def dlrm_step(devices):
