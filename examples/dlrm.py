@@ -134,6 +134,9 @@ def main(steps=1700):
     with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(Path(folder, "dlrm"), {"dense": nnx.state(model), "tables": state})
         checkpointer.wait_until_finished()
+        Path(folder, "tables.json").write_text(collection.to_json())
+        # With this description, a server needs none of the code that made the collection.
+        collection = Collection.from_json(Path(folder, "tables.json").read_text())
         served = DLRM(nnx.Rngs(1))
         wanted = {"dense": nnx.state(served), "tables": collection.abstract_state()}
         restored = checkpointer.restore(Path(folder, "dlrm"), wanted)

@@ -1,11 +1,17 @@
 """Retrieves a flight's number from its route, hour and plane, with two towers on a collection.
 
 The query tower is an MLP over embeddings, and the item tower is a table with a row for each flight
-number. Training compares a query with the items of its batch. Evaluation searches all the items,
-with `collection.nearest`, in float32 and in 8-bit rows. The data is that of `dlrm.py`.
+number. Training compares a query with the items of its batch, and with random negatives that the
+whole batch shares. The data is that of `dlrm.py`.
+
+The run meets what a table meets in production. One batch has a bad id. Halfway, the flight numbers
+that appeared late in the year join the catalogue, and the item table grows. At the end a serialised
+export searches all the items, in 8-bit rows.
 
 python -m examples.two_tower
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +22,10 @@ import jaxgpuops as jgo
 from examples import dlrm
 from jaxgpuops.tables import Collection, Feature, Table
 
-WIDTH, HIDDEN, BATCH, HELD_OUT = 32, 128, 512, 4096
+WIDTH, HIDDEN, BATCH, NEGATIVES, HELD_OUT = 32, 128, 512, 200, 4096
 QUERY, ITEM = ("origin", "destination", "hour", "plane"), "flight"
 RANKS = (1, 10, 100)
+EARLY_SHARE = 0.97  # of the flights, whose numbers are in the catalogue from the start
 
 
 def query_tower(layers, pooled):
@@ -26,31 +33,71 @@ def query_tower(layers, pooled):
     return jgo.relu(x @ layers[0]) @ layers[1]
 
 
-def train(collection, ids, counts, steps):
-    optimiser = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
+@jax.jit(static_argnums=(0, 1), donate_argnums=2)
+def step(collection, optimiser, model, batch, log_draws):
+    """Returns the model after one step, and each example's loss."""
 
-    @jax.jit(donate_argnums=(0, 1, 2))
-    def step(layers, moments, state, batch, log_counts):
-        def loss(layers, pooled):
-            # A popular item is a negative more often, which the bias makes up for.
-            queries, items, own = query_tower(layers, pooled), pooled[ITEM], jnp.arange(BATCH)
-            return jgo.linear_cross_entropy(
-                queries, items.T, own, bias=-log_counts, reduction="mean"
-            )
+    def loss(layers, pooled):
+        # A popular item is a negative more often, which the bias makes up for.
+        items = jnp.concatenate([pooled[ITEM], pooled["negatives"]])
+        queries, own = query_tower(layers, pooled), jnp.arange(BATCH)
+        losses = jgo.linear_cross_entropy(queries, items.T, own, bias=-log_draws, reduction="none")
+        return losses.mean(), losses
 
-        by_layers, by_pooled = jax.grad(loss, (0, 1))(layers, collection.lookup(state, batch))
-        updates, moments = optimiser.update(by_layers, moments)
-        state = collection.update(state, batch, by_pooled)
-        return optax.apply_updates(layers, updates), moments, state
+    layers, moments, state = model
+    gradients, losses = jax.grad(loss, (0, 1), has_aux=True)(
+        layers, collection.lookup(state, batch)
+    )
+    # The tables never take a NaN. With `skip`, a bad batch does not count as a step either.
+    state = collection.update(state, batch, gradients[1], skip=~jnp.isfinite(losses).all())
+    updates, moments = optimiser.update(gradients[0], moments, layers)
+    return (optax.apply_updates(layers, updates), moments, state), losses
 
-    rng, shapes = np.random.default_rng(0), [(len(QUERY) * WIDTH, HIDDEN), (HIDDEN, WIDTH)]
-    layers = [jnp.float32(rng.normal(0, shape[0] ** -0.5, shape)) for shape in shapes]
-    moments, state = optimiser.init(layers), collection.init(jax.random.key(0))
-    for number in range(steps):
-        batch = dlrm.pick(ids, (number * BATCH + np.arange(BATCH)) % len(ids[ITEM]))
-        log_counts = np.log(counts[batch[ITEM][:, 0]], dtype=np.float32)
-        layers, moments, state = step(layers, moments, state, batch, log_counts)
-    return layers, state
+
+def train(collection, optimiser, model, ids, numbers, poisoned=None):
+    """Takes the steps `numbers`. Returns the model, and each example's loss and item."""
+    rows, losses, items = collection.tables[ITEM].rows, [], []
+    ids = dlrm.pick(ids, ids[ITEM][:, 0] < rows)
+    shares = np.bincount(ids[ITEM][:, 0], minlength=rows) / len(ids[ITEM])
+    log_draws = np.log(BATCH * shares + NEGATIVES / rows, dtype=np.float32)
+    for number in numbers:
+        rng = np.random.default_rng(number)
+        batch = dlrm.pick(ids, rng.integers(0, len(ids[ITEM]), BATCH))
+        batch["negatives"] = rng.integers(0, rows, NEGATIVES, np.int32)
+        candidates = np.append(batch[ITEM], batch["negatives"])
+        if number == poisoned:
+            batch[ITEM][0] = rows  # one past the table's end
+        model, own = step(collection, optimiser, model, batch, log_draws[candidates])
+        losses.append(own)
+        items.append(candidates[:BATCH])
+    return model, np.array(losses), np.array(items)
+
+
+def grow(collection, state, rows):
+    """Returns a collection with a longer item table, and its state."""
+    table = dataclasses.replace(collection.tables[ITEM], rows=rows)
+    grown = dataclasses.replace(collection, tables={**collection.tables, ITEM: table})
+    return grown, grown.migrate(state, collection, key=jax.random.key(1))
+
+
+def retriever(collection):
+    """Returns the function that finds the best items for a batch of queries."""
+    serving = dataclasses.replace(collection, features={k: collection.features[k] for k in QUERY})
+
+    @jax.jit
+    def retrieve(layers, state, batch):
+        queries = query_tower(layers, serving.lookup(state, batch))
+        return serving.nearest(state, ITEM, queries, max(RANKS))[1]
+
+    return retrieve
+
+
+def serialised(collection, layers):
+    """Returns the bytes of a retriever over 8-bit rows, for batches of any size."""
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 1"), np.int32)
+    arguments = layers, collection.abstract_state(bits=8), dict.fromkeys(QUERY, ids)
+    with jgo.use_implementation("xla"):  # a kernel needs concrete sizes
+        return jax.export.export(retriever(collection))(*arguments).serialize()
 
 
 def recalls(found, wanted):
@@ -62,30 +109,55 @@ def main(steps=1500):
     (ids, _, _), sizes = dlrm.load()
     ids = {name: ids[name] for name in (*QUERY, ITEM)}
     held_out, seen = dlrm.pick(ids, slice(HELD_OUT)), dlrm.pick(ids, slice(HELD_OUT, None))
-    tables = {name: dlrm.FEATURES[name][0] for name in ids}
+    early = int(np.quantile(seen[ITEM], EARLY_SHARE))  # ids are numbered as they first appear
+    tables = {name: dlrm.FEATURES[name][0] for name in ids} | {"negatives": ITEM}
     collection = Collection(
-        tables={table: Table(sizes[table], WIDTH) for table in tables.values()},
+        tables={k: Table(early if k == ITEM else sizes[k], WIDTH) for k in tables.values()},
         features={name: Feature(table) for name, table in tables.items()},
         optimizer=jgo.tables.rowwise_adagrad(0.2),
     )
-    counts = np.bincount(seen[ITEM][:, 0], minlength=sizes[ITEM])
-    layers, state = train(collection, seen, counts, steps)
+    rng, shapes = np.random.default_rng(0), [(len(QUERY) * WIDTH, HIDDEN), (HIDDEN, WIDTH)]
+    layers = [jnp.float32(rng.normal(0, shape[0] ** -0.5, shape)) for shape in shapes]
+    adam = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
+    optimiser = optax.apply_if_finite(adam, max_consecutive_errors=10)
+    model = layers, optimiser.init(layers), collection.init(jax.random.key(0))
 
-    @jax.jit
-    def retrieve(layers, state, batch):
-        queries = query_tower(layers, collection.lookup(state, batch))
-        return collection.nearest(state, ITEM, queries, max(RANKS))[1]
+    half, poisoned = steps // 2, steps // 4
+    model, first, _ = train(collection, optimiser, model, seen, range(half), poisoned)
+    collection, state = grow(collection, model[2], sizes[ITEM])
+    model, second, items = train(
+        collection, optimiser, (*model[:2], state), seen, range(half, steps)
+    )
+    layers, _, state = model
 
+    window = min(10, steps // 10)
+    soon, is_early = second[:window], items[:window] < early
+    losses = {
+        "before the bad batch": first[poisoned - window : poisoned].mean(),
+        "in the bad batch": first[poisoned].mean(),
+        "after the bad batch": first[poisoned + 1 :][:window].mean(),
+        "before growing": first[-window:].mean(),
+        "after growing, old items": soon[is_early].mean(),
+        "after growing, all items": soon.mean(),
+        "at the end": second[-window:].mean(),
+    }
+    print(f"The tables took {state['step']} of {steps} steps.")
+    print(f"The item table grew from {early:,} to {sizes[ITEM]:,} rows. Loss over {window} steps:")
+    for name, loss in losses.items():
+        print(f"{name:>25}: {loss:.3f}")
+
+    served = jax.export.deserialize(serialised(collection, layers))
+    queries = {name: held_out[name] for name in QUERY}
     found = {
-        "most popular": np.argsort(-counts)[None],
-        "float32 rows": retrieve(layers, state, held_out),
-        "8-bit rows": retrieve(layers, collection.quantize(state), held_out),
+        "most popular": np.argsort(-np.bincount(seen[ITEM][:, 0]))[None],
+        "float32 rows": retriever(collection)(layers, state, queries),
+        "8-bit export": served.call(layers, collection.quantize(state), queries),
     }
     scores = {name: recalls(np.asarray(best), held_out[ITEM]) for name, best in found.items()}
     print(f"Recall of {HELD_OUT:,} held-out flights, over all {sizes[ITEM]:,} flight numbers")
     for name, own in scores.items():
-        print(f"{name:>12}:", ", ".join(f"{r:.1%} at {rank}" for rank, r in zip(RANKS, own)))
-    return scores
+        print(f"{name:>25}:", ", ".join(f"{r:.1%} at {rank}" for rank, r in zip(RANKS, own)))
+    return losses, scores
 
 
 if __name__ == "__main__":

@@ -66,9 +66,12 @@ def pointnet_learns_digits_from_their_ink():
 
 
 def two_towers_retrieve_as_well_from_8_bit_rows():
-    scores = two_tower.main(steps=40)
+    losses, scores = two_tower.main(steps=40)
+    assert np.isnan(losses["in the bad batch"])
+    assert losses["at the end"] < losses["after the bad batch"] < losses["before the bad batch"]
+    assert losses["after growing, all items"] < losses["before growing"]
     assert scores["float32 rows"][1] >= 0.3 > 10 * scores["most popular"][1]
-    np.testing.assert_allclose(scores["8-bit rows"], scores["float32 rows"], atol=0.01)
+    np.testing.assert_allclose(scores["8-bit export"], scores["float32 rows"], atol=0.01)
 
 
 @pytest.mark.no_device

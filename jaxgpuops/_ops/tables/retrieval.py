@@ -94,6 +94,6 @@ def nearest(
     place = Placement.of(op, schema.stripes, *jax.tree.leaves(rows))
     options: dict[str, Any] = dict(k=k, metric=metric, implementation=implementation)
     search = functools.partial(_on_a_device, buffer, table, place, **options)
-    found = place.on_each_device(search, rows, flat, out=place.spec_for(len(flat)))
+    found = place.on_each_device(search, rows, flat, out=place.spec_for(flat.shape[0]))
     scores, ids = (placement.split_as(a, [flat]).reshape(*queries.shape[:-1], k) for a in found)
     return scores, ids

@@ -25,7 +25,7 @@ from tests.ops.tables.support import (
     split,
     step_for_h100s,
 )
-from tests.support import needs_compiler, needs_devices, needs_triton, on_both_backends, some
+from tests.support import ROOT, needs_compiler, needs_devices, needs_triton, on_both_backends, some
 
 KINDS = ["rowwise_adam", "adagrad", "sgd", "adam", "rowwise_adagrad"]
 
@@ -95,7 +95,7 @@ def test_a_skipped_step_changes_nothing(implementation):
 def random_problem(seed):
     """Tables in one buffer with their own optimisers, and features of several batch sizes."""
     rng = np.random.default_rng(seed)
-    width, tables, settings = int(rng.choice([3, 8, 40])), {}, {}
+    width, tables, settings = [3, 8, 40, 130][seed % 4], {}, {}
     for i, kind in enumerate([*rng.permutation(KINDS), rng.choice(KINDS)]):
         rate, start = rng.uniform(0.1, 0.5), 0.3 * ("adagrad" in kind)
         own = {"initial_accumulator": start} if start else {}
@@ -155,7 +155,7 @@ def test_random_tables_with_their_own_optimisers(seed, implementation):
 )
 def test_so_they_train_on_a_mesh(implementation, mesh):
     with on_mesh(*mesh), jgo.use_implementation(implementation):
-        check_random_problem(5, parts=mesh[0][0])
+        check_random_problem(4, parts=mesh[0][0])
 
 
 def test_a_table_s_schedule_accumulator_and_clipping_are_optax_s():
@@ -202,6 +202,23 @@ def test_a_wider_result_is_not_rounded_to_the_table_s_dtype():
     collection = Collection({"t": Table(2, 1, jnp.bfloat16)}, {"f": Feature("t")}, stripes=1)
     state = collection.from_arrays({"t": np.float32([[256], [1]])})
     assert collection.lookup(state, {"f": np.int32([[0, 1]])}, dtype=jnp.float32)["f"] == 257
+
+
+def test_the_manual_s_recipes():
+    """The first block is the manual's opening example."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tables.md").read_text(), re.DOTALL)
+    opening, recipes = {}, {}
+    exec(blocks[0], opening)
+    exec(blocks[1], recipes)
+    assert opening["served"]["user"].shape == (2, 64)
+    collection, batch = recipes["collection"], {"seen": recipes["ids"].ravel()}
+    arrays = collection.to_arrays(collection.init(jax.random.key(0)))
+    pooled = oracles.lookup(collection.features, arrays, batch)["seen"]
+    steps = [(batch, {"seen": 2 * pooled / pooled.size})]
+    right = oracles.train(collection.features, arrays, steps, "adagrad", 0.1)
+    assert_close(collection.to_arrays(recipes["state"]), right)
+    counts = np.bincount(recipes["rows_of_integers"](np.arange(100_000) * 1000 << 32))
+    assert len(counts) == 1000 and 60 < counts.min() < counts.max() < 140
 
 
 def large_tables(has_options):
