@@ -46,7 +46,9 @@ def _written_optimizer(optimizer: Optimizer | None) -> dict[str, Any] | None:
 def _read_optimizer(written: Any) -> Optimizer | None:
     if written is None:
         return None
-    numbers = {k: _lost_schedule if written[k] == _FUNCTION else written[k] for k in NUMBERS}
+    numbers = {name: written[name] for name in NUMBERS}
+    if numbers["learning_rate"] == _FUNCTION:
+        numbers["learning_rate"] = _lost_schedule
     return Optimizer(RULES[written["kind"]], **numbers)
 
 

@@ -71,7 +71,7 @@ def _on_a_device(
     for group, packed, whole, own in zip(groups, *gathered, unsent):
         parts.append(uses.uses_of(group, packed, implementation))
         if own is None:
-            gradients += [a.reshape(-1, buffer.width) for a in whole if a is not None]
+            gradients += [a.reshape(-1, buffer.width) for a in jax.tree.leaves(whole)]
         else:
             route = routing.Route.of(place, parts[-1].rows, held)
             received, places = route.delivered(own.reshape(-1, buffer.width))
