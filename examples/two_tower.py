@@ -4,9 +4,9 @@ The query tower is an MLP over embeddings, and the item tower is a table with a 
 number. Training compares a query with the items of its batch, and with random negatives that the
 whole batch shares. The data is that of `dlrm.py`.
 
-The run meets what a table meets in production. One batch has a bad id. Halfway, the flight numbers
-that appeared late in the year join the catalogue, and the item table grows. At the end a serialised
-export searches all the items, in 8-bit rows.
+The run meets what a table meets in production. One batch has a bad id. Halfway, the item table
+grows, and the flight numbers that appeared late in the year then join the catalogue one after
+another. At the end a serialised export searches all the items, in 8-bit rows.
 
 python -m examples.two_tower
 """
@@ -35,42 +35,31 @@ def query_tower(layers, pooled):
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=2)
 def step(collection, optimiser, model, batch, log_draws):
-    """Returns the model after one step, and each example's loss."""
+    """Returns the model after one step, and the loss."""
 
     def loss(layers, pooled):
         # A popular item is a negative more often, which the bias makes up for.
         items = jnp.concatenate([pooled[ITEM], pooled["negatives"]])
         queries, own = query_tower(layers, pooled), jnp.arange(BATCH)
-        losses = jgo.linear_cross_entropy(queries, items.T, own, bias=-log_draws, reduction="none")
-        return losses.mean(), losses
+        return jgo.linear_cross_entropy(queries, items.T, own, bias=-log_draws, reduction="mean")
 
     layers, moments, state = model
-    gradients, losses = jax.grad(loss, (0, 1), has_aux=True)(
-        layers, collection.lookup(state, batch)
-    )
+    value, gradients = jax.value_and_grad(loss, (0, 1))(layers, collection.lookup(state, batch))
     # The tables never take a NaN. With `skip`, a bad batch does not count as a step either.
-    state = collection.update(state, batch, gradients[1], skip=~jnp.isfinite(losses).all())
+    state = collection.update(state, batch, gradients[1], skip=~jnp.isfinite(value))
     updates, moments = optimiser.update(gradients[0], moments, layers)
-    return (optax.apply_updates(layers, updates), moments, state), losses
+    return (optax.apply_updates(layers, updates), moments, state), value
 
 
-def train(collection, optimiser, model, ids, numbers, poisoned=None):
-    """Takes the steps `numbers`. Returns the model, and each example's loss and item."""
-    rows, losses, items = collection.tables[ITEM].rows, [], []
-    ids = dlrm.pick(ids, ids[ITEM][:, 0] < rows)
-    shares = np.bincount(ids[ITEM][:, 0], minlength=rows) / len(ids[ITEM])
-    log_draws = np.log(BATCH * shares + NEGATIVES / rows, dtype=np.float32)
-    for number in numbers:
-        rng = np.random.default_rng(number)
-        batch = dlrm.pick(ids, rng.integers(0, len(ids[ITEM]), BATCH))
-        batch["negatives"] = rng.integers(0, rows, NEGATIVES, np.int32)
-        candidates = np.append(batch[ITEM], batch["negatives"])
-        if number == poisoned:
-            batch[ITEM][0] = rows  # one past the table's end
-        model, own = step(collection, optimiser, model, batch, log_draws[candidates])
-        losses.append(own)
-        items.append(candidates[:BATCH])
-    return model, np.array(losses), np.array(items)
+def draw(rng, flights, counts):
+    """Returns a batch of the first `len(counts)` items, and the log of how often each is drawn.
+
+    `flights` are sorted by item, and `counts` has the number of flights of each item.
+    """
+    batch = dlrm.pick(flights, rng.integers(0, counts.sum(), BATCH))
+    batch["negatives"] = rng.integers(0, len(counts), NEGATIVES, np.int32)
+    shares = counts[np.append(batch[ITEM], batch["negatives"])] / counts.sum()
+    return batch, np.log(BATCH * shares + NEGATIVES / len(counts), dtype=np.float32)
 
 
 def grow(collection, state, rows):
@@ -109,6 +98,8 @@ def main(steps=1500):
     (ids, _, _), sizes = dlrm.load()
     ids = {name: ids[name] for name in (*QUERY, ITEM)}
     held_out, seen = dlrm.pick(ids, slice(HELD_OUT)), dlrm.pick(ids, slice(HELD_OUT, None))
+    seen = dlrm.pick(seen, np.argsort(seen[ITEM][:, 0], kind="stable"))
+    counts = np.bincount(seen[ITEM][:, 0], minlength=sizes[ITEM])
     early = int(np.quantile(seen[ITEM], EARLY_SHARE))  # ids are numbered as they first appear
     tables = {name: dlrm.FEATURES[name][0] for name in ids} | {"negatives": ITEM}
     collection = Collection(
@@ -122,41 +113,44 @@ def main(steps=1500):
     optimiser = optax.apply_if_finite(adam, max_consecutive_errors=10)
     model = layers, optimiser.init(layers), collection.init(jax.random.key(0))
 
-    half, poisoned = steps // 2, steps // 4
-    model, first, _ = train(collection, optimiser, model, seen, range(half), poisoned)
-    collection, state = grow(collection, model[2], sizes[ITEM])
-    model, second, items = train(
-        collection, optimiser, (*model[:2], state), seen, range(half, steps)
-    )
+    poisoned, half, history = steps // 4, steps // 2, []
+    for number in range(steps):
+        if number == half:
+            collection, state = grow(collection, model[2], sizes[ITEM])
+            model = *model[:2], state
+        catalogue = int(np.interp(number, [half, 0.8 * steps], [early, sizes[ITEM]]))
+        batch, log_draws = draw(rng, seen, counts[:catalogue])
+        if number == poisoned:
+            batch[ITEM][0] = early  # one past the table's end
+        model, value = step(collection, optimiser, model, batch, log_draws)
+        history.append(value)
     layers, _, state = model
 
-    window = min(10, steps // 10)
-    soon, is_early = second[:window], items[:window] < early
+    history, window = np.array(history), min(10, steps // 10)
     losses = {
-        "before the bad batch": first[poisoned - window : poisoned].mean(),
-        "in the bad batch": first[poisoned].mean(),
-        "after the bad batch": first[poisoned + 1 :][:window].mean(),
-        "before growing": first[-window:].mean(),
-        "after growing, old items": soon[is_early].mean(),
-        "after growing, all items": soon.mean(),
-        "at the end": second[-window:].mean(),
+        "before the bad batch": history[poisoned - window : poisoned].mean(),
+        "in the bad batch": history[poisoned],
+        "after the bad batch": history[poisoned + 1 :][:window].mean(),
+        "before growing": history[half - window : half].mean(),
+        "after growing": history[half : half + window].mean(),
+        "at the end": history[-window:].mean(),
     }
     print(f"The tables took {state['step']} of {steps} steps.")
     print(f"The item table grew from {early:,} to {sizes[ITEM]:,} rows. Loss over {window} steps:")
     for name, loss in losses.items():
-        print(f"{name:>25}: {loss:.3f}")
+        print(f"{name:>20}: {loss:.3f}")
 
     served = jax.export.deserialize(serialised(collection, layers))
     queries = {name: held_out[name] for name in QUERY}
     found = {
-        "most popular": np.argsort(-np.bincount(seen[ITEM][:, 0]))[None],
+        "most popular": np.argsort(-counts)[None],
         "float32 rows": retriever(collection)(layers, state, queries),
         "8-bit export": served.call(layers, collection.quantize(state), queries),
     }
     scores = {name: recalls(np.asarray(best), held_out[ITEM]) for name, best in found.items()}
     print(f"Recall of {HELD_OUT:,} held-out flights, over all {sizes[ITEM]:,} flight numbers")
     for name, own in scores.items():
-        print(f"{name:>25}:", ", ".join(f"{r:.1%} at {rank}" for rank, r in zip(RANKS, own)))
+        print(f"{name:>20}:", ", ".join(f"{r:.1%} at {rank}" for rank, r in zip(RANKS, own)))
     return losses, scores
 
 

@@ -69,7 +69,7 @@ def two_towers_retrieve_as_well_from_8_bit_rows():
     losses, scores = two_tower.main(steps=40)
     assert np.isnan(losses["in the bad batch"])
     assert losses["at the end"] < losses["after the bad batch"] < losses["before the bad batch"]
-    assert losses["after growing, all items"] < losses["before growing"]
+    assert losses["after growing"] < losses["before growing"]
     assert scores["float32 rows"][1] >= 0.3 > 10 * scores["most popular"][1]
     np.testing.assert_allclose(scores["8-bit export"], scores["float32 rows"], atol=0.01)
 
