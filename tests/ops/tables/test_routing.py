@@ -47,7 +47,7 @@ def test_any_skew_gives_what_one_device_does(implementation, mesh):
         with jgo.use_implementation(implementation):
             return COLLECTION.lookup(state, batch), COLLECTION.update(state, batch, gradients)
 
-    for skew in (0, 0.25, 1):  # one for each capacity
+    for skew in (0, 0.2, 1):  # one for each capacity
         batch = batch_with(skew)
         right = oracles.lookup(FEATURES, ARRAYS, batch)
         gradients = jax.tree.map(lambda g: np.float32(g / 3), gradients_for(right))
