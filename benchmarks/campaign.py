@@ -104,7 +104,7 @@ class Campaign:
             found["random"] += recipes.random_cases(seed, times * options.times, has_halves)
         for part in filter(self.parts.__contains__, found):
             for recipe, w in found[part]:
-                baselines = [name for name in w.stock if name != DETERMINISTIC]
+                baselines = [name for name in w.plain if name != DETERMINISTIC]
                 yield Task(part, w.name, {"recipe": recipe}, w.group, baselines)
         for _, w in found["rows"] if options.peers and "peers" in self.parts else []:
             if w.peer and w.group != "other shapes":

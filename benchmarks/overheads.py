@@ -52,9 +52,13 @@ def _rows() -> Iterator[dict[str, Any]]:
     for family in FAMILIES:
         tiny = family(1)
         op, args = tiny.name.split()[0], programs.inputs_to_time(tiny)[0][: len(tiny.inputs)]
-        contenders = (tiny.ours, jax.jit(next(iter(tiny.stock.values()))))
-        ours, stock = (timing.measure(partial(_calls, f, args), 15)["seconds"] for f in contenders)
-        yield {"name": f"`{op}`: eager call over jitted stock", "value": ours / stock, "unit": "x"}
+        contenders = (tiny.ours, jax.jit(next(iter(tiny.plain.values()))))
+        ours, plain = (timing.measure(partial(_calls, f, args), 15)["seconds"] for f in contenders)
+        yield {
+            "name": f"`{op}`: eager call over jitted plain JAX",
+            "value": ours / plain,
+            "unit": "x",
+        }
         costs = []
         for workload in (family(4096), family(40960)):
             program = programs.lower(workload, workload.ours).compile()

@@ -116,7 +116,7 @@ def row(workload: Workload) -> Row:
     both = programs.both_passes(workload, workload.ours)
     launches = compiling.launches(both, *programs.types(workload))
     found, failures = {"ours": _summary(workload, workload.ours, launches)}, {}
-    for name, function in workload.stock.items():
+    for name, function in workload.plain.items():
         try:
             if name != DETERMINISTIC:
                 found[name] = _summary(workload, function, ())

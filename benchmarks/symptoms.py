@@ -1,6 +1,6 @@
-"""What a draw's figures say is wrong with it, each as a factor that is 1 where all is well.
+"""What a case's figures say is wrong with it, each as a factor that is 1 where all is well.
 
-The factors only order the draws. Those from a compiled program are no estimates of time.
+The factors only order the cases. Those from a compiled program are no estimates of time.
 """
 
 from typing import NamedTuple
@@ -48,14 +48,14 @@ def _of_program(row: Row) -> list[Symptom]:
 
 
 def _of_times(row: Row) -> list[Symptom]:
-    if not ratios.each(ratios.over_stock, [row]):
-        return [Symptom(NOTABLE, "no stock spelling ran")]
-    speed, memory = ratios.over_stock(row), ratios.leaner_than_stock(row)
-    time = f"{speed:.2f}x stock in {ratios.seconds(row) * 1e6:,.0f} µs"
+    if not ratios.each(ratios.over_best, [row]):
+        return [Symptom(NOTABLE, "no baseline ran")]
+    speed, memory = ratios.over_best(row), ratios.leaner_than_best(row)
+    time = f"{speed:.2f}x the best in {ratios.seconds(row) * 1e6:,.0f} µs"
     if row["device"] == "cpu":
         return [
             Symptom(SHARE_ON_A_CPU / speed, f"CPU {time}"),
-            Symptom(SHARE_ON_A_CPU / memory, f"CPU {1 / memory:.1f} times stock's memory"),
+            Symptom(SHARE_ON_A_CPU / memory, f"CPU {1 / memory:.1f} times the best's memory"),
         ]
     found = [Symptom(1 / speed, time)]
     if share := ratios.of_copy_if_long(row):
@@ -72,7 +72,7 @@ def symptoms(row: Row) -> list[Symptom]:
 
 
 def ranked(rows: list[Row]) -> list[tuple[float, str, str]]:
-    """The worst factor, the name and the symptoms of each draw that has any, worst first."""
+    """The worst factor, the name and the symptoms of each case that has any, worst first."""
     found = [(symptoms(row), row["name"]) for row in rows]
     return [
         (listed[0].factor, name, "; ".join(symptom.text for symptom in listed))

@@ -179,11 +179,11 @@ def build(recipe: recipes.Recipe, path: str, memory: int, for_cpu: bool) -> Row:
             repeatable = builder.start(again, _DETERMINISTIC | _UNTUNED)
         same_bits = builder.start(checking.lower_same_bits(workload), _UNTUNED)
         started = {"ours": ours}
-        for baseline in sorted(workload.stock, key=slow.__contains__):
+        for baseline in sorted(workload.plain, key=slow.__contains__):
             options = _DETERMINISTIC if baseline == DETERMINISTIC else None
             try:
                 if not (options and for_cpu):
-                    program = programs.lower(workload, workload.stock[baseline])
+                    program = programs.lower(workload, workload.plain[baseline])
                     started[baseline] = builder.start(program, options)
             except Exception as error:
                 row["failures"][baseline] = describe(error)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.draws import draws
+from benchmarks.random_cases import cases_of
 from benchmarks.workloads import Workload, at_scale, scales
 
 type Recipe = Sequence[Any]
@@ -41,7 +41,7 @@ def _row(scale_name: str, index: int, shrink: int) -> Workload:
 
 
 def _random_case(seed: int, number: int, times: float, has_halves: bool, shrink: int) -> Workload:
-    return draws(seed)[number].workload(times / shrink, has_halves)
+    return cases_of(seed)[number].workload(times / shrink, has_halves)
 
 
 def rows(scale_name: str) -> list[tuple[Recipe, Workload]]:
@@ -52,5 +52,5 @@ def rows(scale_name: str) -> list[tuple[Recipe, Workload]]:
 
 def random_cases(seed: int, times: float, has_halves: bool) -> list[tuple[Recipe, Workload]]:
     """Returns a seed's random cases, at `times` their usual size."""
-    made = [[RANDOM_CASE, seed, d.number, times, has_halves] for d in draws(seed)]
+    made = [[RANDOM_CASE, seed, d.number, times, has_halves] for d in cases_of(seed)]
     return [(recipe, build(recipe)) for recipe in made]

@@ -10,7 +10,7 @@ from benchmarks.store import Row
 NOT_MEASURED = "not measured"
 BOTH_RATIOS = {
     "Over the library call": ratios.over_library,
-    "Over the best hand-written JAX": ratios.over_stock,
+    "Over the best hand-written JAX": ratios.over_best,
 }
 _MARKS = {
     "†": ("Timed before the last change to its kernels", lambda row: row.get("is_outdated")),
@@ -51,7 +51,7 @@ def against(measure: Measure, row: Row) -> str:
     """Returns one of `BOTH_RATIOS`, with the name of the baseline that it is against."""
     if not ratios.each(measure, [row]):
         return NOT_MEASURED
-    baseline = row["library"] if measure is ratios.over_library else ratios.best_stock(row)
+    baseline = row["library"] if measure is ratios.over_library else ratios.best_baseline(row)
     return f"{figure(measure, row)} `{baseline}`"
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.report import cells, ratios, stored
 from benchmarks.report.cells import BOTH_RATIOS, NOT_MEASURED
-from benchmarks.report.ratios import Measure, over_library, over_stock
+from benchmarks.report.ratios import Measure, over_best, over_library
 from benchmarks.store import Row
 
 
@@ -83,7 +83,7 @@ def gains() -> str:
     def line(headline: Headline) -> list[str]:
         row = headline.row(gpu)
         library = f"**{ratio(over_library, row)}** ({headline.library})"
-        return [headline.label + cells.marks(row), library, ratio(over_stock, row)]
+        return [headline.label + cells.marks(row), library, ratio(over_best, row)]
 
     speeds = cells.table(["Forward plus backward on an H100", *BOTH_RATIOS], map(line, GAINS))
     return cells.with_legend(f"{speeds}\n\n{_wrapped(_memory_of_a_head(HEAD.row(gpu)))}")
@@ -96,8 +96,8 @@ def limits() -> str:
     def of(headline: Headline, measure: Measure = over_library) -> str:
         return ratio(measure, headline.row(gpu)) + cells.marks(headline.row(gpu))
 
-    cpu = ratios.fair(over_stock, stored.random_cases("cpu"))
-    median, worst = (cells.number(over_stock, pick(cpu)) for pick in (statistics.median, min))
+    cpu = ratios.fair(over_best, stored.random_cases("cpu"))
+    median, worst = (cells.number(over_best, pick(cpu)) for pick in (statistics.median, min))
     items = [
         "- **Steps that matrix products or convolutions fill.** ResNet-50 runs at "
         f"{of(RESNET, ratios.over('custom_vjp pool'))} the speed of plain JAX with a hand-written "

@@ -44,7 +44,7 @@ def _timings(found: list[Row], on_gpu: bool) -> str:
             f"{ratios.seconds(row) * 1e6:,.0f}{spread}",
             *[cells.against(measure, row) for measure in BOTH_RATIOS.values()],
             figure(ratios.of_copy, row, ""),
-            _others(row) if on_gpu else figure(ratios.leaner_than_stock, row, ""),
+            _others(row) if on_gpu else figure(ratios.leaner_than_best, row, ""),
         ]
 
     last = "Over others" if on_gpu else "Its memory over ours"
@@ -65,8 +65,8 @@ def _memory_line(row: Row) -> list[str]:
     library, leanest = NOT_MEASURED, NOT_MEASURED
     if ratios.each(ratios.over_library, [row]):
         library = cost(row["library"])
-    if ratios.each(ratios.over_stock, [row]):
-        leanest = cost(ratios.best_stock(row, by=ratios.gigabytes))
+    if ratios.each(ratios.over_best, [row]):
+        leanest = cost(ratios.best_baseline(row, by=ratios.gigabytes))
     return [cells.name(row), cells.cost(row), library, leanest]
 
 
@@ -126,7 +126,7 @@ def _compiled_line(workload: Workload, row: Row) -> list[str]:
     least = f"{row['least_bytes'] / 1e6:,.0f}" if row["least_bytes"] else ""
     if stored.missing(workload, row, programs):
         return [row["name"], least, *figures(programs["ours"]), NOT_MEASURED]
-    winner = min(filter(programs.__contains__, workload.stock), key=lambda n: programs[n]["bytes"])
+    winner = min(filter(programs.__contains__, workload.plain), key=lambda n: programs[n]["bytes"])
     pairs = map(" / ".join, zip(figures(programs["ours"]), figures(programs[winner])))
     return [row["name"], least, *pairs, winner]
 

@@ -32,7 +32,7 @@ def gigabytes(row: Row, name: str = "ours") -> float:
     return _times(row, name)["temporary_bytes"] / 1e9
 
 
-def best_stock(row: Row, by: Callable[[Row, str], float] = seconds) -> str:
+def best_baseline(row: Row, by: Callable[[Row, str], float] = seconds) -> str:
     """Returns the fastest baseline in XLA's default mode, if all of them have been timed."""
     names = [name for name in row["times"] if name not in ("ours", DETERMINISTIC)]
     if row.get("missing") or not names:
@@ -49,9 +49,9 @@ def over_library(row: Row) -> float:
     return seconds(row, row["library"]) / seconds(row)
 
 
-def over_stock(row: Row) -> float:
+def over_best(row: Row) -> float:
     """Returns our speed over the best hand-written JAX, which is the fastest baseline."""
-    return seconds(row, best_stock(row)) / seconds(row)
+    return seconds(row, best_baseline(row)) / seconds(row)
 
 
 def over_peer(name: str) -> Measure:
@@ -65,12 +65,12 @@ def over_peer(name: str) -> Measure:
     return ratio
 
 
-def leaner_than_stock(row: Row) -> float:
+def leaner_than_best(row: Row) -> float:
     """Returns the fastest baseline's memory over ours, with the inputs and results in both."""
     if "array_bytes" not in row:
         raise NotMeasured
     arrays = row["array_bytes"] / 1e9
-    return (arrays + gigabytes(row, best_stock(row))) / (arrays + gigabytes(row))
+    return (arrays + gigabytes(row, best_baseline(row))) / (arrays + gigabytes(row))
 
 
 def of_copy(row: Row) -> float | None:
@@ -88,7 +88,7 @@ def artefact(measure: Measure, row: Row) -> str | None:
 
     docs/performance.md explains the three answers.
     """
-    if measure in (of_copy, of_copy_if_long, gigabytes, leaner_than_stock):
+    if measure in (of_copy, of_copy_if_long, gigabytes, leaner_than_best):
         return None
     if measure is over_library and row["name"].startswith("GAT") and row["device"] != "cpu":
         return LAYOUT_FAULT

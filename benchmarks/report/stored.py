@@ -25,7 +25,7 @@ def missing(workload: Workload, row: Row, measured: Iterable[str]) -> list[str]:
         for name, why in row.get("failures", {}).items()
         if name in workload.optional or "RESOURCE_EXHAUSTED" in why
     ]
-    return [name for name in workload.stock if name not in {*measured, *excused, DETERMINISTIC}]
+    return [name for name in workload.plain if name not in {*measured, *excused, DETERMINISTIC}]
 
 
 def rows(device: str) -> list[Row]:
@@ -38,13 +38,13 @@ def rows(device: str) -> list[Row]:
 
     def joined(workload: Workload) -> Row:
         name, row = workload.name, stored.get(workload.name, {})
-        times = {n: t for n, t in row.get("times", {}).items() if n in {"ours", *workload.stock}}
+        times = {n: t for n, t in row.get("times", {}).items() if n in {"ours", *workload.plain}}
         is_changed = row.get("device_code") != today.get(name, row).get("device_code")
         return row | {
             "name": name,
             "group": workload.group,
             "times": times,
-            "library": library_call(workload.stock),
+            "library": library_call(workload.plain),
             "missing": missing(workload, row, times),
             "peers": peers.get(name, {}).get("times", {}) if workload.peer else None,
             "is_outdated": bool(times) and device != "cpu" and is_changed,

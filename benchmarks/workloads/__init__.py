@@ -1,4 +1,4 @@
-"""What the benchmark runs: each op beside the stock spellings of the same thing."""
+"""What the benchmark runs: each op beside the baselines of the same thing."""
 
 from benchmarks.workloads import (
     activations,

@@ -10,7 +10,7 @@ from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.spec import (
     Function,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     also_checkpointed,
     simple,
@@ -20,7 +20,7 @@ from benchmarks.workloads.spec import (
 GROUP = "activations"
 
 
-def spellings(name: str, biased: bool = False) -> Spellings:
+def variants(name: str, biased: bool = False) -> Variants:
     def after_bias(function: Function) -> Function:
         return (lambda x, bias: function(x + bias)) if biased else function
 
@@ -31,15 +31,15 @@ def spellings(name: str, biased: bool = False) -> Spellings:
 
 
 def activation(group: str, name: str, shape: Shape, dtype: str) -> Workload:
-    return simple(group, name, getattr(jgo, name), spellings(name), dtype, shape)
+    return simple(group, name, getattr(jgo, name), variants(name), dtype, shape)
 
 
 def with_bias(group: str, name: str, shape: Shape, dtype: str) -> Workload:
     def ours(x: jax.Array, bias: jax.Array) -> jax.Array:
         return getattr(jgo, name)(x, bias=bias)
 
-    stock = spellings(name, biased=True)
-    return simple(group, f"{name} with bias", ours, stock, dtype, shape, shape[1:])
+    plain = variants(name, biased=True)
+    return simple(group, f"{name} with bias", ours, plain, dtype, shape, shape[1:])
 
 
 def _gelu_by_erf(x: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Function,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     also_checkpointed,
     simple,
@@ -110,10 +110,10 @@ def _shifted(shape: Shape, dtype: str) -> Workload:
     def with_shift(norm: Function) -> Function:
         return lambda x, gamma, beta, shift: norm(x, gamma, beta, shift=shift)
 
-    stock = {name: with_shift(norm) for name, norm in FILM.items()}
+    plain = {name: with_shift(norm) for name, norm in FILM.items()}
     inputs = shape, *_of_each_channel(shape[-1], 2), (shape[0], shape[-1])
     name = "group_norm with a shift and silu"
-    return simple(GROUP, name, with_shift(_our_film), stock, dtype, *inputs)
+    return simple(GROUP, name, with_shift(_our_film), plain, dtype, *inputs)
 
 
 def _attention(qkv: Array) -> Array:
@@ -146,8 +146,8 @@ def _u_net_loss(norm: Function, x: Array, time: Array, *weights: Array) -> Array
     return jnp.square(widen(x + steps.convolve(h, second, (1, 1)))).mean()
 
 
-def _block(name: str, loss: Function, ours: Function, stock: Spellings, *inputs: Any) -> Workload:
-    losses: Spellings = {label: partial(loss, norm) for label, norm in stock.items()}
+def _block(name: str, loss: Function, ours: Function, plain: Variants, *inputs: Any) -> Workload:
+    losses: Variants = {label: partial(loss, norm) for label, norm in plain.items()}
     return Workload(name, steps.GROUP, partial(loss, ours), losses, inputs, rereads=None)
 
 

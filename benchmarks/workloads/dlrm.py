@@ -21,7 +21,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Function,
     Ids,
-    Spellings,
+    Variants,
     Workload,
     widen,
 )
@@ -72,7 +72,7 @@ def _ours(size: Size, model: Function, table: Any, squares: Any, ids: jax.Array)
     return [arrays["rows"], arrays["squares"], *dense]
 
 
-def _stock(
+def _plain(
     add_up: Function, size: Size, model: Function, table: Any, squares: Any, ids: jax.Array
 ) -> Arrays:
     """All the tables share one array here too, which spares it 25 sorts."""
@@ -97,11 +97,11 @@ def _inputs(size: Size) -> tuple[Floats, Floats, Ids]:
     return table, squares, Ids((size.batch, sum(DLRM_BAGS)), make_ids)
 
 
-def _stock_steps(size: Size) -> Spellings:
+def _plain_steps(size: Size) -> Variants:
     """Returns a step on the tables for each way to sum their gradients."""
     ids = _inputs(size)[-1]
     ways = recommenders.adding_up(lambda: ids.make() + size.starts)
-    return {name: partial(_stock, add_up) for name, add_up in ways.items()}
+    return {name: partial(_plain, add_up) for name, add_up in ways.items()}
 
 
 def _tables_alone(size: Size) -> Workload:
@@ -113,7 +113,7 @@ def _tables_alone(size: Size) -> Workload:
         "row-wise Adagrad",
         recommenders.GROUP,
         partial(_ours, size, model),
-        {name: partial(step, size, model) for name, step in _stock_steps(size).items()},
+        {name: partial(step, size, model) for name, step in _plain_steps(size).items()},
         _inputs(size),
         rereads=None,
         updates=2,
@@ -169,19 +169,19 @@ def _whole(size: Size) -> Workload:
 
         return of_tables(size, model, table, squares, ids)
 
-    def stock_loss(logits: jax.Array, clicks: jax.Array) -> jax.Array:
+    def plain_loss(logits: jax.Array, clicks: jax.Array) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(logits, clicks).sum()
 
     table, squares, ids = _inputs(size)
     state = table, squares, *leaves, *[Floats(leaf.shape, leaf.dtype, None) for leaf in leaves]
     features = Floats((size.batch, DENSE_FEATURES), table.dtype)
     # The row of the tables alone shows that sorting by hand loses to `jnp.unique` on a GPU.
-    stock = {name: f for name, f in _stock_steps(size).items() if name.startswith("jnp.unique")}
+    plain = {name: f for name, f in _plain_steps(size).items() if name.startswith("jnp.unique")}
     return Workload(
         f"DLRM, {size.dtype}, {table.shape[0]} rows, {size.batch} examples",
         WHOLE_STEPS,
         partial(step, _ours, partial(jgo.sigmoid_binary_cross_entropy, reduction="sum")),
-        {name: partial(step, of_tables, stock_loss) for name, of_tables in stock.items()},
+        {name: partial(step, of_tables, plain_loss) for name, of_tables in plain.items()},
         (*state, ids, features, Floats((size.batch,), jnp.float32, None)),
         rereads=None,
         updates=len(state),

@@ -17,7 +17,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Function,
     Ids,
-    Spellings,
+    Variants,
     Workload,
     widen,
     with_backward,
@@ -42,12 +42,12 @@ def _stats(logits: jax.Array, labels: jax.Array) -> jgo.TokenStats:
     return jgo.TokenStats(picked - total, total, entropy, logits.argmax(-1))
 
 
-def _spellings(of_inputs: Function) -> Spellings:
+def _variants(of_inputs: Function) -> Variants:
     """`of_inputs(head, *inputs)` with each way to run a mean loss over the logits."""
     return {name: partial(of_inputs, head) for name, head in _HEADS.items()}
 
 
-def _with_tokamax(of_log_probs: Function) -> Spellings:
+def _with_tokamax(of_log_probs: Function) -> Variants:
     def function(implementation: str, x: jax.Array, kernel: jax.Array, labels: jax.Array) -> Any:
         each = heads.tokamax(implementation, x, kernel, labels.clip(0), "none")
         return of_log_probs(-each, labels)
@@ -82,8 +82,8 @@ def _online_ignoring(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.
     return with_backward(forward, backward)(x @ kernel, labels[:, None])
 
 
-# The fastest spellings of the plain head, with a mask for the labels that are ignored.
-IGNORING: Spellings = {"optax": _optax_ignoring, "online custom_vjp": _online_ignoring}
+# The fastest variants of the plain head, with a mask for the labels that are ignored.
+IGNORING: Variants = {"optax": _optax_ignoring, "online custom_vjp": _online_ignoring}
 
 
 def on_live_rows(head: Function, labels: Ids) -> Function:
@@ -197,7 +197,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
         name: str,
         peer: str | None,
         ours: Function,
-        stock: Spellings,
+        plain: Variants,
         *more: Any,
         layer: Any = layer,
     ) -> Workload:
@@ -206,10 +206,10 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             f"{name}, {dtype} {rows} x {hidden} x {classes}",
             GROUP,
             ours,
-            stock,
+            plain,
             (*layer, *more),
             rereads=None,
-            reference=stock["map of checkpoints"],
+            reference=plain["map of checkpoints"],
             peer=of_peer if peer else None,
             optional=tuple(heads.TOKAMAX),
         )
@@ -219,7 +219,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             "linear_cross_entropy, half ignored",
             "half ignored",
             partial(jgo.linear_cross_entropy, reduction="mean"),
-            _spellings(_answers_only)
+            _variants(_answers_only)
             | IGNORING
             | {f"{name}, live rows": on_live_rows(f, half_ignored) for name, f in IGNORING.items()}
             | _with_tokamax(lambda p, y: -p.mean(where=y >= 0)),
@@ -229,7 +229,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             "linear_cross_entropy, with metrics",
             "metrics",
             _ours_with_metrics,
-            _spellings(lambda head, *inputs: head(_with_metrics, *inputs)),
+            _variants(lambda head, *inputs: head(_with_metrics, *inputs)),
             labels,
         ),
         workload(
@@ -244,7 +244,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             "linear_token_loss, GRPO with an entropy bonus",
             "grpo",
             lambda *inputs: jgo.linear_token_loss(_grpo, *inputs, reduction="mean")[0],
-            _spellings(_policy),
+            _variants(_policy),
             labels,
             Floats((rows,), np.float32, has_gradient=False),
         ),
@@ -252,7 +252,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             "linear_kl_divergence",
             "distillation",
             partial(jgo.linear_kl_divergence, reduction="mean"),
-            _spellings(_distilled),
+            _variants(_distilled),
             *teacher,
         ),
         workload(
@@ -271,7 +271,7 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             f"linear_token_loss, a teacher's top {TOP_K}",
             None,
             _ours_from_top_k,
-            _spellings(_from_top_k),
+            _variants(_from_top_k),
             Ids((rows, TOP_K), partial(_top_k_ids, rows, classes)),
             Floats((rows, TOP_K), np.float32, has_gradient=False),
         ),

@@ -1,4 +1,4 @@
-"""Graph networks on a fixed graph. Stock gets the edges already sorted too, if it wants them."""
+"""Graph networks on a fixed graph. Plain gets the edges already sorted too, if it wants them."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from benchmarks import data
 from benchmarks.workloads import gatv2_scores, neighbours, segments
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS, Scatters
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Spellings, Workload, widen
+from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Variants, Workload, widen
 from jaxgpuops.graph import Graph
 
 GROUP = "graphs"
@@ -66,7 +66,7 @@ class Ours:
         return function
 
 
-class Stock:
+class Plain:
     """The same steps in `jax.ops`, scattering in float32."""
 
     def __init__(self, graph: Graph, is_sorted: bool, checkpoints: bool) -> None:
@@ -107,7 +107,7 @@ def _row_major(x: jax.Array) -> jax.Array:
     return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
 
 
-class RowMajorStock(Stock):
+class RowMajorPlain(Plain):
     """Left alone, XLA may make the nodes a scatter's minor axis, which is many times slower."""
 
     def gather(self, x: jax.Array, end: str = "senders") -> jax.Array:
@@ -117,7 +117,7 @@ class RowMajorStock(Stock):
         return _row_major(super().sum(x, None if weights is None else _row_major(weights)))
 
 
-class InBlocks(RowMajorStock):
+class InBlocks(RowMajorPlain):
     """Sums the neighbours in blocks of eight, in both passes."""
 
     def __init__(self, graph: Graph, blocks: Any) -> None:
@@ -223,14 +223,14 @@ def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floa
         return loss
 
     # XLA gives the other models' scatters a good layout by itself.
-    expert, label = (RowMajorStock, ", row-major") if model in (gat, gatv2) else (Stock, "")
-    stock: Spellings = {"jax.ops": written_in(partial(Stock, is_sorted=False, checkpoints=False))}
+    expert, label = (RowMajorPlain, ", row-major") if model in (gat, gatv2) else (Plain, "")
+    plain: Variants = {"jax.ops": written_in(partial(Plain, is_sorted=False, checkpoints=False))}
     for checkpoints in (False, True):
         ops = partial(expert, is_sorted=True, checkpoints=checkpoints)
-        stock[f"jax.ops, sorted{label}{', checkpoint' * checkpoints}"] = written_in(ops)
-    stock[neighbours.VARIANT] = written_in(InBlocks)
+        plain[f"jax.ops, sorted{label}{', checkpoint' * checkpoints}"] = written_in(ops)
+    plain[neighbours.VARIANT] = written_in(InBlocks)
     inputs = (*floats, *leaves)
-    return Workload(f"{name} {dtype}, {size}", GROUP, written_in(Ours), stock, inputs, rereads=None)
+    return Workload(f"{name} {dtype}, {size}", GROUP, written_in(Ours), plain, inputs, rereads=None)
 
 
 def _weights(size: Size, dtype: str, *leading: int) -> Floats:
@@ -255,8 +255,8 @@ def forces_workload(size: Size) -> Workload:
 
 def _narrow(name: str, shape: tuple[int, int], count: int, dtype: str, given: str) -> Workload:
     """The rows of `segments.py`, with a `Segments` that was made beforehand."""
-    plain = segments.segments(GROUP, name, shape, count, dtype, given=given)
-    floats, ids = plain.inputs
+    by_ids = segments.segments(GROUP, name, shape, count, dtype, given=given)
+    floats, ids = by_ids.inputs
     assert isinstance(ids, Ids)
     make = partial(jgo.Segments.from_ids, num_segments=count, indices_are_sorted=given == "sorted")
     structure, leaves = as_inputs(make, ids)
@@ -266,13 +266,13 @@ def _narrow(name: str, shape: tuple[int, int], count: int, dtype: str, given: st
         return lambda x, *leaves: function(x, structure.unflatten(leaves).ids)
 
     return Workload(
-        f"{plain.name}, as Segments",
+        f"{by_ids.name}, as Segments",
         GROUP,
         lambda x, *leaves: op(x, structure.unflatten(leaves)),
-        {label: on_the_ids(function) for label, function in plain.stock.items()},
+        {label: on_the_ids(function) for label, function in by_ids.plain.items()},
         (floats, *leaves),
-        rereads=plain.rereads,
-        slow=plain.slow,
+        rereads=by_ids.rereads,
+        slow=by_ids.slow,
     )
 
 

@@ -14,7 +14,7 @@ from benchmarks.workloads.spec import (
     DTYPES,
     Floats,
     Function,
-    Spellings,
+    Variants,
     Workload,
     widen,
     with_backward,
@@ -90,7 +90,7 @@ def tokamax(
     )
 
 
-def spellings(classes: int) -> Spellings:
+def variants(classes: int) -> Variants:
     """Functions of `(x, kernel, labels)`."""
     by_name = losses.MEAN_CROSS_ENTROPIES
     whole = {name: (on_all_logits, loss) for name, loss in by_name.items()}
@@ -100,8 +100,8 @@ def spellings(classes: int) -> Spellings:
         "online scan custom_vjp": (scanned, by_name["online custom_vjp"]),
     }
     heads: dict[str, tuple[Function, Function]] = {**whole, **chunked}
-    found: Spellings = {name: partial(head, loss) for name, (head, loss) in heads.items()}
-    if classes % CLASS_MULTIPLE:  # only the usual spellings then stay as they are
+    found: Variants = {name: partial(head, loss) for name, (head, loss) in heads.items()}
+    if classes % CLASS_MULTIPLE:  # only the usual variants then stay as they are
         found = {name: found[name] for name in ("optax upcast", "optax", "masked")}
         found |= {f"{name}, padded": partial(_padded, *parts) for name, parts in heads.items()}
     found["masked, checkpoint"] = jax.checkpoint(found["masked"])
@@ -113,7 +113,7 @@ def linear_cross_entropy(group: str, rows: int, hidden: int, classes: int, dtype
         f"linear_cross_entropy {dtype} {rows} x {hidden} x {classes}",
         group,
         partial(jgo.linear_cross_entropy, reduction="mean"),
-        spellings(classes),
+        variants(classes),
         (
             Floats((rows, hidden), DTYPES[dtype]),
             Floats((hidden, classes), DTYPES[dtype], hidden**-0.5),

@@ -11,11 +11,11 @@ import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads import lattice_scans as scans
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Spellings, Workload
+from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Variants, Workload
 
 GROUP = "sequence losses"
 ACTIVATIONS: dict[str, Function] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
-CTC_LOSSES: Spellings = {
+CTC_LOSSES: Variants = {
     "optax": scans.optax_ctc,
     "scan custom_vjp": scans.ctc,
     "scan custom_vjp, not unrolled": partial(scans.ctc, unroll=1),
@@ -100,18 +100,18 @@ def linear_transducer_loss(
         return with_lengths(loss, encoded, predicted, kernel, *transcripts)
 
     function = ACTIVATIONS[activation]
-    stock: Spellings = {n: partial(scans.whole_joint, f, function) for n, f in _SCORES.items()}
-    stock["map of checkpoints"] = partial(scans.mapped_joint, function)
+    plain: Variants = {n: partial(scans.whole_joint, f, function) for n, f in _SCORES.items()}
+    plain["map of checkpoints"] = partial(scans.mapped_joint, function)
     if size.real < 1:
         _, frames, labels = data.transcripts(*size)
         bound = int((frames * (labels + 1)).sum())
-        stock["custom_vjp, live cells"] = partial(scans.live_joint, bound + -bound % 128, function)
+        plain["custom_vjp, live cells"] = partial(scans.live_joint, bound + -bound % 128, function)
     shapes = [(size.examples, rows, hidden) for rows in (size.frames, size.labels + 1)]
     return Workload(
         f"linear_transducer_loss {activation} {dtype} hidden {hidden}, {size}",
         GROUP,
         ours,
-        stock,
+        plain,
         (
             *[Floats(shape, DTYPES[dtype], 0.5) for shape in shapes],
             Floats((hidden, size.classes), DTYPES[dtype], hidden**-0.5),
@@ -119,7 +119,7 @@ def linear_transducer_loss(
             *size.transcripts(),
         ),
         rereads=None,
-        reference=stock["map of checkpoints"],
+        reference=plain["map of checkpoints"],
         peer=dict(op="linear_transducer_loss", size=list(size), hidden=hidden, dtype=dtype),
     )
 

@@ -18,7 +18,7 @@ from benchmarks.workloads.spec import (
     Function,
     Ids,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     also_checkpointed,
     simple,
@@ -67,12 +67,12 @@ def _by_hand(normaliser: softmaxes.Normaliser) -> Function:
     return with_backward(forward, backward)
 
 
-_DIFFERENTIATED: Spellings = {"optax upcast": _upcast, "optax": _as_given, "masked": _masked}
+_DIFFERENTIATED: Variants = {"optax upcast": _upcast, "optax": _as_given, "masked": _masked}
 MEAN_CROSS_ENTROPIES = _DIFFERENTIATED | {
     "custom_vjp": _by_hand(softmaxes.in_two_passes),
     "online custom_vjp": _by_hand(softmaxes.in_one_pass),
 }
-CROSS_ENTROPY_SPELLINGS = MEAN_CROSS_ENTROPIES | also_checkpointed(_DIFFERENTIATED)
+CROSS_ENTROPY_VARIANTS = MEAN_CROSS_ENTROPIES | also_checkpointed(_DIFFERENTIATED)
 
 
 def cross_entropy(group: str, rows: int, classes: int, dtype: str) -> Workload:
@@ -80,7 +80,7 @@ def cross_entropy(group: str, rows: int, classes: int, dtype: str) -> Workload:
         f"cross_entropy {dtype}[{rows}, {classes}]",
         group,
         partial(jgo.cross_entropy, reduction="mean"),
-        CROSS_ENTROPY_SPELLINGS,
+        CROSS_ENTROPY_VARIANTS,
         (Floats((rows, classes), DTYPES[dtype]), labels(rows, classes)),
         rereads=(0, 0),
         peer=dict(op="cross_entropy", rows=rows, classes=classes, dtype=dtype),
@@ -133,7 +133,7 @@ def weighted_mean(group: str, shape: Shape, dtype: str) -> Workload:
     def ours(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         return jgo.squared_error(predictions, targets, weights=weights, reduction="mean")
 
-    def stock(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    def plain(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         errors = optax.squared_error(widen(predictions), widen(targets))
         return (errors * weights).sum() / (weights.sum() * shape[-1])
 
@@ -141,7 +141,7 @@ def weighted_mean(group: str, shape: Shape, dtype: str) -> Workload:
         group,
         "weighted squared_error",
         ours,
-        also_checkpointed({"jax": stock}),
+        also_checkpointed({"jax": plain}),
         dtype,
         shape,
         Floats(shape, DTYPES[dtype], has_gradient=False),
@@ -163,11 +163,11 @@ def _with_one_exponential(logits: jax.Array, targets: jax.Array) -> jax.Array:
     )
 
 
-_SIGMOID: Spellings = {
+_SIGMOID: Variants = {
     "jax": optax.sigmoid_binary_cross_entropy,
     "custom_vjp": _with_one_exponential,
 }
-POINTWISE: dict[str, Spellings] = {
+POINTWISE: dict[str, Variants] = {
     "squared_error": {"jax": optax.squared_error},
     "l2_loss": {"jax": optax.l2_loss},
     "sigmoid_binary_cross_entropy": _SIGMOID,

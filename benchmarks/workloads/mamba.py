@@ -84,11 +84,11 @@ def _loss(parts: Parts, tokens: Any, labels: Any, table: Any, scale: Any, *layer
     return parts.head(x.reshape(-1, x.shape[-1]), table.T, labels.ravel())
 
 
-def _stock() -> dict[str, Parts]:
+def _plain() -> dict[str, Parts]:
     """What is usual, and what is fastest in the rows of each op."""
     lookup, heads = partial(jnp.take, axis=0), fine_tuning.IGNORING
     flax, by_hand = (
-        norms.after_residual(norms.spellings("rms_norm")[name]) for name in ("flax", "custom_vjp")
+        norms.after_residual(norms.variants("rms_norm")[name]) for name in ("flax", "custom_vjp")
     )
     usual, fastest = (scans.SELECTIVE_SCANS[name] for name in ("jax", "chunks in parallel"))
     return {
@@ -134,7 +134,7 @@ def _step(size: Size, dtype: str) -> Workload:
         f"{size.batch} x {size.length} tokens",
         WHOLE_STEPS,
         partial(_loss, ours),
-        {name: partial(_loss, parts) for name, parts in _stock().items()},
+        {name: partial(_loss, parts) for name, parts in _plain().items()},
         (
             Ids(shape, make_tokens),
             Ids(shape, lambda: np.roll(make_tokens(), -1, 1)),

@@ -1,4 +1,4 @@
-"""Each graph op alone. The edges come sorted by receiver, which is the best case for stock."""
+"""Each graph op alone. The edges come sorted by receiver, which is the best case for plain JAX."""
 
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ NAMES = ("gather", "aggregate", "edge_dot", "edge_softmax", "attention", "additi
 GATV2 = "gatv2_attention"
 
 
-class _Stock:
+class _Plain:
     """`jaxgpuops.graph` in `jax.ops`. Gathers and scatters have two axes, which is faster."""
 
     def __init__(self, graph: Graph) -> None:
@@ -81,7 +81,7 @@ class _Stock:
         return self.aggregate(sent, self.edge_softmax(scores))
 
 
-class _InBlocks(_Stock):
+class _InBlocks(_Plain):
     """Sums the neighbours in blocks of eight, in both passes."""
 
     def __init__(self, graph: Graph, blocks: Any) -> None:
@@ -149,16 +149,16 @@ def message_op(
         graph, _ = structure.unflatten(args[len(shapes) :])
         return call(partial(getattr(jgo.graph, name), graph), args[: len(shapes)])
 
-    def stock(*args: jax.Array) -> jax.Array:
+    def plain(*args: jax.Array) -> jax.Array:
         graph, _ = structure.unflatten(args[len(shapes) :])
-        op = getattr(_Stock(graph), name)
+        op = getattr(_Plain(graph), name)
         return call(op, tuple(map(widen, args[: len(shapes)]))).astype(args[0].dtype)
 
     def in_blocks(*args: jax.Array) -> jax.Array:
         op = getattr(_InBlocks(*structure.unflatten(args[len(shapes) :])), name)
         return call(op, args[: len(shapes)]).astype(args[0].dtype)
 
-    variants = {"jax.ops": stock} if name == "gather" else also_checkpointed({"jax.ops": stock})
+    variants = {"jax.ops": plain} if name == "gather" else also_checkpointed({"jax.ops": plain})
     if has_blocks:
         variants[neighbours.VARIANT] = in_blocks
     label = f"{name} {'weighted ' * is_weighted}{reduce}" if name == "aggregate" else name

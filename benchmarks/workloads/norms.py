@@ -16,7 +16,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Function,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     also_checkpointed,
     simple,
@@ -74,7 +74,7 @@ def _tokamax(is_centred: bool, x: jax.Array, scale: jax.Array, bias: Any = None)
     return layer_norm(x, scale, bias, epsilon=EPSILON, subtract_mean=is_centred)
 
 
-def spellings(name: str) -> Spellings:
+def variants(name: str) -> Variants:
     """Functions of `(x, scale)` for `"rms_norm"`, and of `(x, scale, bias)` for `"layer_norm"`."""
     is_centred = name == "layer_norm"
     flax = partial(_flax, nn.LayerNorm if is_centred else nn.RMSNorm)
@@ -97,13 +97,13 @@ def _parameters(size: int, count: int) -> list[Floats]:
 
 
 def _with_peer(workload: Workload, op: str, **description: Any) -> Workload:
-    optional = tuple(name for name in TOKAMAX if name in workload.stock)
+    optional = tuple(name for name in TOKAMAX if name in workload.plain)
     return dataclasses.replace(workload, peer={"op": op, **description}, optional=optional)
 
 
 def of_rows(name: str, shape: Shape, dtype: str) -> Workload:
     parameters = _parameters(shape[-1], 1 + (name == "layer_norm"))
-    workload = simple(GROUP, name, getattr(jgo, name), spellings(name), dtype, shape, *parameters)
+    workload = simple(GROUP, name, getattr(jgo, name), variants(name), dtype, shape, *parameters)
     return _with_peer(workload, name, shape=shape, dtype=dtype)
 
 
@@ -112,7 +112,7 @@ def with_residual(shape: Shape, dtype: str) -> Workload:
         GROUP,
         "rms_norm with residual",
         lambda x, residual, scale: jgo.rms_norm(x, scale, residual=residual),
-        {name: after_residual(norm) for name, norm in spellings("rms_norm").items()},
+        {name: after_residual(norm) for name, norm in variants("rms_norm").items()},
         dtype,
         shape,
         Floats(shape, DTYPES[dtype], has_gradient=False),  # its gradient is that of x

@@ -16,7 +16,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Ids,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     also_checkpointed,
 )
@@ -39,27 +39,27 @@ def pooling(
         y = flax_pool(x.reshape(-1, *x.shape[2:], 1))
         return y.reshape(*x.shape[:2], *y.shape[1:-1])
 
-    stock: Spellings = {"flax": by_plane if first else flax_pool}
+    plain: Variants = {"flax": by_plane if first else flax_pool}
     if first:
         shape = (shape[0], shape[-1], *shape[1:-1])
-        stock["reduce_window"] = partial(windows.by_reduce_window, kind, where)
+        plain["reduce_window"] = partial(windows.by_reduce_window, kind, where)
     if k == s:
-        reshaped: Spellings = {"reshape": partial(windows.by_reshape, kind, where)}
-        stock |= also_checkpointed(reshaped) if kind == "max" else reshaped
+        reshaped: Variants = {"reshape": partial(windows.by_reshape, kind, where)}
+        plain |= also_checkpointed(reshaped) if kind == "max" else reshaped
     if where.cells <= _MOST_UNROLLED_CELLS:
-        stock["custom_vjp"] = partial(windows.by_gathering, kind, where)
+        plain["custom_vjp"] = partial(windows.by_gathering, kind, where)
         if kind == "avg":
-            stock["custom_vjp, slices"] = partial(windows.by_gathering, kind, where, slicing=True)
+            plain["custom_vjp, slices"] = partial(windows.by_gathering, kind, where, slicing=True)
     if k <= _MOST_UNROLLED_CELLS and (s == 1 or (k > s and where.cells >= _MOST_UNROLLED_CELLS)):
-        stock["custom_vjp by axis"] = partial(windows.axis_by_axis, kind, where)
+        plain["custom_vjp by axis"] = partial(windows.axis_by_axis, kind, where)
     if k > _MOST_UNROLLED_CELLS and kind == "avg":
-        stock["running sums"] = partial(windows.by_running_sums, where)
+        plain["running sums"] = partial(windows.by_running_sums, where)
     layout = "channels_first" if first else "channels_last"
     return Workload(
         f"{kind}_pool {k}/{s} {dtype}{list(shape)}{' NCHW' * first}",
         group,
         partial(getattr(jgo, f"{kind}_pool"), **options, layout=layout),
-        stock,
+        plain,
         (Floats(shape, DTYPES[dtype]),),
         rereads=(0, 2 / np.dtype(DTYPES[dtype]).itemsize if kind == "max" else 0),
         peer=dict(op="pool", kind=kind, shape=shape, k=k, s=s, pad=pad, first=first, dtype=dtype),
@@ -119,7 +119,7 @@ def unpooling(shape: Shape, group: str = GROUP, overlapping: bool = False) -> Wo
         is_winner = jnp.expand_dims(indices, (2, 4)) == positions
         return jnp.where(is_winner, jnp.expand_dims(y, (2, 4)), 0).reshape(unpooled)
 
-    stock: Spellings = {
+    plain: Variants = {
         "scatter": by_scatter,
         "unique scatter": partial(by_scatter, unique=True),
         "compare in windows": by_comparing,
@@ -128,7 +128,7 @@ def unpooling(shape: Shape, group: str = GROUP, overlapping: bool = False) -> Wo
         f"max_unpool{' 3/2' * overlapping} bf16{list(shape)}",
         group,
         partial(jgo.max_unpool, output_shape=unpooled[1:3]),
-        also_checkpointed({"two scatters": by_last_scatter} if overlapping else stock),
+        also_checkpointed({"two scatters": by_last_scatter} if overlapping else plain),
         (Floats(shape, jnp.bfloat16), Ids(shape, winners)),
         rereads=(0, 0),
     )

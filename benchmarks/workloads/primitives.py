@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import Ids, Shape, Spellings, Workload, also_checkpointed, simple
+from benchmarks.workloads.spec import Ids, Shape, Variants, Workload, also_checkpointed, simple
 from jaxgpuops import primitives
 
 GROUP = "primitives"
@@ -17,19 +17,19 @@ _LINEAR = ("negative", "add", "subtract")
 
 
 def arithmetic(name: str, dtype: str, *shapes: Shape) -> Workload:
-    stock = {"jax": getattr(jax.lax if name == "rsqrt" else jnp, name)}
+    plain = {"jax": getattr(jax.lax if name == "rsqrt" else jnp, name)}
     rereads: tuple[float, float] | None = None if name == "sign" else (0, 0)
     if name not in (*_LINEAR, "sign"):
-        stock, rereads = also_checkpointed(stock), (1, 0)
+        plain, rereads = also_checkpointed(plain), (1, 0)
     ours = getattr(primitives, name)
-    return simple(GROUP, name, ours, stock, dtype, *shapes, scale=None, rereads=rereads)
+    return simple(GROUP, name, ours, plain, dtype, *shapes, scale=None, rereads=rereads)
 
 
 def linear(group: str, name: str, dtype: str, given: Shape, **options: Any) -> Workload:
     """A function of one array that jnp has under the same name."""
-    ours, stock = (partial(getattr(module, name), **options) for module in (primitives, jnp))
+    ours, plain = (partial(getattr(module, name), **options) for module in (primitives, jnp))
     label = f"sum over {options['axis']}" if name == "sum" else name
-    return simple(group, label, ours, {"jax": stock}, dtype, given, rereads=(0, 0))
+    return simple(group, label, ours, {"jax": plain}, dtype, given, rereads=(0, 0))
 
 
 def _padded_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -42,24 +42,24 @@ def _padded_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def matmul(group: str, dtype: str, left: Shape, right: Shape) -> Workload:
-    stock: Spellings = {"jax": jnp.matmul}
+    plain: Variants = {"jax": jnp.matmul}
     if dtype != "f32" and any(side % 8 for side in right[-2:]):
-        stock["padded"] = _padded_matmul
-    return simple(group, "matmul", primitives.matmul, stock, dtype, left, right, rereads=None)
+        plain["padded"] = _padded_matmul
+    return simple(group, "matmul", primitives.matmul, plain, dtype, left, right, rereads=None)
 
 
 def creation(shape: Shape, dtype: str) -> list[Workload]:
     size, key = math.prod(shape), Ids((2,), lambda: np.array([0, 7], np.uint32), np.uint32)
-    full, stock_full = partial(primitives.full, shape), partial(jnp.full, shape)
-    normal, stock_normal = (
+    full, plain_full = partial(primitives.full, shape), partial(jnp.full, shape)
+    normal, plain_normal = (
         partial(module.normal, shape=shape, dtype=jnp.float32)
         for module in (primitives, jax.random)
     )
-    arange, stock_arange = partial(primitives.arange, size), partial(jnp.arange, size)
+    arange, plain_arange = partial(primitives.arange, size), partial(jnp.arange, size)
     return [
-        simple(GROUP, "full", full, {"jax": stock_full}, dtype, (), rereads=(0, 0)),
-        Workload(f"arange [{size}]", GROUP, arange, {"jax": stock_arange}, ()),
-        Workload(f"normal f32{list(shape)}", GROUP, normal, {"jax": stock_normal}, (key,)),
+        simple(GROUP, "full", full, {"jax": plain_full}, dtype, (), rereads=(0, 0)),
+        Workload(f"arange [{size}]", GROUP, arange, {"jax": plain_arange}, ()),
+        Workload(f"normal f32{list(shape)}", GROUP, normal, {"jax": plain_normal}, (key,)),
     ]
 
 

@@ -10,7 +10,7 @@ import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import IN_BOUNDS
-from benchmarks.workloads.spec import Function, Ids, Spellings, Workload, count_distinct, widen
+from benchmarks.workloads.spec import Function, Ids, Variants, Workload, count_distinct, widen
 from jaxgpuops._ops.tables import layout
 from jaxgpuops.tables import Collection, Feature, Optimizer, Table
 
@@ -70,7 +70,7 @@ def _by_sorting(
     return distinct, sums
 
 
-def adding_up(make_rows: Callable[[], np.ndarray]) -> Spellings:
+def adding_up(make_rows: Callable[[], np.ndarray]) -> Variants:
     """Returns the ways to sum a table's gradient by row, as `f(size, rows, bags, gradient)`.
 
     The plain ones leave room for every id to be distinct. The bounded ones are told how many of

@@ -134,7 +134,7 @@ def _step(stages: tuple[int, ...], channels: int, batch: int, side: int, dtype: 
         _batch_norm,
     )
     by_hand = usual._replace(max_pool=partial(windows.by_gathering, "max", steps.STEM_WINDOWS))
-    stock = {
+    plain = {
         "flax and optax": usual,
         "custom_vjp pool": by_hand,
         "custom_vjp pool and batch norm": by_hand._replace(batch_norm=_batch_norm_by_hand),
@@ -144,7 +144,7 @@ def _step(stages: tuple[int, ...], channels: int, batch: int, side: int, dtype: 
         f"ResNet-50, {dtype}, {batch} images of {side} x {side}",
         WHOLE_STEPS,
         partial(_loss, ours, structure),
-        {name: partial(_loss, parts, structure) for name, parts in stock.items()},
+        {name: partial(_loss, parts, structure) for name, parts in plain.items()},
         (images, losses.labels(batch, CLASSES), *leaves),
         rereads=None,
     )

@@ -26,7 +26,7 @@ class Scale:
 
 FULL = Scale()
 SMALL = Scale(batch=lambda size: max(size // 64, 1), half="f32", f16="f32")
-# For testing the spellings. Batches are even, and an odd width or side stays odd.
+# For testing the variants. Batches are even, and an odd width or side stays odd.
 TINY = Scale(
     batch=lambda size: 2 * round(size ** (1 / 3) / 2),
     width=lambda size: min(size, 128 + size % 2),

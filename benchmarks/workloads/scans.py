@@ -43,13 +43,13 @@ def cumsum(shape: tuple[int, int], count: int, dtype: str, is_sorted: bool = Tru
         ids = data.sorted_ids(shape[0], count)
         return ids if is_sorted else np.random.default_rng(0).permutation(ids)
 
-    stock = {name: baselines.cumsum_by(f) for name, f in _recurrences(shape[0]).items()}
+    plain = {name: baselines.cumsum_by(f) for name, f in _recurrences(shape[0]).items()}
     order = "sorted" if is_sorted else "unsorted"
     return Workload(
         f"segment_cumsum {dtype}{list(shape)} into {count}, {order}",
         GROUP,
         partial(jgo.segment_cumsum, num_segments=count, indices_are_sorted=is_sorted),
-        stock if is_sorted else {name: baselines.after_sorting(f) for name, f in stock.items()},
+        plain if is_sorted else {name: baselines.after_sorting(f) for name, f in plain.items()},
         (Floats(shape, DTYPES[dtype]), Ids(shape[:1], make_ids)),
         rereads=(0, 0),
     )
@@ -71,14 +71,14 @@ def selective(shape: Shape, state: int, dtype: str, against_rival: bool = False)
     def decaying(scan: Function) -> Function:
         return lambda u, dt, rates, *others: scan(u, dt, -rates, *others)
 
-    stock, channels = SELECTIVE_SCANS, shape[-1]
+    plain, channels = SELECTIVE_SCANS, shape[-1]
     if against_rival:  # in rows of their own, so that the others show the gain over plain JAX
-        stock = {"jax": stock["jax"], RIVAL: baselines.selective_by_the_rival}
+        plain = {"jax": plain["jax"], RIVAL: baselines.selective_by_the_rival}
     workload = simple(
         GROUP,
         f"selective_scan{f' against {RIVAL}' * against_rival}, state {state},",
         decaying(our_selective_scan),
-        {name: decaying(scan) for name, scan in stock.items()},
+        {name: decaying(scan) for name, scan in plain.items()},
         dtype,
         shape,
         Floats(shape, DTYPES[dtype], None),

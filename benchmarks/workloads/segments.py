@@ -18,7 +18,7 @@ from benchmarks.workloads.spec import (
     Function,
     Ids,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     widen,
     with_backward,
@@ -116,11 +116,11 @@ _BY_HAND = {"max": _max_by_hand, "logsumexp": _logsumexp_by_hand, "softmax": sof
 
 
 def widened_name(dtype: str) -> str:
-    """The spelling that scatters in float32, and promises that the ids are in bounds."""
+    """The variant that scatters in float32, and promises that the ids are in bounds."""
     return "in bounds" if dtype == "f32" else "widened"
 
 
-def _spellings(name: str, count: int, is_sorted: bool, dtype: str) -> Spellings:
+def _variants(name: str, count: int, is_sorted: bool, dtype: str) -> Variants:
     promised = Scatters(count, is_sorted, IN_BOUNDS)
     plain, widened = getattr(Scatters(count, is_sorted), name), _widened(getattr(promised, name))
     found = {"jax.ops": plain, widened_name(dtype): widened}
@@ -161,11 +161,11 @@ def segments(
 ) -> Workload:
     """`given` is "sorted" or "unsorted" for ids, or else "lengths" or "offsets"."""
     rows, op, is_sorted = shape[0], getattr(jgo, f"segment_{name}"), given != "unsorted"
-    stock = _spellings(name, count, is_sorted, dtype)
+    plain = _variants(name, count, is_sorted, dtype)
     if is_sorted and shape[-1] > _WIDE:
-        unsorted = _spellings(name, count, False, dtype)
+        unsorted = _variants(name, count, False, dtype)
         labels = [label for label in (widened_name(dtype), "custom_vjp") if label in unsorted]
-        stock |= {f"{label}, as if unsorted": unsorted[label] for label in labels}
+        plain |= {f"{label}, as if unsorted": unsorted[label] for label in labels}
 
     def make_ids() -> np.ndarray:
         ids = data.sorted_ids(rows, count, skew)
@@ -182,12 +182,12 @@ def segments(
     where = Ids((rows,), make_ids)
     if given in ("lengths", "offsets"):
         where = bounds(given, rows, count, skew)
-        stock = {label: from_bounds(by_ids) for label, by_ids in stock.items()}
+        plain = {label: from_bounds(by_ids) for label, by_ids in plain.items()}
     return Workload(
         f"segment_{name} {dtype}{list(shape)} into {count}, {skew}, {given}",
         group,
         ours,
-        stock,
+        plain,
         (Floats(shape, DTYPES[dtype]), where),
         rereads=(0, 0) if name in ("sum", "mean") else (1, 0),
         slow=() if dtype == "f32" else ("jax.ops",),

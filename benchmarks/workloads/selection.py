@@ -24,7 +24,7 @@ from benchmarks.workloads.spec import (
     Function,
     Ids,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     widen,
 )
@@ -73,7 +73,7 @@ def _on_a_grid(shape: Shape, seed: int, has_gradient: bool = False) -> Ids:
     return Ids(shape, make, np.float32, has_gradient)
 
 
-def _searches(k: int, metric: str, is_narrow: bool) -> Spellings:
+def _searches(k: int, metric: str, is_narrow: bool) -> Variants:
     ways = {"whole": (searches.of_all_scores, lax.top_k)}
     if is_narrow:
         ways["blocks' minima"] = (searches.of_block_maxima, lax.top_k)

@@ -12,7 +12,7 @@ from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.spec import (
     Function,
     Shape,
-    Spellings,
+    Variants,
     Workload,
     also_checkpointed,
     simple,
@@ -86,7 +86,7 @@ def _logsumexp(axis: int, normaliser: Normaliser) -> Function:
     return with_backward(forward, backward)
 
 
-def spellings(name: str, axis: int = -1) -> Spellings:
+def variants(name: str, axis: int = -1) -> Variants:
     by_hand = {"softmax": _softmax, "log_softmax": _log_softmax, "logsumexp": _logsumexp}[name]
     return also_checkpointed({"jax": partial(getattr(jax.nn, name), axis=axis)}) | {
         "custom_vjp": by_hand(axis, in_two_passes),
@@ -97,7 +97,7 @@ def spellings(name: str, axis: int = -1) -> Spellings:
 def rows_op(group: str, name: str, shape: Shape, dtype: str, axis: int = -1) -> Workload:
     label = name if axis == -1 else f"{name} axis {axis}"
     ours = partial(getattr(jgo, name), axis=axis)
-    return simple(group, label, ours, spellings(name, axis), dtype, shape)
+    return simple(group, label, ours, variants(name, axis), dtype, shape)
 
 
 def workloads(scale: Scale) -> list[Workload]:

@@ -1,4 +1,4 @@
-"""What a workload is, and the pieces that every family builds its stock spellings from."""
+"""What a workload is, and the pieces that every family builds its baselines from."""
 
 import dataclasses
 from collections.abc import Callable, Container
@@ -10,11 +10,11 @@ import numpy as np
 
 type Shape = tuple[int, ...]
 type Function = Callable[..., Any]
-type Spellings = dict[str, Function]
+type Variants = dict[str, Function]
 
 DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
 WHOLE_STEPS = "whole steps"  # a group
-DETERMINISTIC = "deterministic"  # the name of a stock spelling that XLA compiles in that mode
+DETERMINISTIC = "deterministic"  # the name of a baseline that XLA compiles in that mode
 
 # A workload's library call, the code that a user would replace, is the first of these variants that
 # it has. The name decides, so that a stored row needs no workload to tell which one it is.
@@ -55,7 +55,7 @@ class Workload:
     name: str
     group: str
     ours: Function
-    stock: Spellings  # the first is also the float64 reference
+    plain: Variants  # the first is also the float64 reference
     inputs: tuple[Floats | Ids, ...]
     # The least bytes that the backward pass must read besides the cotangent, as a multiple of
     # the float inputs' bytes and of the result's. None where there is no simple bound.
@@ -63,21 +63,21 @@ class Workload:
     reference: Function | None = None
     updates: int = 0  # forward only, and the results replace this many donated first inputs
     peer: dict[str, Any] | None = None  # what `peers.py` needs to run the same thing
-    slow: tuple[str, ...] = ()  # spellings that can take seconds a call on a GPU
-    optional: tuple[str, ...] = ()  # spellings from a library that need not be installed
+    slow: tuple[str, ...] = ()  # variants that can take seconds a call on a GPU
+    optional: tuple[str, ...] = ()  # variants from a library that need not be installed
     checked_as: "Workload | None" = None  # a smaller one, if this cannot be compared in float64
 
     @property
     def right_answer(self) -> Function:
-        """The spelling to run in float64."""
-        return self.reference or next(iter(self.stock.values()))
+        """The variant to run in float64."""
+        return self.reference or next(iter(self.plain.values()))
 
 
 def simple(
     group: str,
     name: str,
     ours: Function,
-    stock: Spellings,
+    plain: Variants,
     dtype: str,
     *shapes: Shape | Floats | Ids,
     scale: float | None = 1.0,
@@ -87,12 +87,12 @@ def simple(
     inputs = tuple(
         s if isinstance(s, Floats | Ids) else Floats(s, DTYPES[dtype], scale) for s in shapes
     )
-    return Workload(f"{name} {dtype}{list(inputs[0].shape)}", group, ours, stock, inputs, rereads)
+    return Workload(f"{name} {dtype}{list(inputs[0].shape)}", group, ours, plain, inputs, rereads)
 
 
-def also_checkpointed(spellings: Spellings) -> Spellings:
-    """Each spelling, and the same under `jax.checkpoint`, which saves nothing but the inputs."""
-    return spellings | {f"{name}, checkpoint": jax.checkpoint(f) for name, f in spellings.items()}
+def also_checkpointed(variants: Variants) -> Variants:
+    """Each variant, and the same under `jax.checkpoint`, which saves nothing but the inputs."""
+    return variants | {f"{name}, checkpoint": jax.checkpoint(f) for name, f in variants.items()}
 
 
 def with_backward(forward: Function, backward: Function) -> Function:

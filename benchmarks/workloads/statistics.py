@@ -77,17 +77,17 @@ def statistic(
         return lambda x, ids: -of_maximum(-x, ids)
 
     if name == "min":
-        stock = {label: mirrored(function) for label, function in maximum.stock.items()}
+        plain = {label: mirrored(function) for label, function in maximum.plain.items()}
     else:
         formula = partial(_FORMULAS[name], Scatters(count, is_sorted, IN_BOUNDS))
-        stock = {segments.widened_name(dtype): partial(_widened, formula)}
-        stock = stock if name == "argmax" else also_checkpointed(stock)
+        plain = {segments.widened_name(dtype): partial(_widened, formula)}
+        plain = plain if name == "argmax" else also_checkpointed(plain)
     data = Floats(shape, DTYPES[dtype], None if name == "prod" else 1.0, name != "argmax")
     return dataclasses.replace(
         maximum,
         name=maximum.name.replace("segment_max", f"segment_{name}"),
         ours=lambda x, ids: op(x, ids, num_segments=count, indices_are_sorted=is_sorted),
-        stock=stock,
+        plain=plain,
         inputs=(data, maximum.inputs[1]),
     )
 

@@ -17,7 +17,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Function,
     Ids,
-    Spellings,
+    Variants,
     Workload,
     widen,
 )
@@ -66,16 +66,16 @@ def _language_model(scale: Scale) -> Workload:
         return lambda x, up, gate, table, labels: head(gated(x @ gate, x @ up), table.T, labels)
 
     tokens, hidden, classes = scale.batch(16384), scale.side(1024), scale.width(65536)
-    spellings = heads.spellings(classes)
-    stock = {name: with_parts(activations.gated, head) for name, head in spellings.items()}
-    stock["online custom_vjp, gate checkpoint"] = with_parts(
-        jax.checkpoint(activations.gated), spellings["online custom_vjp"]
+    variants = heads.variants(classes)
+    plain = {name: with_parts(activations.gated, head) for name, head in variants.items()}
+    plain["online custom_vjp, gate checkpoint"] = with_parts(
+        jax.checkpoint(activations.gated), variants["online custom_vjp"]
     )
     return Workload(
         f"language-model head, {tokens} x {hidden} x {classes}, tied table",
         GROUP,
         with_parts(jgo.gated, partial(jgo.linear_cross_entropy, reduction="mean")),
-        stock,
+        plain,
         (
             Floats((tokens, hidden), DTYPES[scale.half]),
             _weights(scale, hidden, hidden),
@@ -153,12 +153,12 @@ def _mlp(scale: Scale, name: str) -> Workload:
         return loss
 
     tokens, width, hidden = scale.batch(16384), scale.side(1024), scale.width(4096)
-    spellings: Spellings = activations.spellings(name, biased=True)
+    variants: Variants = activations.variants(name, biased=True)
     return Workload(
         f"a lone {name} in an MLP, {tokens} x {width} x {hidden}",
         GROUP,
         with_activation(lambda x, bias: getattr(jgo, name)(x + bias)),
-        {label: with_activation(biased) for label, biased in spellings.items()},
+        {label: with_activation(biased) for label, biased in variants.items()},
         (
             Floats((tokens, width), DTYPES[scale.half]),
             _weights(scale, width, hidden),

@@ -17,7 +17,7 @@ from benchmarks.workloads.spec import (
     Floats,
     Function,
     Ids,
-    Spellings,
+    Variants,
     Workload,
     count_distinct,
     widen,
@@ -104,8 +104,8 @@ def bags(
     def dense(*arrays: jax.Array) -> jax.Array:
         return _dense(int(data.lengths(uses, count, "uniform").max()), *arrays)
 
-    def as_given(spelling: Function) -> Function:
-        return lambda table, indices, bounds, weights: spelling(
+    def as_given(variant: Function) -> Function:
+        return lambda table, indices, bounds, weights: variant(
             table, indices, segments.as_offsets(given, bounds), weights
         )
 
@@ -116,7 +116,7 @@ def bags(
             return jgo.embedding_bag(table, indices, lengths=bounds, weights=weights)
         return jgo.embedding_bag(table, indices, offsets=bounds, weights=weights)
 
-    stock: Spellings = {
+    plain: Variants = {
         "jax.ops": partial(_scattered, mode=None),
         segments.widened_name(dtype): _widened,
         "sorted gradient": _bag_by_hand(_widened, table, _in_order),
@@ -129,7 +129,7 @@ def bags(
         + ", offsets" * (given == "offsets"),
         group,
         ours,
-        {name: as_given(spelling) for name, spelling in stock.items()},
+        {name: as_given(variant) for name, variant in plain.items()},
         (
             Floats((table, width), DTYPES[dtype]),
             Ids((uses,), partial(data.table_ids, uses, table, skew)),

@@ -96,11 +96,11 @@ def _loss(parts: Parts, size: Size, tokens: Any, labels: Any, table: Any, *weigh
     return parts.head(x.reshape(-1, size.width), table.T, labels.ravel())
 
 
-def _stock(labels: Ids) -> dict[str, Parts]:
+def _plain(labels: Ids) -> dict[str, Parts]:
     """What is usual, and what is fastest in the rows of each op."""
 
     def with_norm(name: str) -> tuple[Function, Function]:
-        norm = norms.spellings("rms_norm")[name]
+        norm = norms.variants("rms_norm")[name]
         return norm, norms.after_residual(norm)
 
     lookup, split = partial(jnp.take, axis=0), activations.split_and_gate
@@ -152,7 +152,7 @@ def _step(size: Size, dtype: str) -> Workload:
         f"{size.batch} x {size.length} tokens, half ignored",
         WHOLE_STEPS,
         partial(_loss, ours, size),
-        {name: partial(_loss, parts, size) for name, parts in _stock(labels).items()},
+        {name: partial(_loss, parts, size) for name, parts in _plain(labels).items()},
         (Ids(shape, make_tokens), labels, table, gain, *layer * size.layers),
         rereads=None,
     )

@@ -13,15 +13,15 @@ from benchmarks.workloads.pools import pooling
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import segments
 from benchmarks.workloads.softmaxes import rows_op
-from benchmarks.workloads.spec import Ids, Spellings, Workload, simple
+from benchmarks.workloads.spec import Ids, Variants, Workload, simple
 from benchmarks.workloads.tables import bags, lookup
 
 GROUP = "other shapes"
 
 
 def _mapped(scale: Scale) -> list[Workload]:
-    def vmapped(spellings: Spellings) -> Spellings:
-        return {name: jax.vmap(function) for name, function in spellings.items()}
+    def vmapped(variants: Variants) -> Variants:
+        return {name: jax.vmap(function) for name, function in variants.items()}
 
     batch, rows, classes = scale.batch(64), scale.side(64), scale.width(32000)
     return [
@@ -29,7 +29,7 @@ def _mapped(scale: Scale) -> list[Workload]:
             GROUP,
             "vmap of softmax",
             jax.vmap(jgo.softmax),
-            vmapped(softmaxes.spellings("softmax")),
+            vmapped(softmaxes.variants("softmax")),
             scale.half,
             (scale.batch(2**16), 4, scale.width(512)),
         ),
@@ -37,7 +37,7 @@ def _mapped(scale: Scale) -> list[Workload]:
             GROUP,
             "vmap of cross_entropy",
             jax.vmap(partial(jgo.cross_entropy, reduction="mean")),
-            vmapped(losses.CROSS_ENTROPY_SPELLINGS),
+            vmapped(losses.CROSS_ENTROPY_VARIANTS),
             scale.half,
             (batch, rows, classes),
             Ids((batch, rows), lambda: data.table_ids(batch * rows, classes).reshape(batch, rows)),

@@ -113,16 +113,16 @@ def table_step(
 
     ids = Ids(bags, lambda: data.table_ids(bags[0] * bags[1], shape[0], skew).reshape(bags))
     ways = recommenders.adding_up(ids.make)
-    stock = {label: partial(_by_distinct_rows, add_up) for label, add_up in ways.items()}
+    plain = {label: partial(_by_distinct_rows, add_up) for label, add_up in ways.items()}
     if not moments:
-        stock = {label: stock[label] for label in ("sorted", "sorted, bounded")}
-        stock["scatter"] = _by_scatter
+        plain = {label: plain[label] for label in ("sorted", "sorted, bounded")}
+        plain["scatter"] = _by_scatter
     ours = _with_a_collection if module == "tables" else _with_selected_rows
     return Workload(
         f"{name} {dtype}{list(shape)}, {bags[0]} bags of {bags[1]}, {skew}",
         group,
         by_position(partial(ours, optimizer)),
-        {label: by_position(step) for label, step in stock.items()},
+        {label: by_position(step) for label, step in plain.items()},
         (*[specs[name] for name in names], ids),
         rereads=None,
         updates=len(names),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.workloads.spec import Shape, Spellings, also_checkpointed, widen, with_backward
+from benchmarks.workloads.spec import Shape, Variants, also_checkpointed, widen, with_backward
 
 _MOST_IN_A_PRODUCT = 512  # the side of a plane whose matrix is still a small constant
 
@@ -176,7 +176,7 @@ def _adaptive_cells(size: int, out: int) -> np.ndarray:
     return (i >= o * size // out) & (i < -(-(o + 1) * size // out))
 
 
-def adaptive_means(shape: Shape, axes: Shape, out: int) -> Spellings:
+def adaptive_means(shape: Shape, axes: Shape, out: int) -> Variants:
     """For two spatial axes of one size."""
     batch, size, is_first = shape[0], shape[axes[0]], axes[0] == 2
     inside = _adaptive_cells(size, out)
@@ -210,7 +210,7 @@ def _first_maximum(axis: int, out: int, x: jax.Array) -> tuple[jax.Array, jax.Ar
     return jnp.stack(maxima, axis), jnp.stack(positions, axis)
 
 
-def adaptive_maxima(shape: Shape, axes: Shape, out: int) -> Spellings:
+def adaptive_maxima(shape: Shape, axes: Shape, out: int) -> Variants:
     """The first maximum takes the gradient, except that `jnp.max` shares it among ties."""
 
     def taking(axis: int, x: jax.Array) -> jax.Array:
@@ -232,10 +232,10 @@ def adaptive_maxima(shape: Shape, axes: Shape, out: int) -> Spellings:
             x = along(axis, x)
         return x
 
-    spellings: Spellings = {
+    variants: Variants = {
         "argmax": functools.partial(pooled, taking),
         "custom_vjp": functools.partial(pooled, comparing),
     }
     if out == 1:
-        spellings |= also_checkpointed({"jnp": lambda x: x.max(axes, keepdims=True)})
-    return spellings
+        variants |= also_checkpointed({"jnp": lambda x: x.max(axes, keepdims=True)})
+    return variants

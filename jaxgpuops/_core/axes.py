@@ -110,7 +110,7 @@ def is_gathered(label: str | None) -> bool:
     return label is not None and label.startswith("~")
 
 
-def spell(prefix: str, count: int) -> str:
+def numbered(prefix: str, count: int) -> str:
     """Returns a term of `count` axes that can each be split: `"s0 s1"` for `("s", 2)`."""
     return " ".join(f"{prefix}{i}" for i in range(count))
 

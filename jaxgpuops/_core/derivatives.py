@@ -262,7 +262,7 @@ class _Transposed:
             if slot.role != "cotangent"
         }
 
-    def spelled_out(self, *arrays: jax.Array) -> list[jax.Array]:
+    def evaluate(self, *arrays: jax.Array) -> list[jax.Array]:
         """Computes the results' tangents by the forward pass, other ops or the reference."""
         call, types = self.backward, self.cotangents
         operands, tangents = self.operands(arrays), arrays[len(self.saved) :]
@@ -310,17 +310,17 @@ def _tangent_transpose(cotangents: Sequence[Any], *arrays: Any, of: _Transposed)
 
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, of: _Transposed) -> Any:
     moving = list(map(is_moving, tangents))
-    function = of_masked(of.spelled_out, primals, moving)
+    function = of_masked(of.evaluate, primals, moving)
     return jax.jvp(function, keep(primals, moving), keep(tangents, moving))
 
 
 def _tangent_vmap(arrays: Sequence[Any], dims: Sequence[Any], *, of: _Transposed) -> Any:
-    return jax.vmap(of.spelled_out, tuple(dims))(*arrays), [0] * len(of.cotangents)
+    return jax.vmap(of.evaluate, tuple(dims))(*arrays), [0] * len(of.cotangents)
 
 
 def _tangent_lowering(context: Any, *values: Any, of: _Transposed) -> Any:
     with of.backward.config.restored():
-        return mlir.lower_fun(of.spelled_out)(context, *values)
+        return mlir.lower_fun(of.evaluate)(context, *values)
 
 
 # The rules of a pass, in JAX's terms.

@@ -240,10 +240,15 @@ def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
 def split_pass(call: Call, target: Target, context: Any) -> Function:
     """Returns the pass as a function of whole arrays, split over the lowering's devices."""
     typed = meshes.mesh_of(context.avals_in)
-    is_spelled_out = typed.explicit_axes and all(typed.shape[n] == 1 for n in typed.auto_axes)
+    is_all_explicit = typed.explicit_axes and all(typed.shape[n] == 1 for n in typed.auto_axes)
     mesh = jax_private.mesh_to_partition(context)
     # XLA's partitioner cannot hold the interpreter's host callback.
-    if mesh is not None and context.avals_in and not is_spelled_out and target.backend != INTERPRET:
+    if (
+        mesh is not None
+        and context.avals_in
+        and not is_all_explicit
+        and target.backend != INTERPRET
+    ):
         return meshes.left_to_xla(_automatic(call, target, context, mesh), context.avals_out)
     if typed.explicit_axes:
         return _explicit(call, target, typed, context.avals_in)

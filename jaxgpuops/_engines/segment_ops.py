@@ -89,10 +89,10 @@ class _LocalRows:
 
 
 def _signature(outputs: Arrays, data: jax.Array, weights: Any, label: str = "f", **_: Any) -> str:
-    features = axes.spell(label, data.ndim - 1)
+    features = axes.numbered(label, data.ndim - 1)
     inputs = {"data": f"{_ROWS} {features}", "segments": _ROWS, "segments.bad": "_"}
     terms = {name: term.format(features) for name, term in outputs.items()}
-    heads = "" if weights is None else axes.spell(label, weights.ndim - 1)
+    heads = "" if weights is None else axes.numbered(label, weights.ndim - 1)
     return axes.signature(inputs | {"weights": f"{_ROWS} {heads}"}, terms)
 
 

@@ -18,7 +18,7 @@ from benchmarks import (
     symptoms,
     traffic,
 )
-from benchmarks.draws import draws
+from benchmarks.random_cases import cases_of
 from benchmarks.workloads import (
     activations,
     at_scale,
@@ -43,7 +43,7 @@ def what_it_runs(workload):
     name = re.sub(
         r"b?f(16|32)|\[.*?\]|into \d+|, (uniform|zipf|one hot id|power law)", "", workload.name
     )
-    return name, len(workload.stock), *[[n % 2 for n in i.shape] for i in workload.inputs[:1]]
+    return name, len(workload.plain), *[[n % 2 for n in i.shape] for i in workload.inputs[:1]]
 
 
 DISTINCT = list({repr(what_it_runs(workload)): workload for workload in at_scale(TINY)}.values())
@@ -52,7 +52,7 @@ DISTINCT = list({repr(what_it_runs(workload)): workload for workload in at_scale
 def assert_every_contender_is_right(workload):
     contenders = {"ours": workload.ours} | {
         name: function
-        for name, function in workload.stock.items()
+        for name, function in workload.plain.items()
         if HAS_TOKAMAX or name not in workload.optional
     }
     with jax.default_device(jax.devices("cpu")[0]):
@@ -64,14 +64,14 @@ def test_every_contender_gives_the_right_value_and_gradients(workload):
     assert_every_contender_is_right(workload)
 
 
-@pytest.mark.parametrize("draw", some(draws(0), 12), ids=lambda d: f"{d.number} {d.op}")
-def test_every_contender_of_a_draw_is_right(draw):
-    assert_every_contender_is_right(draw.workload(times=1e-4, has_halves=False))
+@pytest.mark.parametrize("case", some(cases_of(0), 12), ids=lambda d: f"{d.number} {d.op}")
+def test_every_contender_of_a_random_case_is_right(case):
+    assert_every_contender_is_right(case.workload(times=1e-4, has_halves=False))
 
 
 def test_the_baselines_for_wide_segments_are_right():
     wide = segments.segments("", "max", (40, 520), 4, "f32")
-    assert "custom_vjp, as if unsorted" in wide.stock
+    assert "custom_vjp, as if unsorted" in wide.plain
     assert_every_contender_is_right(wide)
 
 
@@ -96,7 +96,7 @@ def test_blocks_of_neighbours_scatter_far_less_for_second_derivatives_too():
     workload = graphs.forces_workload(graphs.Size(200, 20_000, 128))
 
     def scattered(variant):
-        both = programs.both_passes(workload, workload.stock[variant])
+        both = programs.both_passes(workload, workload.plain[variant])
         program = offline.compile_for_h100s(both, programs.types(workload))
         instructions = hlo.everywhere(hlo.entry(program))
         return sum(i.operands[-1].size for i in instructions if i.opcode == "scatter")
@@ -131,13 +131,13 @@ LIBRARY_CALLS = {  # the first pattern that is found in a workload's name decide
 def test_each_workload_s_library_call_is_what_a_user_would_replace():
     for workload in workloads(small=False):
         expected = next(v for key, v in LIBRARY_CALLS.items() if re.search(key, workload.name))
-        assert library_call(workload.stock) == expected, workload.name
+        assert library_call(workload.plain) == expected, workload.name
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_random_case_has_a_library_call(seed):
-    cases = [draw.workload(has_halves=False) for draw in draws(seed)]
-    assert [case.name for case in cases if not library_call(case.stock)] == []
+    cases = [case.workload(has_halves=False) for case in cases_of(seed)]
+    assert [case.name for case in cases if not library_call(case.plain)] == []
 
 
 def ops_called_by(make_workloads, monkeypatch):
@@ -163,17 +163,17 @@ def ops_called_by(make_workloads, monkeypatch):
 
 @pytest.mark.parametrize(
     "make_workloads",
-    [lambda: at_scale(TINY), lambda: [draw.workload() for draw in draws(0)]],
-    ids=["a row", "a draw"],
+    [lambda: at_scale(TINY), lambda: [case.workload() for case in cases_of(0)]],
+    ids=["a row", "a case"],
 )
 def test_every_op_has(make_workloads, monkeypatch):
     called, public = ops_called_by(make_workloads, monkeypatch)
     assert len(public) > 70 and public - called == set()
 
 
-def test_a_seed_repeats_its_draws_and_another_does_not():
+def test_a_seed_repeats_its_cases_and_another_does_not():
     def names(seed, times=1):
-        return [draw.workload(times).name.partition(" ")[2] for draw in draws(seed)[:20]]
+        return [case.workload(times).name.partition(" ")[2] for case in cases_of(seed)[:20]]
 
     assert names(3) == names(3)
     assert not set(names(3)) & {*names(4), *names(3, times=10)}
@@ -208,8 +208,8 @@ def test_the_static_ranking_finds_a_kernel_that_instructions_bound():
 
 @needs_compiler
 def test_launches_with_arrays_of_the_same_sizes_are_told_apart():
-    [draw] = [draw for draw in draws(1) if draw.op == "graph.edge_softmax"]
-    workload = draw.workload()
+    [case] = [case for case in cases_of(1) if case.op == "graph.edge_softmax"]
+    workload = case.workload()
     program = programs.lower(workload, workload.ours, offline.absent_gpus()[0]).compile()
     both = programs.both_passes(workload, workload.ours)
     launched = static.kernels(program, compiling.launches(both, *programs.types(workload)))

@@ -21,7 +21,7 @@ def store_row(tmp_path, monkeypatch):
     def write(device, prefix, seconds=None, without=(), **fields):
         workloads = stored.todays_workloads(device == "cpu")
         workload = next(w for w in workloads if w.name.startswith(prefix))
-        seconds = dict.fromkeys(workload.stock, 7.0) | {"ours": 1.0} | (seconds or {})
+        seconds = dict.fromkeys(workload.plain, 7.0) | {"ours": 1.0} | (seconds or {})
         times = {
             name: {"seconds": taken, "spread": 0, "temporary_bytes": 1e9 * (20 - i)}
             for i, (name, taken) in enumerate(seconds.items())
@@ -97,7 +97,7 @@ def test_an_artefact_is_named_where_it_is_listed_and_is_in_no_headline(
 )
 def test_which_failures_leave_a_row_its_ratio(store_row, name, why, is_excused):
     store_row("h100", "linear_cross_entropy", without=[name], failures={name: why})
-    assert ratios.each(ratios.over_stock, stored.timed(stored.rows("h100"))) == [7] * is_excused
+    assert ratios.each(ratios.over_best, stored.timed(stored.rows("h100"))) == [7] * is_excused
 
 
 def test_a_head_s_memory_stands_beside_the_library_s_and_the_leanest(store_row):

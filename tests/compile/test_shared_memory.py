@@ -12,7 +12,7 @@ import pytest
 
 import jaxgpuops as jgo
 from benchmarks import offline, programs
-from benchmarks.draws import draws
+from benchmarks.random_cases import cases_of
 from benchmarks.workloads import workloads
 from jaxgpuops import primitives
 from jaxgpuops._checks import compiling, properties
@@ -75,7 +75,7 @@ def check_workload(workload, architecture):
 
 
 @needs_compiler
-@pytest.mark.parametrize("case", some(draws(0), 12), ids=lambda case: f"{case.number} {case.op}")
+@pytest.mark.parametrize("case", some(cases_of(0), 12), ids=lambda case: f"{case.number} {case.op}")
 def test_random_cases_at_full_size(case):
     check_workload(case.workload(), SMALLEST[case.number % 3])
 

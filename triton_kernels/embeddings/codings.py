@@ -65,7 +65,7 @@ def _load_nibbles(
     row = inputs.data + gathered.row.to(tl.int64) * (S.width // 2 + 4)
     pair = tiles.block(S) * (S.columns // 2) + tl.arange(0, S.columns // 2)[None, :]
     pairs = tl.load(row + pair, mask=gathered.is_there & (pair < S.width // 2), other=0)
-    codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (S.lanes, S.columns))
+    codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (S.workers, S.columns))
     both = load_word(row + S.width // 2, gathered.is_there, S.width % 8 == 0)
     return tl.where(mask, as_floats(codes) * low_half(both) + low_half(both >> 16), S.identity)
 

@@ -67,10 +67,10 @@ def segment_dots(
 ) -> None:
     """Writes the dot products to `out`, `[entries, heads]`.
 
-    A tile is `S.lanes` entries by heads by columns. If the ids were sorted, `entries` gives each
+    A tile is `S.workers` entries by heads by columns. If the ids were sorted, `entries` gives each
     position its row of `weights` and of `out`.
     """
-    position = program(S.huge) // S.head_blocks * S.lanes + tl.arange(0, S.lanes)[:, None, None]
+    position = program(S.huge) // S.head_blocks * S.workers + tl.arange(0, S.workers)[:, None, None]
     first_head = program(S.huge) % S.head_blocks * S.held_heads
     head = first_head + tl.arange(0, S.held_heads)[None, :, None]
     segment = tl.load(ids + position, mask=position < S.rows, other=-1).to(position.dtype)
@@ -87,7 +87,7 @@ def segment_dots(
     else:
         weight = load_or_zero(weights, entry * S.heads + head, is_live)
 
-    terms = tl.full((S.lanes, S.held_heads, S.columns), 0, S.dtype)
+    terms = tl.full((S.workers, S.held_heads, S.columns), 0, S.dtype)
     for start in range(0, S.group, S.columns):
         column = start + tl.arange(0, S.columns)[None, None, :]
         mask = is_live & (column < S.group)

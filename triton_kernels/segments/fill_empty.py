@@ -50,7 +50,7 @@ def segment_fill_empty(
     `values` and `weights` are not read. Without them XLA would fill long before the walk, or merge
     the fills of all the layers of a model and then copy the result for each.
     """
-    segment = tiles.band(S) * S.lanes + tl.arange(0, S.lanes)[:, None]
+    segment = tiles.band(S) * S.workers + tl.arange(0, S.workers)[:, None]
     is_blank = segment < S.segments
     if ids is not None:
         is_blank &= ~_is_among(ids, segment, S)

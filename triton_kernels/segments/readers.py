@@ -1,7 +1,7 @@
-"""The readers, which load one row for each lane of the segment walk and return it as a `State`.
+"""The readers, which load one row for each worker of the segment walk and return it as a `State`.
 
 A reader is `(inputs, place, empty, START, S) -> State`. `empty` is the state of no rows, and
-`START` makes the state of one. A lane is a row of the tile, which walks consecutive input rows.
+`START` makes the state of one. A worker is a row of the tile, which walks consecutive input rows.
 
 A row with a dropped id may hold anything, since it reaches no output. `S` is a
 `walk_plans.WalkPlan`.
@@ -35,19 +35,19 @@ class Inputs(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Says where each lane is: its position, its segment and the tile's columns."""
+    """Says where each worker is: its position, its segment and the tile's columns."""
 
-    position: tl.tensor  # [lanes, 1], or a scalar for one lane; in the sorted order
-    segment: tl.tensor  # [lanes, 1]
+    position: tl.tensor  # [workers, 1], or a scalar for one worker; in the sorted order
+    segment: tl.tensor  # [workers, 1]
     column: tl.tensor  # [1, columns]
 
 
 class Gathered(NamedTuple):
-    """Says which row of `data` each lane reads, with the masks and offsets for that load."""
+    """Says which row of `data` each worker reads, with the masks and offsets for that load."""
 
     row: tl.tensor  # of `data`
-    is_there: tl.tensor  # [lanes, 1]
-    mask: tl.tensor  # [lanes, columns]
+    is_there: tl.tensor  # [workers, 1]
+    mask: tl.tensor  # [workers, columns]
     offsets: tl.tensor  # in an array of `S.width` columns
 
 
@@ -59,7 +59,7 @@ def is_segment(segment: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def gather_row(gather_indices: tl.tensor, place: Place, S: tl.constexpr) -> Gathered:
-    """Finds each lane's row of `data`: `gather_indices[position]`, or else the position itself."""
+    """Finds each worker's row of `data`: `gather_indices[position]`, or else the position."""
     row, is_there = place.position, place.position < S.rows
     if gather_indices is not None:
         row = tl.load(gather_indices + place.position, mask=is_there, other=-1).to(
@@ -88,7 +88,7 @@ def _load(
 
 @triton.jit
 def weight_of(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr) -> tl.tensor:
-    """Loads the weights as [lanes, 1], or as [lanes, columns] if the block has several heads."""
+    """Loads weights as [workers, 1], or as [workers, columns] if a block has several heads."""
     if S.heads == 1:
         return tl.load(inputs.weights + place.position, mask=place.position < S.rows, other=0)
     elif S.heads == S.groups:
@@ -101,8 +101,8 @@ def weight_of(inputs: Inputs, gathered: Gathered, place: Place, S: tl.constexpr)
         mask = tiles.holding(place.position < S.rows, column, S)
         head = column // (S.width // S.heads)
         weight = tl.load(inputs.weights + entry * S.heads + head, mask=mask, other=0)
-        runs = tl.broadcast_to(weight[:, :, None], (S.lanes, S.columns // S.run, S.run))
-        return tl.reshape(runs, (S.lanes, S.columns))
+        runs = tl.broadcast_to(weight[:, :, None], (S.workers, S.columns // S.run, S.run))
+        return tl.reshape(runs, (S.workers, S.columns))
 
 
 @triton.jit

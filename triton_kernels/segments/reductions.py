@@ -20,14 +20,14 @@ class Reduction(NamedTuple):
 
 
 class State(NamedTuple):
-    """The partial result of some rows of a segment, for each lane (a row of the walk's tile).
+    """The partial result of some rows of a segment, for each worker (a row of the walk's tile).
 
     It may instead hold pointers to arrays of such results, with None for the fields not kept.
     """
 
-    value: tl.tensor  # [lanes, columns]: the sum, or the extreme
-    aux: tl.tensor  # [lanes, columns]: such as a maximum's ties, or a logsumexp's sum
-    count: tl.tensor  # [lanes, 1]: the number of rows; if `S.weighs`, their total weight
+    value: tl.tensor  # [workers, columns]: the sum, or the extreme
+    aux: tl.tensor  # [workers, columns]: such as a maximum's ties, or a logsumexp's sum
+    count: tl.tensor  # [workers, 1]: the number of rows; if `S.weighs`, their total weight
 
 
 @triton.jit

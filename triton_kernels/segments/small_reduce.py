@@ -37,7 +37,7 @@ def segment_small_reduce(
 ) -> None:
     """Writes the finished state of every segment.
 
-    `WAYS` lanes (rows of the tile) share a segment, and each looks at `S.walk` consecutive ids.
+    `WAYS` workers (rows of the tile) share a segment, and each looks at `S.walk` consecutive ids.
     """
     inputs = Inputs(
         values,
@@ -52,8 +52,8 @@ def segment_small_reduce(
         per_entry,
         per_column,
     )
-    lane = tiles.band(S) * S.lanes + tl.arange(0, S.lanes)[:, None]
-    segment, first, column = lane // WAYS, lane % WAYS * S.walk, tiles.columns(S)
+    worker = tiles.band(S) * S.workers + tl.arange(0, S.workers)[:, None]
+    segment, first, column = worker // WAYS, worker % WAYS * S.walk, tiles.columns(S)
     empty = states.of_no_rows(S)
     state = empty
     for step in range(S.walk // S.unroll):
@@ -64,7 +64,7 @@ def segment_small_reduce(
             item = READ(inputs, place, empty, START, S)
             state = states.where(is_own, COMBINE(state, item), state)
     state = FINISH(states.accumulated(state, segment, COMBINE, WAYS))
-    is_last = (lane % WAYS == WAYS - 1) & (segment < S.segments)
+    is_last = (worker % WAYS == WAYS - 1) & (segment < S.segments)
     arrays = State(out_value, out_aux, out_count)
     states.store_state(
         arrays, fill_empty.invalid(state, bad, segment, S), segment, column, is_last, S

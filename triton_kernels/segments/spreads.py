@@ -46,7 +46,7 @@ def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 @triton.jit
 def _tile(ids: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """The cells, and which exist. A tile is a run of blocks of `S.columns`, which divide a row."""
-    block = program(S.huge) * S.lanes + tl.arange(0, S.lanes)[:, None]
+    block = program(S.huge) * S.workers + tl.arange(0, S.workers)[:, None]
     row, within = block // (S.width // S.columns), tl.arange(0, S.columns)[None, :]
     column = block % (S.width // S.columns) * S.columns + within
     own = block * S.columns + within

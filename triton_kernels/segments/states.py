@@ -1,7 +1,7 @@
-"""Makes, chooses, joins and stores the states of a tile's lanes. `S` is a `walk_plans.WalkPlan`.
+"""Makes, chooses, joins and stores the states of a tile's workers. `S` is a `walk_plans.WalkPlan`.
 
-A state is the partial result of some rows of a segment. A lane is one row of the walk's tile, which
-takes a run of consecutive input rows.
+A state is the partial result of some rows of a segment. A worker is one row of the walk's tile,
+which takes a run of consecutive input rows.
 """
 
 import triton
@@ -33,17 +33,17 @@ def where(condition: tl.tensor, left: State, right: State) -> State:
 
 
 @triton.jit
-def _from_lanes(x: tl.tensor, source: tl.tensor) -> tl.tensor:
+def _from_workers(x: tl.tensor, source: tl.tensor) -> tl.tensor:
     return tl.gather(x, tl.broadcast_to(source, x.shape), 0)
 
 
 @triton.jit
-def of_lanes(state: State, source: tl.tensor) -> State:
-    """For each lane, the state of lane `source` of the tile."""
+def of_workers(state: State, source: tl.tensor) -> State:
+    """For each worker, the state of worker `source` of the tile."""
     return State(
-        _from_lanes(state.value, source),
-        _from_lanes(state.aux, source),
-        _from_lanes(state.count, source),
+        _from_workers(state.value, source),
+        _from_workers(state.aux, source),
+        _from_workers(state.count, source),
     )
 
 
@@ -51,15 +51,15 @@ def of_lanes(state: State, source: tl.tensor) -> State:
 def accumulated(
     state: State, segment: tl.tensor, COMBINE: tl.constexpr, LONGEST: tl.constexpr
 ) -> State:
-    """Combines each lane's state with those of the earlier lanes that have the same segment.
+    """Combines each worker's state with those of the earlier workers that have the same segment.
 
-    Such lanes stand together, and are at most `LONGEST`.
+    Such workers stand together, and are at most `LONGEST`.
     """
-    lane = tl.arange(0, segment.shape[0])[:, None]
+    worker = tl.arange(0, segment.shape[0])[:, None]
     for step in tl.static_range(tl.constexpr((LONGEST - 1).bit_length())):
-        source = tl.maximum(lane - (1 << step), 0)
-        joins = (lane >= (1 << step)) & (_from_lanes(segment, source) == segment)
-        state = where(joins, COMBINE(of_lanes(state, source), state), state)
+        source = tl.maximum(worker - (1 << step), 0)
+        joins = (worker >= (1 << step)) & (_from_workers(segment, source) == segment)
+        state = where(joins, COMBINE(of_workers(state, source), state), state)
     return state
 
 
@@ -67,7 +67,7 @@ def accumulated(
 def _store_rows(
     rows: tl.tensor, value: tl.tensor, column: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> None:
-    """Stores `[lanes, columns]` values, given a pointer to each lane's row and a mask of lanes."""
+    """Stores `[workers, columns]` values, given each worker's row pointer and mask."""
     if S.holds_eight and rows.dtype.element_ty.primitive_bitwidth == 32:
         # Eight such values fill two vectors. Stored whole, they would first be swapped between
         # threads through shared memory.
@@ -88,7 +88,7 @@ def _store_rows(
 def store_state(
     arrays: State, state: State, row: tl.tensor, column: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> None:
-    """Stores each masked lane's state at `row` of those `arrays` that are not None."""
+    """Stores each masked worker's state at `row` of those `arrays` that are not None."""
     of_group = row * S.groups + tiles.group(S)
     leads = tiles.in_groups(mask & (tiles.part(S) == 0), S)  # its parts have these in common
     if arrays.value is not None:

@@ -1,10 +1,11 @@
-"""Which lanes and columns a program of the walk holds. `S` is a `walk_plans.WalkPlan`.
+"""Which workers and columns a program of the walk holds. `S` is a `walk_plans.WalkPlan`.
 
 A row has `S.groups` equal groups of columns, such as heads. Each is cut into `S.parts` blocks of
-`S.columns`. A tile is one such block of `S.lanes` lanes, or that of `S.held` groups of one lane.
+`S.columns`. A tile is one such block of `S.workers` workers, or that of `S.held` groups of one
+worker.
 
-A lane is one row of the tile, which walks a run of consecutive input rows. A band is the set of
-lanes that one program holds.
+A worker is one row of the tile, which walks a run of consecutive input rows. A band is the set of
+workers that one program holds.
 """
 
 import triton
@@ -23,17 +24,17 @@ def band(S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def lanes(S: tl.constexpr) -> tl.tensor:
-    """Returns the lanes' numbers in the tile. A lone lane's is a scalar, so its indices are too."""
-    if S.lanes == 1:
+def workers(S: tl.constexpr) -> tl.tensor:
+    """Returns the workers' numbers. A lone worker's is a scalar, so its indices are too."""
+    if S.workers == 1:
         return tl.full((), 0, tl.int32)
     else:
-        return tl.arange(0, S.lanes)[:, None]
+        return tl.arange(0, S.workers)[:, None]
 
 
 @triton.jit
 def tall(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Broadcasts a value of each lane to `[S.height, 1]`, one for each row of the tile."""
+    """Broadcasts a value of each worker to `[S.height, 1]`, one for each row of the tile."""
     return x + tl.full((S.height, 1), 0, x.dtype)
 
 
@@ -90,7 +91,7 @@ def end(S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def holding(mask: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Turns a mask of lanes into a mask of cells, without the columns past the group's end."""
+    """Turns a mask of workers into a mask of cells, without the columns past the group's end."""
     if S.is_ragged:
         mask &= column < end(S)
     return mask

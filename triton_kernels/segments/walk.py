@@ -1,11 +1,11 @@
 """Segment reductions over rows whose ids are sorted, without atomics.
 
-A lane is one row of a program's tile; it is no CUDA lane. Every lane walks `S.walk` consecutive
-rows, whatever segments they belong to, so skew does not unbalance the work. A segment that lies
-within one lane is stored directly. The lanes of a program then join their parts of the others. A
-segment that crosses a program's edge leaves a piece, at most one at each end. The pieces are again
-rows with sorted ids, far fewer of them, and the same kernel reduces those until one program is
-left.
+A worker is one row of a program's tile; it is no CUDA worker. Every worker walks `S.walk`
+consecutive rows, whatever segments they belong to, so skew does not unbalance the work. A segment
+that lies within one worker is stored directly. The workers of a program then join their parts of
+the others. A segment that crosses a program's edge leaves a piece, at most one at each end. The
+pieces are again rows with sorted ids, far fewer of them, and the same kernel reduces those until
+one program is left.
 
 `S` is a `jaxgpuops._engines.segments.walk_plans.WalkPlan`.
 """
@@ -33,7 +33,7 @@ def _continued(ids: tl.tensor, position: tl.tensor, S: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _any(flags: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    if S.lanes == 1:
+    if S.workers == 1:
         return flags
     else:
         return tl.max(flags.to(tl.int32)) > 0
@@ -63,8 +63,8 @@ def walk(
     `FETCH(outputs, row, column, mask, S)`, and then gets `(outputs, what was fetched)` first.
     `NOTE(inputs, state, position, S)` gets each row as it was read, and may store something of it.
     """
-    band, lane = tiles.band(S), tiles.lanes(S)
-    column, first = tiles.columns(S), (band * S.lanes + lane) * S.walk
+    band, worker = tiles.band(S), tiles.workers(S)
+    column, first = tiles.columns(S), (band * S.workers + worker) * S.walk
     empty = states.of_no_rows(S)
     head, piece = _continued(ids, first, S), tiles.tall(2 * band, S)
     state, of_head = empty, empty
@@ -99,30 +99,30 @@ def walk(
                 ends, row = changes & is_segment(last, S), tiles.tall(last.to(first.dtype), S)
                 targets = outputs if FETCH is None else (outputs, fetched[i])
                 STORE(targets, FINISH(state), row, column, ends & (last != head), S)
-                if S.lanes == 1:  # a store costs less than the registers
+                if S.workers == 1:  # a store costs less than the registers
                     store_state(pieces, state, piece, column, ends & (last == head), S)
                 else:
                     of_head = states.where(changes & (last == head), state, of_head)
                 state = states.where(changes, empty, state)
 
     tail = _continued(ids, first + S.walk, S)
-    first_head = _continued(ids, band * S.lanes * S.walk, S)
-    if S.lanes > 1:
-        state = states.accumulated(state, tail, COMBINE, S.lanes)
-        before = states.of_lanes(state, tl.maximum(lane - 1, 0))
-        whole = states.where(lane > 0, COMBINE(before, of_head), of_head)
+    first_head = _continued(ids, band * S.workers * S.walk, S)
+    if S.workers > 1:
+        state = states.accumulated(state, tail, COMBINE, S.workers)
+        before = states.of_workers(state, tl.maximum(worker - 1, 0))
+        whole = states.where(worker > 0, COMBINE(before, of_head), of_head)
         has_ended, row = (head >= 0) & (head != tail), head.to(first.dtype)
         is_whole = has_ended & (head != first_head)
         into = outputs if FETCH is None else (outputs, FETCH(outputs, row, column, is_whole, S))
         STORE(into, FINISH(whole), row, column, is_whole, S)
         store_state(pieces, whole, piece, column, has_ended & (head == first_head), S)
     if piece_ids is not None:
-        goes_on = (lane == S.lanes - 1) & (tail >= 0)
+        goes_on = (worker == S.workers - 1) & (tail >= 0)
         store_state(pieces, state, piece + 1, column, goes_on, S)
         # A program inside one segment puts all in its tail. An empty head keeps the run whole.
         store_state(pieces, empty, piece, column, goes_on & (tail == first_head), S)
         edge = band + tl.arange(0, 2)
-        continued = _continued(ids, edge * S.lanes * S.walk, S)
+        continued = _continued(ids, edge * S.workers * S.walk, S)
         tl.store(piece_ids + band + edge, continued, mask=tiles.block(S) == 0)
 
 

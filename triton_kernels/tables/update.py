@@ -219,13 +219,13 @@ def update_rows(
 
     `ids` are the used rows, `values` the bags' gradients, `gather_indices` each use's bag.
     """
-    lane = tiles.band(S) * S.lanes
+    worker = tiles.band(S) * S.workers
     has_work = True
     if earlier_value is None:
         # Every device walks all the uses, so that its sums do not depend on the mesh. Those of
         # the others' rows, like the ignored ones, fill whole programs, which stop here.
-        greatest = tl.load(ids + tl.minimum((lane + S.lanes) * S.walk, S.rows) - 1)
-        has_work = (greatest >= 0) & (tl.load(ids + lane * S.walk) < S.segments)
+        greatest = tl.load(ids + tl.minimum((worker + S.workers) * S.walk, S.rows) - 1)
+        has_work = (greatest >= 0) & (tl.load(ids + worker * S.walk) < S.segments)
     if has_work:
         walk(
             ids,

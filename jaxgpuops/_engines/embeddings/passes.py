@@ -55,7 +55,7 @@ COMBINERS = {"sum": reductions.SUM, "mean": reductions.MEAN, "max": reductions.M
 
 def table_terms(table: jax.Array, label: str = "f") -> tuple[str, str]:
     """Returns the `axes` terms of a table, and of one of its rows."""
-    features = axes.spell(label, table.ndim - 1)
+    features = axes.numbered(label, table.ndim - 1)
     return f"{TABLE} {features}", features
 
 
@@ -248,7 +248,7 @@ def _bag_signature(
     inputs = {"table": rows, "indices": entries, "segments": entries, "segments.bad": "... _"}
     result = f"{bags} {features}"
     divisors = {"sum": {}, "mean": {"sizes": bags}, "max": {"ties": result}}[combiner]
-    heads = "" if weights is None else axes.spell("f", weights.ndim - indices.ndim)
+    heads = "" if weights is None else axes.numbered("f", weights.ndim - indices.ndim)
     return axes.signature(inputs | {"weights": f"{entries} {heads}"}, {"result": result} | divisors)
 
 
@@ -266,6 +266,6 @@ _LINEAR_BAG = _define_bag("embedding_bag", linear_in=["table", "weights"])
 BAGS = {"sum": _LINEAR_BAG, "mean": _LINEAR_BAG, "max": _define_bag("embedding_max_bag")}
 
 
-def are_short(longest: Any, implementation: str | None) -> bool:
+def are_short(longest: Any) -> bool:
     """Returns whether bags of up to `longest` rows are accurate when added one by one."""
     return not jax.export.is_symbolic_dim(longest) and longest <= SHORT

@@ -40,7 +40,7 @@ def _signature(*, use: Use, **operands: jax.Array) -> str:
     shape = full_shape(operands)
     broadcast_ranks = [array.ndim for array in operands.values() if array.shape != shape]
     named_rank = max([0, *broadcast_ranks, *[-axis for axis in use.summed]])
-    labels = axes.spell("d", named_rank).split()
+    labels = axes.numbered("d", named_rank).split()
 
     def term(array: jax.Array) -> str:
         is_full = array.shape == shape

@@ -39,5 +39,5 @@ def terms(axis: int) -> tuple[str, str]:
 
     The rows run along `axis`, which counts from the end.
     """
-    inner = axes.spell("inner", -axis - 1)
+    inner = axes.numbered("inner", -axis - 1)
     return f"... {CLASSES} {inner}", f"... {inner}"

@@ -32,11 +32,11 @@ _FEW_SEGMENTS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class SpreadPlan:
-    """The constants of a spread. A tile is `lanes` blocks, each `columns` cells of one row."""
+    """The constants of a spread. A tile is `workers` blocks, each `columns` cells of one row."""
 
     rows: int
     width: int
-    lanes: int
+    workers: int
     columns: int
     huge: bool
     heads: int = 1  # the weights that a row has
@@ -46,12 +46,12 @@ class SpreadPlan:
 
 @dataclasses.dataclass(frozen=True)
 class DotPlan:
-    """The constants of the dots. A tile is `lanes` entries by `held_heads` heads by `columns`."""
+    """The constants of the dots. A tile is `workers` entries by `held_heads` heads by `columns`."""
 
     rows: int
     heads: int
     group: int  # the columns of one head
-    lanes: int
+    workers: int
     held_heads: int
     columns: int
     dtype: Any
@@ -92,7 +92,7 @@ class FaultPlan:
 
 
 def _row_launch(kernel: Any, plan: SpreadPlan, **arrays: Any) -> Any:
-    grid = cdiv(plan.rows * plan.width, plan.lanes * plan.columns)
+    grid = cdiv(plan.rows * plan.width, plan.workers * plan.columns)
     return launch(kernel, grid, warps=setting("spread.warps", 4), S=plan, **arrays)
 
 
@@ -101,7 +101,7 @@ def _row_tiles(rows: int, width: int, dtype: Any, tallest: int) -> dict[str, Any
     tile = setting("spread.tile", (256 if width >= 32 else 128) * vector)
     columns = math.gcd(width, tile)
     huge = tiling.is_huge(rows * width, tallest * width)
-    return dict(rows=rows, width=width, lanes=tile // columns, columns=columns, huge=huge)
+    return dict(rows=rows, width=width, workers=tile // columns, columns=columns, huge=huge)
 
 
 def spread(job: Spread) -> jax.Array:
@@ -134,7 +134,7 @@ def dots(job: Dots) -> jax.Array:
         rows=rows,
         heads=job.heads,
         group=group,
-        lanes=tile // (columns * held_heads),
+        workers=tile // (columns * held_heads),
         held_heads=held_heads,
         columns=columns,
         dtype=getattr(tl, wide(job.x.dtype).name),
@@ -144,7 +144,7 @@ def dots(job: Dots) -> jax.Array:
     )
     return launch(
         dot_kernels.segment_dots,
-        cdiv(rows, plan.lanes) * plan.head_blocks,
+        cdiv(rows, plan.workers) * plan.head_blocks,
         warps=warps,
         ids=ids,
         gather_indices=gather_indices,

@@ -4,8 +4,8 @@ A small job takes one launch, in which each segment looks at every id. Any other
 empty segments are filled, and it is walked level by level: the first level reads the rows, and each
 later one the pieces that the level before it left.
 
-A lane is one row of a tile, which takes a run of consecutive input rows. A band is the set of lanes
-of one program. A group is an equal part of a row's columns, such as a head.
+A worker is one row of a tile, which takes a run of consecutive input rows. A band is the set of
+workers of one program. A group is an equal part of a row's columns, such as a head.
 """
 
 import dataclasses
@@ -43,15 +43,15 @@ class WalkPlan:
     huge: bool
     # The tile, and the programs that cover the job.
     warps: int
-    lanes: int
+    workers: int
     columns: int
     groups: int
-    held: int  # the groups in a tile, which then has one lane
+    held: int  # the groups in a tile, which then has one worker
     bands: int
     in_sweeps: bool  # whether all the programs of one block of columns run before the next block's
-    branches: bool  # whether to test first if any lane's segment ends, and else skip the stores
+    branches: bool  # whether to test first if any worker's segment ends, and else skip the stores
     holds_eight: bool  # whether a thread has eight columns
-    walk: int  # the rows that one lane reads
+    walk: int  # the rows that one worker reads
     unroll: int
     # What the reader needs.
     heads: int  # the weights that a row has
@@ -85,7 +85,7 @@ class WalkPlan:
     @property
     def height(self) -> int:
         """The number of rows of a tile."""
-        return self.lanes * self.held
+        return self.workers * self.held
 
     @property
     def is_ragged(self) -> bool:
@@ -111,11 +111,11 @@ class Store(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """The shape of a program's tile, in which a thread holds one vector of one lane's state."""
+    """The shape of a program's tile, in which a thread holds one vector of one worker's state."""
 
     warps: int
     vector: int
-    lanes: int
+    workers: int
     columns: int
     held: int = 1
 
@@ -131,12 +131,12 @@ class _Tile(NamedTuple):
         return cls(warps, vector, size // columns, columns)
 
     def with_groups(self, groups: int) -> "_Tile":
-        """If one lane's groups fill the tile, they stand for the lanes and share their ids."""
-        held = min(ceil_pow2(groups), setting("walk.depth", 1) * self.lanes)
-        return self._replace(lanes=1, held=held) if held >= self.lanes else self
+        """If one worker's groups fill the tile, they stand for the workers and share their ids."""
+        held = min(ceil_pow2(groups), setting("walk.depth", 1) * self.workers)
+        return self._replace(workers=1, held=held) if held >= self.workers else self
 
     def with_whole_rows(self, width: int) -> "_Tile":
-        columns, size = ceil_pow2(width), self.lanes * self.columns
+        columns, size = ceil_pow2(width), self.workers * self.columns
         warps = min(self.warps * max(columns // size, 1), 16)
         return _Tile(warps, self.vector, max(size // columns, 1), columns)
 
@@ -171,14 +171,14 @@ def _plan(
     dtypes, identity = _state_dtypes(job), reduction.identity(job.row.dtype)
     operand_width = _operand_width(job)
     tallest = max(rows, job.count, len(job.values))
-    per_thread = min(tile.vector, tile.lanes * tile.held * tile.columns // (32 * tile.warps))
+    per_thread = min(tile.vector, tile.workers * tile.held * tile.columns // (32 * tile.warps))
     return WalkPlan(
         rows=rows,
         width=width,
         segments=job.count,
         huge=tiling.is_huge(tallest * max(width, operand_width)),
         warps=tile.warps,
-        lanes=tile.lanes,
+        workers=tile.workers,
         columns=tile.columns,
         groups=job.groups,
         held=tile.held,
@@ -212,13 +212,13 @@ def _level(
 ) -> WalkPlan:
     if store.whole_rows:
         tile = tile.with_whole_rows(job.shape[1])
-    if rows <= 2 * walk * tile.lanes:  # a longer walk costs less than another launch
-        walk = ceil_pow2(cdiv(rows, tile.lanes))
+    if rows <= 2 * walk * tile.workers:  # a longer walk costs less than another launch
+        walk = ceil_pow2(cdiv(rows, tile.workers))
     return _plan(
         job,
         tile,
         rows=rows,
-        bands=cdiv(rows, walk * tile.lanes),
+        bands=cdiv(rows, walk * tile.workers),
         walk=walk,
         unroll=min(unroll, store.most_unrolled),
         store_options=store.options,
@@ -257,21 +257,21 @@ def _first_level(job: Reduce, store: Store) -> WalkPlan:
     is_narrow = width * dtype.itemsize <= _NARROW_BYTES
     warps = setting("walk.warps", store.warps or _first_warps(job, width * dtype.itemsize))
     tile = _Tile.of(job, dtype, warps, slab // dtype.itemsize or 2**20).with_groups(job.groups)
-    # Long walks leave few pieces, and short ones leave enough programs. Narrow rows put many lanes
-    # into a warp, whose loads share cache lines only if the walks are short.
-    programs = cdiv(rows, tile.lanes) * cdiv(width, tile.held * tile.columns)
+    # Long walks leave few pieces, and short ones leave enough programs. Narrow rows put many
+    # workers into a warp, whose loads share cache lines only if the walks are short.
+    programs = cdiv(rows, tile.workers) * cdiv(width, tile.held * tile.columns)
     walk = min(max(floor_pow2(programs // (4 * tiling.MULTIPROCESSORS)), 16), 128)
     walk = setting("walk.length", 8 if is_narrow else walk)
     in_sweeps = slab > 0 or (sums_columns and _slab_bytes(job) > 0)
-    # The test is cheap if it needs no barrier, and pays if the lanes are few and segments long.
-    may_branch = (warps == 1 or tile.lanes == 1) and rows >= 2 * tile.lanes * job.count
+    # The test is cheap if it needs no barrier, and pays if the workers are few and segments long.
+    may_branch = (warps == 1 or tile.workers == 1) and rows >= 2 * tile.workers * job.count
     modes = dict(in_sweeps=in_sweeps, branches=bool(setting("walk.branches", may_branch)))
     unroll = setting("walk.unroll", 4 if sums_columns else 8)
     return _level(job, store, tile, rows, walk, unroll, **modes)
 
 
 def _later_level(job: Reduce, store: Store, rows: int) -> WalkPlan:
-    """Plans a level that reduces pieces, with many lanes of few columns, so that few follow."""
+    """Plans a level that reduces pieces, with many workers of few columns, so that few follow."""
     dtype, warps = _state_dtypes(job).value, setting("pieces.warps", store.warps or 4)
     tile = _Tile.of(
         dataclasses.replace(job, operands={}), dtype, warps, _LINE_BYTES // dtype.itemsize
@@ -365,31 +365,31 @@ def _filled_empty(job: Reduce) -> dict[str, Any]:
     rows, row_bytes = len(job.ids), job.shape[1] * jnp.dtype(job.dtype).itemsize
     search_from = setting("fill_empty.search_from", 2**24 if row_bytes >= _LINE_BYTES else 2**62)
     searches = rows >= job.count and job.count * row_bytes >= search_from
-    # A search wants a lane for each thread, or Triton repeats it for every column.
+    # A search wants a worker for each thread, or Triton repeats it for every column.
     size = setting("fill_empty.tile", 2**14 if searches else 2**11)
     columns = tiling.block(job.shape[1] // job.groups, min(max(size // 16, 1), 128))
     tile = _Tile(4, 1, min(size // columns, ceil_pow2(job.count)), columns)
-    plan = _plan(job, tile, rows=rows, bands=cdiv(job.count, tile.lanes))
+    plan = _plan(job, tile, rows=rows, bands=cdiv(job.count, tile.workers))
     arrays = dict(ids=job.ids if searches else None, bad=job.bad)
     arrays |= dict(values=job.values, weights=job.weights)
     return _launch(fill_empty.segment_fill_empty, plan, **arrays, **outputs)
 
 
 def _small_reduce_tile(job: Reduce) -> _Tile:
-    """Returns the first tile with enough lanes. Fewer columns and more warps both give more."""
+    """Returns the first tile with enough workers. Fewer columns and more warps both give more."""
     dtype = jnp.dtype(job.loads_like or job.row.dtype)
     shapes = (4, _LINE_BYTES), (4, _NARROW_BYTES), (16, _NARROW_BYTES)
     tiles = [_Tile.of(job, dtype, warps, size // dtype.itemsize) for warps, size in shapes]
     return next(
-        (tile for tile in tiles if len(job.ids) <= _LONGEST_SMALL_WALK * tile.lanes), tiles[0]
+        (tile for tile in tiles if len(job.ids) <= _LONGEST_SMALL_WALK * tile.workers), tiles[0]
     )
 
 
 def _small_reduce(job: Reduce) -> dict[str, jax.Array] | None:
     """Runs the job in one launch in which each segment sees every id; None if it is too large."""
     rows, tile = len(job.ids), _small_reduce_tile(job)
-    ways = min(tile.lanes, ceil_pow2(cdiv(rows, 4)))
-    walk, bands = ceil_pow2(cdiv(rows, ways)), cdiv(job.count * ways, tile.lanes)
+    ways = min(tile.workers, ceil_pow2(cdiv(rows, 4)))
+    walk, bands = ceil_pow2(cdiv(rows, ways)), cdiv(job.count * ways, tile.workers)
     plan = _plan(job, tile, rows=rows, bands=bands, walk=walk, unroll=setting("walk.unroll", 8))
     if walk > _LONGEST_SMALL_WALK or plan.programs * plan.warps * walk > setting(
         "small_reduce.work", 2**18

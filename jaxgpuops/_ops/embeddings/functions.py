@@ -125,7 +125,7 @@ def _checked_bag(
         combiner=combiner,
         coding=coding,
         dtype=dtype,
-        length=length if has_length and passes.are_short(length, implementation) else None,
+        length=length if has_length and passes.are_short(length) else None,
         implementation=implementation,
     )
 

@@ -351,7 +351,7 @@ def gradients_of(
 
 def _define(name: str, score: Score) -> Op:
     def signature(values: jax.Array, **_: Any) -> str:
-        heads = axes.spell("f", values.ndim - 2)
+        heads = axes.numbered("f", values.ndim - 2)
         inputs = passes.GRAPH | dict.fromkeys(_SIDES, f"_ {heads} {score.own_axes}")
         inputs |= {"values": f"_ {heads} _", "factor": "", "bias": f"{ENTRIES} {heads}"}
         statistics = dict.fromkeys(["maxima", "masses"], f"_ {heads}")

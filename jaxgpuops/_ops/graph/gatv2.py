@@ -254,7 +254,7 @@ def _in_ops(
 
 
 def _signature(vector: jax.Array, **_: Any) -> str:
-    heads = axes.spell("f", vector.ndim - 1)
+    heads = axes.numbered("f", vector.ndim - 1)
     inputs = passes.GRAPH | dict.fromkeys(["receiver_features", "sender_features"], f"_ {heads} _")
     inputs |= {"vector": f"{heads} _", "values": f"_ {heads} _", "slope": ""}
     inputs |= {"edge_features": f"{ENTRIES} {heads} _", "bias": f"{ENTRIES} {heads}"}

@@ -103,7 +103,7 @@ def gather_backward(
 
 
 def _gather_signature(x: jax.Array, **_: Any) -> str:
-    features = axes.spell("f", x.ndim - 1)
+    features = axes.numbered("f", x.ndim - 1)
     inputs = {"segments": ENTRIES, "mask": ENTRIES, "x": f"_ {features}"}
     return axes.signature(inputs, {"result": f"{ENTRIES} {features}"})
 
@@ -170,7 +170,7 @@ def edge_dot_backward(
 
 
 def _edge_dot_signature(queries: jax.Array, **_: Any) -> str:
-    heads = axes.spell("f", queries.ndim - 2)
+    heads = axes.numbered("f", queries.ndim - 2)
     nodes = dict.fromkeys(["queries", "keys"], f"_ {heads} d")
     return axes.signature(GRAPH | nodes, {"result": f"{ENTRIES} {heads}"})
 
@@ -331,9 +331,9 @@ def _define_aggregate(name: str, how: Aggregation) -> Op:
     is_linear = not how.saves
 
     def signature(x: jax.Array, weights: jax.Array | None, **_: Any) -> str:
-        nodes = "_ " + axes.spell("f", x.ndim - 1)
+        nodes = "_ " + axes.numbered("f", x.ndim - 1)
         of_edges = (
-            f"{ENTRIES} {axes.spell('f', jnp.ndim(weights) - 1 if weights is not None else 0)}"
+            f"{ENTRIES} {axes.numbered('f', jnp.ndim(weights) - 1 if weights is not None else 0)}"
         )
         outputs = dict.fromkeys(["result", *how.saves], nodes)
         return axes.signature(GRAPH | {"x": nodes, "weights": of_edges}, outputs)

@@ -84,7 +84,7 @@ def _backward_in_ops(
 
 
 def _signature(scores: jax.Array, **_: Any) -> str:
-    of_edges = f"{ENTRIES} {axes.spell('f', scores.ndim - 1)}"
+    of_edges = f"{ENTRIES} {axes.numbered('f', scores.ndim - 1)}"
     inputs = {"scores": of_edges, "segments": ENTRIES, "mask": ENTRIES}
     return axes.signature(inputs, {"result": of_edges})
 

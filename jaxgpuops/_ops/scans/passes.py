@@ -68,7 +68,7 @@ def _on_this_device(scan: Callable[..., Arrays], job: Recurrence, over: Over) ->
 
 
 def _recurrence_signature(*, axis: int, **_others: Any) -> str:
-    term = f"... _ {_TIME} {axes.spell('c', -axis - 1)}"
+    term = f"... _ {_TIME} {axes.numbered('c', -axis - 1)}"
     return axes.signature(dict.fromkeys(("b", "a", "resets", "initial"), term), {"h": term})
 
 
@@ -164,7 +164,7 @@ RECURRENCE = define_op_over(
 
 def _cumsum_signature(*, data: jax.Array, ids: jax.Array, order: Any, **_others: Any) -> str:
     rows = _TIME if order is None else "_"  # a sorted order reaches across devices
-    term = f"{rows} {axes.spell('f', data.ndim - 1)}"
+    term = f"{rows} {axes.numbered('f', data.ndim - 1)}"
     return axes.signature({"data": term, "ids": rows, "order": rows}, {"sums": term})
 
 

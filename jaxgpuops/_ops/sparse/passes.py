@@ -147,7 +147,7 @@ def _terms(table: jax.Array, ids: jax.Array) -> tuple[str, str, str]:
     if ids.ndim == 1:
         rows, features = table_terms(table)
         return rows, "_", f"_ {features}"
-    blocks = f"{_BLOCKS} _ {axes.spell('f', table.ndim - 2)}"
+    blocks = f"{_BLOCKS} _ {axes.numbered('f', table.ndim - 2)}"
     return blocks, f"{_BLOCKS} _", blocks
 
 

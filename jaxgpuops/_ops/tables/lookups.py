@@ -59,7 +59,7 @@ def _sums(
     members = [member for group in groups for member in group.members]
     lengths = {member.longest_bag for member in members}
     is_dense = not any(group.ragged for group in groups)
-    is_short = all(are_short(length, implementation) for length in lengths)
+    is_short = all(are_short(length) for length in lengths)
     own = decoded or table.dtype
     sums = BAGS["sum"](
         table=table,

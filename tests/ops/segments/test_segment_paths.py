@@ -15,9 +15,9 @@ from tests import graph_oracles as oracles
 from tests.support import SMALL_BLOCKS, assert_right, needs_triton, on_kernels, run, some
 
 WALKS = {
-    "lanes that join": SMALL_BLOCKS,
-    "one lane": SMALL_BLOCKS | {"walk.tile": 8, "walk.length": 8, "walk.branches": 1},
-    "lanes that branch": SMALL_BLOCKS | {"walk.tile": 32, "walk.branches": 1},
+    "workers that join": SMALL_BLOCKS,
+    "one worker": SMALL_BLOCKS | {"walk.tile": 8, "walk.length": 8, "walk.branches": 1},
+    "workers that branch": SMALL_BLOCKS | {"walk.tile": 32, "walk.branches": 1},
     "slabs": SMALL_BLOCKS | {"walk.slab": 32, "walk.depth": 2},
 }
 
@@ -29,9 +29,9 @@ def skewed_ids(rng, rows, count):
 
 
 @pytest.mark.parametrize("name", some(["mean", "max", "logsumexp", "std"], 2))
-@pytest.mark.parametrize("walk", ["lanes that join", "lanes that branch"])
+@pytest.mark.parametrize("walk", ["workers that join", "workers that branch"])
 @on_kernels
-def test_segments_that_cross_lanes_and_programs(name, walk, implementation):
+def test_segments_that_cross_workers_and_programs(name, walk, implementation):
     rng = np.random.default_rng(0)
     ids = skewed_ids(rng, 150, 9)
     assert_right(
@@ -46,7 +46,12 @@ def test_segments_that_cross_lanes_and_programs(name, walk, implementation):
 
 @pytest.mark.parametrize(
     "heads, width, walk",
-    [(3, 12, "lanes that join"), (1, 8, "one lane"), (3, 8, "slabs"), (2, 1, "lanes that join")],
+    [
+        (3, 12, "workers that join"),
+        (1, 8, "one worker"),
+        (3, 8, "slabs"),
+        (2, 1, "workers that join"),
+    ],
 )
 @on_kernels
 def test_attention_with_ragged_heads_and_its_factors(heads, width, walk, implementation):

@@ -204,7 +204,7 @@ def test_the_update_has_wide_offsets_and_loads_and_no_barrier(name, dtype):
     record = next(r for r in records if r.kernel.__name__ == "update_rows")
     kernel = compiling.compile_kernel(record, 90)
     assert record.constants["S"].huge and kernel.widest("ld") == kernel.widest("st") == 16
-    # The lanes join through shared memory, but only after the walk's loop.
+    # The workers join through shared memory, but only after the walk's loop.
     loop = re.search(r"^(\$L__BB\w+):.*bra(\.uni)?\s+\1;", kernel.ptx, re.MULTILINE | re.DOTALL)[0]
     assert "ld.global" in loop and not re.search(r"\.shared|bar\.", loop)
     assert not kernel.spilled_bytes

@@ -1,4 +1,4 @@
-"""Draws of the softmax family, norms, activations and primitives."""
+"""Random cases of the softmax family, norms, activations and primitives."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgpuops as jgo
-from benchmarks.draws.dice import Dice, labelled
+from benchmarks.random_cases.dice import Dice, labelled
 from benchmarks.workloads import activations, norms, primitives, softmaxes
 from benchmarks.workloads.spec import Floats, Ids, Shape, Workload, also_checkpointed, simple, widen
 
@@ -51,7 +51,7 @@ def _group_norm(dice: Dice, op: str) -> Workload:
     options = {"layout": "channels_first"} if first else {}
     options |= dice.options(0.5, activation="silu")
 
-    def stock(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    def plain(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
         split = (batch, groups, -1) if first else (batch, -1, groups, members)
         grouped, axes = widen(x).reshape(split), 2 if first else (1, 3)
         y = jax.nn.standardize(grouped, axes, epsilon=norms.EPSILON).reshape(x.shape)
@@ -62,7 +62,7 @@ def _group_norm(dice: Dice, op: str) -> Workload:
         "",
         labelled(op, {"num_groups": groups} | options),
         lambda x, scale, bias: jgo.group_norm(x, groups, scale, bias, **options),
-        also_checkpointed({"jnp": stock}),
+        also_checkpointed({"jnp": plain}),
         dice.dtype,
         (batch, channels, positions) if first else (batch, positions, channels),
         *[Floats((channels,), jnp.float32, None)] * 2,
@@ -79,7 +79,7 @@ def _gated(dice: Dice, op: str) -> Workload:
     rows, width = dice.shape((8, 2**15), elements=dice.elements / 2)
     name, is_whole = dice.choice(["silu", "gelu", "relu"]), dice.chance(0.6)
 
-    def stock(*arrays: jax.Array) -> jax.Array:
+    def plain(*arrays: jax.Array) -> jax.Array:
         gate, up = jnp.split(arrays[0], 2, -1) if is_whole else arrays
         return getattr(jax.nn, name)(gate) * up
 
@@ -87,7 +87,7 @@ def _gated(dice: Dice, op: str) -> Workload:
         "",
         f"{op} {name}{' halves' * is_whole}",
         partial(jgo.gated, activation=name),
-        also_checkpointed({"jax": stock}),
+        also_checkpointed({"jax": plain}),
         dice.dtype,
         *([(rows, 2 * width)] if is_whole else [(rows, width)] * 2),
     )
@@ -149,7 +149,7 @@ def _primitives(*names: str) -> tuple[str, ...]:
     return tuple(f"primitives.{name}" for name in names)
 
 
-DRAWERS = {
+GENERATORS = {
     _softmax: ("softmax", "softmax", "softmax", "log_softmax", "logsumexp"),
     _row_norm: ("rms_norm", "layer_norm") * 2,
     _group_norm: ("group_norm",) * 2,

@@ -1,10 +1,10 @@
-"""Draws of the scans."""
+"""Random cases of the scans."""
 
-from benchmarks.draws.dice import Dice
+from benchmarks.random_cases.dice import Dice
 from benchmarks.workloads import scans
 from benchmarks.workloads.spec import Workload
 
-_MOST_ROWS = 2**24  # in a draw of the usual size, as NumPy takes a second to make so many ids
+_MOST_ROWS = 2**24  # in a case of the usual size, as NumPy takes a second to make so many ids
 
 
 def _recurrence(dice: Dice, _op: str) -> Workload:
@@ -27,7 +27,7 @@ def _selective(dice: Dice, _op: str) -> Workload:
     return scans.selective(shape, dice.choice([4, 8, 16, 16, 24, 32, 64]), dice.dtype)
 
 
-DRAWERS = {
+GENERATORS = {
     _recurrence: ("linear_recurrence",) * 2,
     _cumsum: ("segment_cumsum",),
     _selective: ("selective_scan",),

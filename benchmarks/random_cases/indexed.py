@@ -1,4 +1,4 @@
-"""Draws of segment ops, graph ops and tables."""
+"""Random cases of segment ops, graph ops and tables."""
 
 from functools import partial
 
@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.draws.dice import Dice
+from benchmarks.random_cases.dice import Dice
 from benchmarks.workloads import messages, recommenders, segments, statistics, tables, updates
 from benchmarks.workloads.graphs import Size
 from benchmarks.workloads.spec import DTYPES, Floats, Ids, Workload, widen
 
-_MOST_IDS = 2**24  # in a draw of the usual size, as NumPy takes a second to make so many
+_MOST_IDS = 2**24  # in a case of the usual size, as NumPy takes a second to make so many
 
 
 def _rows(dice: Dice, low: int = 1, high: int = 2048) -> tuple[int, int]:
@@ -67,7 +67,7 @@ def _equal_bags(dice: Dice, op: str) -> Workload:
     shape, bags, skew = _table(dice)
     combiner = dice.choice(["sum", "mean", "max"])
 
-    def stock(table: jax.Array, ids: jax.Array) -> jax.Array:
+    def plain(table: jax.Array, ids: jax.Array) -> jax.Array:
         return getattr(jnp, combiner)(widen(table)[ids], 1).astype(table.dtype)
 
     ids = Ids(bags, lambda: data.table_ids(bags[0] * bags[1], shape[0], skew).reshape(bags))
@@ -75,7 +75,7 @@ def _equal_bags(dice: Dice, op: str) -> Workload:
         f"{op} {combiner} {dice.dtype}{list(shape)}, {bags[0]} bags of {bags[1]}, {skew}",
         "",
         partial(jgo.embedding_bag, combiner=combiner),
-        {segments.widened_name(dice.dtype): stock},
+        {segments.widened_name(dice.dtype): plain},
         (Floats(shape, DTYPES[dice.dtype]), ids),
         rereads=None,
     )
@@ -94,7 +94,7 @@ def _update(dice: Dice, op: str) -> Workload:
 
 
 _REDUCTIONS = ("sum", "sum", "mean", "max", "logsumexp", "softmax", *statistics.NAMES)
-DRAWERS = {
+GENERATORS = {
     _segments: tuple(f"segment_{name}" for name in _REDUCTIONS),
     _graph: tuple(f"graph.{name}" for name in ("aggregate", *messages.NAMES, messages.GATV2)),
     _lookup: ("embedding_lookup",) * 2,

@@ -1,6 +1,6 @@
-"""Draws of top-k, neighbours, farthest points and sampling."""
+"""Random cases of top-k, neighbours, farthest points and sampling."""
 
-from benchmarks.draws.dice import Dice
+from benchmarks.random_cases.dice import Dice
 from benchmarks.workloads import selection
 from benchmarks.workloads.spec import Workload
 
@@ -38,7 +38,7 @@ def _sample(dice: Dice, _op: str) -> Workload:
     return selection.sample(shape, dice.dtype, dice.choice([0.8, 0.9, 0.95]), top_k)
 
 
-DRAWERS = {
+GENERATORS = {
     _top_k: ("top_k",) * 2,
     _segment_top_k: ("segment_top_k",),
     _nearest: ("nearest",) * 2,

@@ -1,4 +1,4 @@
-"""Draws of pools."""
+"""Random cases of pools."""
 
 import itertools
 import math
@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
-from benchmarks.draws.dice import Dice, labelled
+from benchmarks.random_cases.dice import Dice, labelled
 from benchmarks.workloads import pools
-from benchmarks.workloads.spec import Function, Shape, Spellings, Workload, simple, widen
+from benchmarks.workloads.spec import Function, Shape, Variants, Workload, simple, widen
 
 _SIDES = {1: (64, 2**20), 2: (7, 1024), 3: (8, 128)}
 _WINDOWS = {1: 512, 2: 15, 3: 5}  # the longest side
@@ -29,9 +29,9 @@ def _images(dice: Dice) -> tuple[Shape, bool]:
 
 
 def _with_layout(
-    name: str, options: dict[str, Any], stock: Spellings, dice: Dice, shape: Shape, first: bool
+    name: str, options: dict[str, Any], plain: Variants, dice: Dice, shape: Shape, first: bool
 ) -> Workload:
-    """`stock` has functions of the spatial axes and the array."""
+    """`plain` has functions of the spatial axes and the array."""
     axes = tuple(range(1 + first, len(shape) - 1 + first))
     if first:
         shape, options = (shape[0], shape[-1], *shape[1:-1]), options | {"layout": "channels_first"}
@@ -39,7 +39,7 @@ def _with_layout(
         "",
         labelled(name, options),
         partial(getattr(jgo, name), **options),
-        {label: partial(function, axes) for label, function in stock.items()},
+        {label: partial(function, axes) for label, function in plain.items()},
         dice.dtype,
         shape,
         rereads=(0, 1 if "max" in name else 0),
@@ -92,8 +92,8 @@ def _any_window(dice: Dice, op: str) -> Workload:
         return best
 
     options = dict(window_shape=window, strides=strides, padding=padding, dilation=dilation)
-    stock = {"slices": by_slices} if dilation > 1 else {"reduce_window": by_reduce_window}
-    return _with_layout(op, options, stock, dice, shape, first)
+    plain = {"slices": by_slices} if dilation > 1 else {"reduce_window": by_reduce_window}
+    return _with_layout(op, options, plain, dice, shape, first)
 
 
 def _first_maximum(x: jax.Array, axis: int) -> jax.Array:
@@ -130,11 +130,11 @@ def _adaptive(dice: Dice, op: str) -> Workload:
             x = jnp.moveaxis(jnp.tensordot(x, weights, (axis, 0)), -1, axis)
         return x
 
-    stock: Spellings = {"jnp": means}
+    plain: Variants = {"jnp": means}
     if op == "adaptive_max_pool":
         maxima = {"argmax": _first_maximum, "max": jnp.max}
-        stock = {name: partial(axis_by_axis, maximum) for name, maximum in maxima.items()}
-    return _with_layout(op, {"output_shape": (out,) * (len(shape) - 2)}, stock, dice, shape, first)
+        plain = {name: partial(axis_by_axis, maximum) for name, maximum in maxima.items()}
+    return _with_layout(op, {"output_shape": (out,) * (len(shape) - 2)}, plain, dice, shape, first)
 
 
 def _unpool(dice: Dice, _op: str) -> Workload:
@@ -144,7 +144,7 @@ def _unpool(dice: Dice, _op: str) -> Workload:
     return pools.unpooling((max(round(room / side**2), 1), side, side, channels))
 
 
-DRAWERS = {
+GENERATORS = {
     _square: ("max_pool", "avg_pool") * 2,
     _any_window: ("max_pool", "avg_pool") * 2,
     _adaptive: ("adaptive_max_pool", "adaptive_avg_pool") * 2,

@@ -1,4 +1,4 @@
-"""Draws of losses and heads."""
+"""Random cases of losses and heads."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxgpuops as jgo
 from benchmarks import data
-from benchmarks.draws.dice import Dice, labelled
+from benchmarks.random_cases.dice import Dice, labelled
 from benchmarks.workloads import fine_tuning, losses
 from benchmarks.workloads.spec import (
     DTYPES,
@@ -34,7 +34,7 @@ POINTWISE = (
 )
 
 
-def _stock_cross_entropy(
+def _plain_cross_entropy(
     logits: jax.Array,
     labels: jax.Array,
     reduction: str,
@@ -80,7 +80,7 @@ def _cross_entropy(dice: Dice, op: str) -> Workload:
         "",
         labelled(op, options),
         partial(jgo.cross_entropy, **options),
-        also_checkpointed({"masked": partial(_stock_cross_entropy, **options)}),
+        also_checkpointed({"masked": partial(_plain_cross_entropy, **options)}),
         dice.dtype,
         shape,
         _labels((shape[0], *shape[2:]), shape[1], is_half_ignored=False),
@@ -107,21 +107,21 @@ def _linear_cross_entropy(dice: Dice, op: str) -> Workload:
 
     def whole(x: jax.Array, kernel: jax.Array, labels: jax.Array, bias: Any) -> jax.Array:
         logits = x @ kernel if bias is None else x @ kernel + bias
-        return _stock_cross_entropy(logits, labels, **options)
+        return _plain_cross_entropy(logits, labels, **options)
 
-    labels, stock = _labels((rows,), classes, "half_ignored" in how), {"whole": of_inputs(whole)}
+    labels, plain = _labels((rows,), classes, "half_ignored" in how), {"whole": of_inputs(whole)}
     if "half_ignored" in how and options["reduction"] != "none":
 
         def on_live_rows(x: jax.Array, kernel: jax.Array, given: jax.Array, bias: Any) -> jax.Array:
             return fine_tuning.on_live_rows(partial(whole, bias=bias), labels)(x, kernel, given)
 
-        stock["whole, live rows"] = of_inputs(on_live_rows)
+        plain["whole, live rows"] = of_inputs(on_live_rows)
     stored = (classes, hidden) if "tied" in how else (hidden, classes)
     return Workload(
         f"{labelled(op, options | how)} {dice.dtype} {rows} x {hidden} x {classes}",
         "",
         of_inputs(partial(jgo.linear_cross_entropy, **options)),
-        stock,
+        plain,
         (
             Floats((rows, hidden), dtype),
             Floats(stored, dtype, hidden**-0.5, has_gradient="frozen" not in how),
@@ -136,7 +136,7 @@ def _other_head(dice: Dice, op: str) -> Workload:
     """All the logits fit at these sizes, and then no loop over chunks is faster."""
     dtype = "bf16" if dice.dtype == "f16" else dice.dtype  # these take means
     [head] = [w for w in fine_tuning.of_size(*_head_size(dice), dtype) if w.name.startswith(op)]
-    return dataclasses.replace(head, stock={"whole": head.stock["whole"]}, reference=None)
+    return dataclasses.replace(head, plain={"whole": head.plain["whole"]}, reference=None)
 
 
 def _pointwise(dice: Dice, op: str) -> Workload:
@@ -147,7 +147,7 @@ def _pointwise(dice: Dice, op: str) -> Workload:
     def ours(predictions: jax.Array, targets: jax.Array, weights: Any = None) -> jax.Array:
         return getattr(jgo, op)(predictions, targets, reduction=reduction, weights=weights)
 
-    def stock(loss: Function, predictions: jax.Array, targets: jax.Array, *weights: Any) -> Any:
+    def plain(loss: Function, predictions: jax.Array, targets: jax.Array, *weights: Any) -> Any:
         each = loss(widen(predictions), widen(targets))
         if not weights:
             return reduce(each)
@@ -158,7 +158,7 @@ def _pointwise(dice: Dice, op: str) -> Workload:
         "",
         labelled(op, {"reduction": reduction} | ({"weights": True} if has_weights else {})),
         ours,
-        also_checkpointed({name: partial(stock, f) for name, f in losses.POINTWISE[op].items()}),
+        also_checkpointed({name: partial(plain, f) for name, f in losses.POINTWISE[op].items()}),
         dice.dtype,
         shape,
         Floats(shape, DTYPES[dice.dtype], None, has_gradient=False),
@@ -168,7 +168,7 @@ def _pointwise(dice: Dice, op: str) -> Workload:
     )
 
 
-DRAWERS = {
+GENERATORS = {
     _cross_entropy: ("cross_entropy",) * 4,
     _linear_cross_entropy: ("linear_cross_entropy",) * 2,
     _other_head: ("linear_log_probs", "linear_token_loss", "linear_kl_divergence"),

@@ -1,4 +1,4 @@
-"""The random choices that a draw is made of."""
+"""The random choices that a case is made of."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.workloads.spec import Shape
 
-USUAL = (2**25, 3 * 2**25)  # elements in a draw's largest array: some hundreds of µs on an H100
+USUAL = (2**25, 3 * 2**25)  # elements in a case's largest array: some hundreds of µs on an H100
 LITTLE, SHARE_OF_LITTLE = (2**10, 2**20), 0.1
 
 

@@ -1,12 +1,12 @@
-"""Draws of sequence losses."""
+"""Random cases of sequence losses."""
 
-from benchmarks.draws.dice import Dice
+from benchmarks.random_cases.dice import Dice
 from benchmarks.workloads import Workload, lattices
 from benchmarks.workloads.lattices import Size
 
 
 def _most_frames(dice: Dice, most: int) -> float:
-    """A small draw is short too, so that the baselines' float32 sums stay accurate."""
+    """A small case is short too, so that the baselines' float32 sums stay accurate."""
     return min(max(dice.elements / 2000, 4), most)
 
 
@@ -33,7 +33,7 @@ def _transducer(dice: Dice, op: str) -> Workload:
     return lattices.transducer_loss(size, dice.dtype)
 
 
-DRAWERS = {
+GENERATORS = {
     _ctc: ("ctc_loss", "ctc_loss", "ctc_align"),
     _transducer: ("transducer_loss", "linear_transducer_loss"),
 }
