@@ -90,7 +90,7 @@ def artefact(measure: Measure, row: Row) -> str | None:
     """
     if measure in (of_copy, of_copy_if_long, gigabytes, leaner_than_best):
         return None
-    if measure is over_library and row["name"].startswith("GAT") and row["device"] != "cpu":
+    if measure is over_library and row["name"].startswith("GAT ") and row["device"] != "cpu":
         return LAYOUT_FAULT
     if (measure(row) or 0) >= SLOW_PATH_RATIO:
         return SLOW_PATH

@@ -91,6 +91,7 @@ def test_blocks_of_neighbours_hold_every_edge_once_at_any_degree():
         )
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_blocks_of_neighbours_scatter_far_less_for_second_derivatives_too():
     workload = graphs.forces_workload(graphs.Size(200, 20_000, 128))
@@ -193,6 +194,7 @@ def test_the_static_ranking_finds_an_idle_gpu():
     ]
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_static_ranking_finds_a_kernel_that_instructions_bound():
     def figures(shape):
@@ -206,6 +208,7 @@ def test_the_static_ranking_finds_a_kernel_that_instructions_bound():
     assert figures((64, 2**18))[1] == [None, None]  # these wait in a loop
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_launches_with_arrays_of_the_same_sizes_are_told_apart():
     [case] = [case for case in cases_of(1) if case.op == "graph.edge_softmax"]

@@ -58,6 +58,7 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_rehearsal_loses_one_row_or_test_to_each_fault(run, monkeypatch, tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = device")
     (tmp_path / "test_faults.py").write_text(PLANTED_TESTS)
@@ -88,6 +89,7 @@ def good(name, **more):
     return dict(name=name, commit="old", times=times, failures={}, error=0, row_error=0) | more
 
 
+@pytest.mark.slow
 def test_commands_resume_each_other_from_what_they_wrote(run, tmp_path):
     start, first, second, third = (tmp_path / name for name in "abcd")
     weak = good("right weak")
@@ -116,6 +118,7 @@ def test_commands_resume_each_other_from_what_they_wrote(run, tmp_path):
     assert not first.exists() and not third.exists()
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_static_mode_stores_rows_and_random_cases(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
@@ -324,6 +327,7 @@ def test_a_check_that_does_not_fit_is_made_smaller_or_else_fails(measure):
     assert "does not fit" in measure(wasteful(1), memory=10**4)["skipped"]
 
 
+@pytest.mark.slow
 def test_a_smaller_check_is_of_the_same_workload():
     rows = recipes.rows("FULL")
     for recipe, workload in [*rows[::13], rows[-1]]:

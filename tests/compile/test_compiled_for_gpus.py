@@ -92,6 +92,7 @@ HEAD = [bf16(32768, 2560), bf16(2560, 128_256), i32(32768)]
 head_loss = partial(jgo.linear_cross_entropy, reduction="mean")
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_tied_table_is_not_copied():
     loss = jax.value_and_grad(lambda x, table, y: head_loss(x, table.T, y), (0, 1))
@@ -109,6 +110,7 @@ def test_the_head_saves_memory_on_a_cpu_too():
     assert program.memory_analysis().temp_size_in_bytes < 0.5 * 32768 * 128_256 * 4
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_bag_never_holds_its_gathered_rows():
     def loss(table, indices, weights):

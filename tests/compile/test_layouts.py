@@ -139,6 +139,7 @@ def test_a_pointwise_op_leaves_channels_last_images_as_they_are():
     assert "transpose" not in offline.lower_for_gpu(model, args).as_text()
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_so_it_does_on_an_automatic_mesh():
     on_eight = partial(compiled, group_norm, dtype=jnp.bfloat16, specs=[P("x"), P(), P()])

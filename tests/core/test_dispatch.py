@@ -108,6 +108,7 @@ def test_the_cpu_path_does_not_import_triton():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_the_self_check_covers_every_op_and_passes(capsys):
     assert main() == 0
     report = capsys.readouterr().out

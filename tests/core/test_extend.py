@@ -25,6 +25,7 @@ tl = triton.language
 x = np.random.default_rng(0).standard_normal((8, 50), np.float32)
 
 
+@pytest.mark.slow
 def test_the_guide_s_op_passes_the_check():
     module = importlib.import_module("examples.cosine_similarity")
     function, args = partial(module.cosine_similarity, eps=1e-12), [x, np.roll(x, 1)]
@@ -32,6 +33,7 @@ def test_the_guide_s_op_passes_the_check():
     assert_right(function, optax.cosine_similarity, *args, implementation="interpret")
 
 
+@pytest.mark.slow
 def test_an_op_with_a_built_in_s_name_passes_the_check():
     function = partial(importlib.import_module("tests.user_rms_norm").rms_norm, eps=1e-6)
     passed = " ".join(extend.check(function, x, x[0]))
@@ -289,6 +291,7 @@ def test_arguments_that_do_not_match_the_axes():
         op(x, x)
 
 
+@pytest.mark.slow
 @on_kernels
 def test_a_network_of_primitives_trains_as_in_jnp(implementation):
     def train(m, normal):

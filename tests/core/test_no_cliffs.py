@@ -188,6 +188,7 @@ SHARED = {
 }
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("name", SHARED)
 def test_a_shared_parameter_costs_what_the_batched_call_does(name):
@@ -235,6 +236,7 @@ class LanguageModel(eqx.Module):
         )
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_an_equinox_model_under_vmap_has_the_memory_of_the_batched_one():
     def step(is_mapped, table, up, bias, down, tokens):
@@ -287,6 +289,7 @@ def test_a_loss_on_forces(implementation):
         assert_close(actual, run(stock_forces, *args), slack=100)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_loss_on_forces_compiles_to_no_scatter():
     args = [f32(20_000, 3), f32(20_000, 128), i32(10**6), i32(10**6)]

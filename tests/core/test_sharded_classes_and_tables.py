@@ -127,6 +127,7 @@ def test_without_a_mesh_in_context(axis_type):
         assert_close(curvature(x), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.no_device
 def test_a_training_step_across_two_processes():
     with socket.socket() as probe:

@@ -40,12 +40,14 @@ def test_the_cnn_s_steps_through_the_kernels(implementation):
     assert_close(three_steps(implementation), three_steps("xla"), 1e-3)
 
 
+@pytest.mark.slow
 def test_the_language_model_follows_optax():
     ours, theirs = language_model.main(steps=60)
     assert_close(ours, theirs, 1e-4)
     assert ours[-1] < 0.75 * ours[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example, least", [(bag_of_words, 0.75), (graph_attention, 0.9)])
 def test_two_runs_learn_and_give_the_same_bits(example, least):
     first = example.main()
@@ -54,6 +56,7 @@ def test_two_runs_learn_and_give_the_same_bits(example, least):
     assert first[0] >= least
 
 
+@pytest.mark.slow
 @pytest.mark.no_device
 def test_the_dlrm_learns_and_serves_as_well_from_8_bit_rows():
     scores = dlrm.main(steps=500)
@@ -74,6 +77,7 @@ def two_towers_retrieve_as_well_from_8_bit_rows():
     np.testing.assert_allclose(scores["8-bit export"], scores["float32 rows"], atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.no_device
 @pytest.mark.parametrize(
     "check",

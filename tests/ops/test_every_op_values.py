@@ -173,6 +173,7 @@ def test_every_op_has_a_row():
     assert untraced == {"reshape", "take_rows", "segment_ids"}
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_plans_ask_for_the_settings_that_are_declared():
     with settings.listening() as asked, jgo.extend.tuning({"linear.pad_from": 1}):

@@ -5,7 +5,8 @@ An output that lacks an axis is summed over it, which covers `sum`, reduced loss
 gradients of broadcast operands. Tiles are [batch, row, column], and `T` is a `tiles.Tiles`.
 
 `VALUE` and `GRADIENT` are a formula's device functions. `FORM`, one of the functions at the end of
-this file, makes the outputs from them. `A` is a `tiles.Access`: one array's strides.
+this file, calls them to make the outputs of a forward or a backward pass. `A` is a `tiles.Access`:
+one array's strides. Its batch and column may each be several axes, but its row is one stride.
 """
 
 import triton
@@ -31,7 +32,10 @@ def _locate(index: tl.tuple, inside: tl.tuple, A: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _share(weights: tl.tensor, S: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Returns 1 over the total weight: 0 if every weight is 0, and NaN if they cancel."""
+    """Returns a weighted mean's 1 / sum(weights): 0 if all are 0, and NaN if they cancel.
+
+    There are `S.size` weights, and broadcasting uses each `S.repeats` times.
+    """
     index = tl.arange(0, S.block)[None, None, :]
     values = tl.load(weights + index, mask=index < S.size, other=0).to(DTYPE)
     total = tl.sum(values, 2, keep_dims=True) * S.repeats

@@ -2,7 +2,8 @@
 
 A task is one chunk of a row. A program stores its chunk's statistics and then arrives: it adds 1 to
 its row's counter in `arrivals`. A program that needs the whole row's statistics waits until that
-counter reaches `R.chunks`.
+counter reaches `R.chunks`, where `R` is the launch's plan. The row engine's mode "streamed" and
+group norm use this.
 """
 
 import triton

@@ -1,9 +1,11 @@
 """Kernels that score points against queries. A greater score is nearer, so "l2" is negated.
 
-`narrow_maxima` and `wide_maxima` keep only the best score in each block of neighbouring points.
-`score` then scores the members of each query's best blocks one by one, from differences.
+A cloud is the points of one example, and a block is a run of consecutive points. A first kernel
+keeps only each block's best score: `narrow_maxima` for points of a few coordinates, and
+`wide_maxima`, by matrix products, for more. `score` then scores the members of each query's best
+blocks exactly, from `query - point`.
 
-`P` is a `Points`, which says how the points are stored. `S` is a `Tiles`.
+`P` says how the points are stored, and `S` is the launch's plan. Both are from `nearest_plans.py`.
 """
 
 import triton
@@ -43,7 +45,7 @@ def _stored_row(rows: tl.tensor, cloud: tl.tensor, point: tl.tensor, P: tl.const
 
 @triton.jit
 def _locate(S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns this program's cloud, its queries, and its number among those that share them.
+    """Returns this program's cloud, its queries, and which part of the cloud's points it scores.
 
     Programs that run together take the same points, which then come from L2.
     """

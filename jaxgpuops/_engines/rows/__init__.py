@@ -13,6 +13,8 @@ from jaxgpuops._engines.rows.jobs import Job, Stats, Sweep
 from jaxgpuops._engines.rows.shards import CLASSES
 from jaxgpuops.extend import LazyModule, declare_settings
 
+# The launch settings of `plans.py`: for rows that one program holds, and for longer ones, which are
+# cut into chunks.
 declare_settings("rows", "resident", "tile", "held", "body_from", "lanes")
 declare_settings("chunks", "tile", "held", "lag", "most_streamed", "most_turning")
 
@@ -26,6 +28,7 @@ class Backend(NamedTuple):
 
 
 def _cpu_sweep(job: Job, stats: Stats | None = None, emits: bool = True) -> Any:
+    """Runs the reference, and lets it skip work that no row needs."""
     return reference.sweep(job.but(may_branch=True), stats, emits)
 
 

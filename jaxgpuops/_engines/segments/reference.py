@@ -1,8 +1,12 @@
 """The segment engine's operations as plain jnp equations. They make up the backend `JNP`.
 
-`reduce` is `reduction(reader(job))` for each segment, `spread` is a formula for each row, and
-`dots` is `sum(source[ids] * x[gather_indices])`. The formulas themselves are in `reductions.py`,
-`readers.py` and `spreads.py`. JAX differentiates this code under "xla", and for higher derivatives.
+- `reduce` combines each segment's rows. A reader (`readers.py`) makes the rows, as by gathering and
+  weighting them, and a reduction (`reductions.py`) combines them, as by a sum or a maximum.
+- `spread` makes one row for each id, from its segment's row and a formula of `spreads.py`.
+- `dots` is `sum(source[ids] * x[gather_indices], -1)`, where `source` has a row for each segment.
+
+JAX differentiates this code under "xla", and for higher derivatives. `chain`, `slope_by` and
+`cancelling.multiply` are products in which a factor of 0 cancels NaN.
 """
 
 import jax
@@ -38,7 +42,7 @@ def counted(job: Reduce, state: State) -> State:
 def reduce(job: Reduce) -> State:
     """Returns the `State` of each of the job's segments."""
     rows = job.reader.reference(job)
-    if job.reduction.weighs:
+    if job.reduction.weighs:  # attention, whose softmax weights go into a sum of its own
         return finished(job, State(*job.reduction.reference(rows, job.count, reduce)))
     value, aux = job.reduction.reference(rows, job.count)
     return finished(job, counted(job, State(value, aux if job.keeps_aux else None)))

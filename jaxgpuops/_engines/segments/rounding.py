@@ -1,6 +1,7 @@
 """Rounds a table's updated rows to half precision stochastically, in jnp.
 
-The kernels give the same bits.
+It adds hashed noise to the float32 bits that half precision lacks, and then clears them, so a value
+rounds up with the probability that keeps its mean. The kernels give the same bits.
 """
 
 from typing import Any
@@ -28,7 +29,7 @@ def seed_from(*words: Any) -> jax.Array:
 
 
 def from_row(seed: jax.Array, first_row: Any) -> jax.Array:
-    """Returns `[seed, first_row]`, which `rounded` takes for a table's part that starts there."""
+    """Returns the pair that `rounded` takes as `seed`, for the shard that starts at `first_row`."""
     return jnp.stack([seed, jnp.asarray(first_row).astype(jnp.uint32)])
 
 
@@ -41,7 +42,7 @@ def rounded(values: jax.Array, dtype: Any, seed: jax.Array | None, rows: jax.Arr
     if seed is None or not is_half(dtype):
         return values.astype(dtype)
     limits, exact = jnp.finfo(dtype), lax.stop_gradient(values)
-    # Below float16's least normal number its spacing is that of the binade above.
+    # float16's subnormals are spaced as its least normal numbers are, so they are lifted there.
     is_subnormal = (jnp.abs(exact) < float(limits.tiny)) & (dtype == jnp.float16)
     lift = jnp.where(is_subnormal, jnp.where(exact < 0, -1, 1) * jnp.float32(limits.tiny), 0)
     bits = dithered(

@@ -1,7 +1,8 @@
 """The ops of softmax, log-softmax and logsumexp: their passes, and what they save for backward.
 
 Each pass hands the row engine one job, with a formula from `formulas.py`. `axis` counts from the
-end.
+end. A pass is written once, and gets the engine's `backend` as an argument. If devices share a row,
+`mesh_axes` and `uneven` describe that split, and `on_this_device` puts it into the job.
 """
 
 from functools import partial
@@ -22,7 +23,7 @@ from jaxgpuops.extend import Saved, define_op_over
 
 type Arrays = dict[str, Any]
 
-_MOST_FLOAT16_COLUMNS = 2**14
+_MOST_FLOAT16_COLUMNS = 2**14  # in a longer row, the mean probability is subnormal in float16
 
 
 @classes_follow_convolutions

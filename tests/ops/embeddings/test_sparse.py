@@ -131,6 +131,7 @@ def test_a_step_and_its_gradients_on_a_split_table(spec, axis_type):
     assert_close(found, expected, 1e-4)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("axis_type", some([AxisType.Auto, AxisType.Explicit], 2))
 def test_no_device_holds_the_whole_batch_s_rows(axis_type):

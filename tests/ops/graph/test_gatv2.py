@@ -174,6 +174,7 @@ def test_a_cpu_stores_no_message():
     assert program.memory_analysis().temp_size_in_bytes < edges * 128 * 4  # one array of messages
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_memory_of_a_gatv2_layer():
     workload = messages.gatv2_layer(graphs.SMALL_GRAPH)

@@ -254,6 +254,7 @@ def every_op(graph, x, weights):
     ]
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_edges_and_heads_over_devices(kind):
@@ -327,6 +328,7 @@ def assert_neither_sorts_nor_scatters(program):
     assert not re.search(r" scatter\(| sort\(|RadixSort", program.as_text())
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     "size, gigabytes", some([(workloads.SMALL_GRAPH, 3), (workloads.LARGE_GRAPH, 32)], 2), ids=str
@@ -338,6 +340,7 @@ def test_the_memory_of_a_gat(size, gigabytes):
     assert program.memory_analysis().temp_size_in_bytes <= gigabytes * 1e9
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_memory_of_a_loss_on_forces():
     workload = workloads.forces_workload(workloads.ATOMS)
@@ -373,6 +376,7 @@ def test_the_graph_example_matches_dense_attention():
     assert_close(run(graph_attention.predict, params), expected, slack=30)
 
 
+@pytest.mark.slow
 def test_the_potential_learns_energies_and_forces():
     assert max(potential.main()) < 0.1
 

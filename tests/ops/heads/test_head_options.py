@@ -109,6 +109,7 @@ def test_padding_counts_for_nothing_whatever_it_holds(seed):
     assert_close(found, expected, slack=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", some(["top k", "kl_divergence"], 2))
 def test_second_derivatives_beside_padding(name):
     ours, args, expected = padded(name, 5, 3, 6, 8, transform=with_curvature)

@@ -144,6 +144,7 @@ def test_a_weight_of_zero_is_skipped_unless_it_needs_its_gradient(computed_rows)
     assert_close(gradient, optax.softmax_cross_entropy_with_integer_labels(x @ kernel, labels))
 
 
+@pytest.mark.slow
 @over_heads
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_second_derivatives_over_chunks_beside_ignored_nan(name, implementation):
@@ -252,6 +253,7 @@ TRAINED = {
 }
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("name", TRAINED)
 def test_memory_on_an_h100(name):
@@ -329,6 +331,7 @@ def test_gradients_for_each_sequence(name, order, argnums, implementation):
     assert_close(actual, jax.jit(order(oracle, argnums))(*args), slack=10)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("name", OF_SEQUENCES)
 def test_memory_for_each_sequence(name):
@@ -356,6 +359,7 @@ def test_the_gradient_of_a_scan_over_microbatches_holds_no_more_than_optax(rows)
     assert memory(mean_loss) <= 1.01 * plain + more
 
 
+@pytest.mark.slow
 @over_heads
 @on_both_backends
 def test_fewer_rows_than_columns(name, implementation):
@@ -435,6 +439,7 @@ def on_eight_h100s(function, args, specs, axis_type):
         return gradients.lower(*placed).compile()
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("layout", some(list(LAYOUTS), 2))
 def test_layouts_exchange_and_compute_no_more_than_stock(layout):
@@ -496,6 +501,7 @@ def test_the_recipes_run(page):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(scope["gradients"]))
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_example():
     config = dict(
         hidden_size=16,

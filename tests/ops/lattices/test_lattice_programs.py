@@ -31,6 +31,7 @@ def test_ctc_takes_at_most_16_launches_and_no_loop(size):
     assert "while" not in {i.opcode for i in hlo.everywhere(hlo.entry(program))}
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_fused_transducer_takes_at_most_1_5_gb():
     program = compiled(lattices.linear_transducer_loss(lattices.TRANSDUCER, 640, "bf16"))
@@ -65,6 +66,7 @@ def test_the_joint_under_vmap_on_a_mesh_with_a_split_kernel():
     assert_close(found, (losses.sum(), gradients), slack=10)
 
 
+@pytest.mark.slow
 @pytest.mark.no_device
 def test_the_manual_s_code_runs():
     text, scope = (ROOT / "docs/sequence-losses.md").read_text(), {}
@@ -73,6 +75,7 @@ def test_the_manual_s_code_runs():
         assert np.isfinite(gradient).all() and gradient.any()
 
 
+@pytest.mark.slow
 def test_the_example_learns_to_read():
     steps, most = (digit_strings.STEPS, 0.04) if SELECTION == "all" else (200, 0.2)
     assert max(digit_strings.main(steps).values()) <= most

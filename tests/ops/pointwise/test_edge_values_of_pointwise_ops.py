@@ -419,6 +419,7 @@ def test_long_sums(function, shape, right):
     same(jax.jit(function)(jnp.full(shape, TERM)), right * float(TERM))
 
 
+@pytest.mark.slow
 @on_kernels
 def test_long_loops_of_the_pooling_kernels(implementation):
     x = jnp.full((600, 1), 1 + 2.0**-16)  # from 256 on, a float32 total drops the fraction

@@ -47,6 +47,7 @@ def test_the_hessian_beside_a_tiny_factor(implementation):
     same(hessian(x), jax.hessian(jnp.prod)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_the_fifth_derivative_of_five_zeros(implementation):
     def derivative(t):

@@ -36,6 +36,7 @@ def batch_with(skew):
     return {"history": history, "liked": rng.integers(0, 10, (4, 3))}
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize(
     "implementation, mesh",
@@ -85,6 +86,7 @@ def test_routed_rows_have_gradients_under_vmap_and_may_be_quantised():
     assert_close(found, ARRAYS["item"][ids[0]], 0.01)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_sequences_on_eight_h100s_exchange_under_twice_the_least():
     tables, features = {"item": Table(10**8, 128, jnp.bfloat16)}, {"f": Feature("item", None)}

@@ -164,6 +164,7 @@ def dlrm_step(devices):
     return step_for_h100s(collection, devices, shapes)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_dlrm_s_tables_on_one_h100():
     program = dlrm_step(1)
@@ -172,6 +173,7 @@ def test_dlrm_s_tables_on_one_h100():
     assert program.memory_analysis().temp_size_in_bytes <= 0.4e9
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_dlrm_s_tables_on_eight_h100s():
     program = dlrm_step(8)
@@ -179,6 +181,7 @@ def test_dlrm_s_tables_on_eight_h100s():
     assert program.memory_analysis().temp_size_in_bytes <= 2.5e9
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_launches_do_not_grow_with_ragged_features():
     def launches(count):

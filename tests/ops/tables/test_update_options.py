@@ -148,6 +148,7 @@ def test_random_tables_with_their_own_optimisers(seed, implementation):
         check_random_problem(seed)
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize(
     "implementation, mesh",
@@ -237,6 +238,7 @@ def guarded_step(collection, state, batch):
     return collection.update(state, batch, gradients, skip=state["step"] % 7 == 0, max_norm=1.0)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_options_cost_no_copy_exchange_sort_or_kernel():
     def plain_step(collection, state, batch):

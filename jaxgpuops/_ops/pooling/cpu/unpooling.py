@@ -1,6 +1,7 @@
 """The CPU backend of `max_unpool`, which avoids the scatter if the pool's windows did not overlap.
 
-A value's box is the block of the output that its pooling window probably covered.
+The op is not told the pool's windows, so it guesses them from the two shapes: a value's box is its
+block of the output, if that is cut evenly. Indices that lie outside their boxes take the reference.
 """
 
 import functools
@@ -24,6 +25,7 @@ def _in_own_boxes(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Unpools indices that all lie in their own boxes, by comparing each with its box's cells."""
+    # Each spatial axis of the output becomes two, the box and the cell in it. These are the second.
     within = [dim - (len(dims) - 1 - i) for i, dim in enumerate(dims)]
     split = [n for dim, size in zip(dims, sizes) for n in (y.shape[dim], size // y.shape[dim])]
     positions = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(split)
@@ -35,7 +37,7 @@ def _in_own_boxes(
 def max_unpool(
     y: jax.Array, indices: jax.Array, *, dims: range, sizes: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the result, and each value's destination, which is 0 if it is not in the result.
+    """Returns the result, and for each value a flag that is 0 if it is not in the result.
 
     If a pool's windows tiled the output, each index lies in its own box, and nothing is scattered.
     """
