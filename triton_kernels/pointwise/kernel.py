@@ -31,7 +31,7 @@ def _locate(index: tl.tuple, inside: tl.tuple, A: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _share(weights: tl.tensor, S: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _inverse_total(weights: tl.tensor, S: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Returns a weighted mean's 1 / sum(weights): 0 if all are 0, and NaN if they cancel.
 
     There are `S.size` weights, and broadcasting uses each `S.repeats` times.
@@ -49,8 +49,8 @@ def _read(
 ) -> tl.tensor:
     if array is None:  # an operand that the wanted results do not depend on
         return tl.zeros((1, 1, 1), DTYPE)
-    elif A.share is not None:
-        return _share(array, A.share, DTYPE)
+    elif A.inverse_total is not None:
+        return _inverse_total(array, A.inverse_total, DTYPE)
     else:
         offsets, mask = _locate(index, inside, A)
         value = tl.load(array + offsets, mask=mask).to(DTYPE)
@@ -276,9 +276,13 @@ def weighted_both(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexp
 
 @triton.jit
 def _as_weighted(operands: tl.tuple, WEIGHT: tl.constexpr) -> tl.tuple:
-    """Replaces two operands, the weight and `share` (1 over the total weight), by their product."""
-    weight, share = operands[WEIGHT], operands[WEIGHT + 1]
-    return operands[:WEIGHT] + (weight * _unless_cancelled(weight, share),) + operands[WEIGHT + 2 :]
+    """Replaces two operands, the weight and 1 over the total weight, by their product."""
+    weight, inverse_total = operands[WEIGHT], operands[WEIGHT + 1]
+    return (
+        operands[:WEIGHT]
+        + (weight * _unless_cancelled(weight, inverse_total),)
+        + operands[WEIGHT + 2 :]
+    )
 
 
 @triton.jit
@@ -289,10 +293,14 @@ def averaged(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) ->
 
 @triton.jit
 def averaged_backward(operands: tl.tuple, VALUE: tl.constexpr, GRADIENT: tl.constexpr) -> tl.tuple:
-    """Returns the gradients of `first`, `second`, `weight`, `share` and any parameters."""
-    weight, share = operands[3], operands[4]
+    """Returns the gradients of `first`, `second`, `weight`, `inverse_total` and any parameters."""
+    weight, inverse_total = operands[3], operands[4]
     found = weighted_backward(_as_weighted(operands, 3), VALUE, GRADIENT)
-    return found[:2] + (found[2] * _unless_cancelled(weight, share), found[2] * weight) + found[3:]
+    return (
+        found[:2]
+        + (found[2] * _unless_cancelled(weight, inverse_total), found[2] * weight)
+        + found[3:]
+    )
 
 
 @triton.jit

@@ -66,7 +66,9 @@ type Input = jax.Array | InverseTotalOf | None
 def _input(given: Input, access: Access) -> Access:
     if not isinstance(given, InverseTotalOf):
         return access
-    return dataclasses.replace(access, share=InverseTotal(given.weights.size, given.repeats))
+    return dataclasses.replace(
+        access, inverse_total=InverseTotal(given.weights.size, given.repeats)
+    )
 
 
 def _mode(space: Space, results: Sequence[Result | None]) -> Mode:

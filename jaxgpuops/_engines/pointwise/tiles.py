@@ -76,7 +76,7 @@ class Access:
     sums_columns: bool = False
     accumulates: bool = False  # summed along the axis that a program steps along
     limit: float | None = None  # the magnitude that an output saturates at
-    share: InverseTotal | None = None
+    inverse_total: InverseTotal | None = None
 
     @classmethod
     def of(cls, sizes: Sequence[int], strides: Sequence[int], column_axes: int = 1) -> "Access":

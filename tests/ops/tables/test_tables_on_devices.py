@@ -108,7 +108,6 @@ def stored_step(number):
 @needs_devices
 @pytest.mark.parametrize("implementation", [None, pytest.param("interpret", marks=needs_triton)])
 def test_a_checkpoint_resumes_bit_for_bit_on_another_number_of_devices(implementation, tmp_path):
-    # With XLA's usual emitters. The older ones of conftest.py round by the shape of a shard.
     update = functools.partial(STORED.update, implementation=implementation)
     update = jax.jit(update, compiler_options={"xla_backend_extra_options": ""})
 
