@@ -108,8 +108,7 @@ def stored_step(number):
 @needs_devices
 @pytest.mark.parametrize("implementation", [None, pytest.param("interpret", marks=needs_triton)])
 def test_a_checkpoint_resumes_bit_for_bit_on_another_number_of_devices(implementation, tmp_path):
-    update = functools.partial(STORED.update, implementation=implementation)
-    update = jax.jit(update, compiler_options={"xla_backend_extra_options": ""})
+    update = jax.jit(functools.partial(STORED.update, implementation=implementation))
 
     def trained(state, number):
         with jgo.extend.tuning(SMALL_BLOCKS | {"update.chunk": 8}):

@@ -127,8 +127,8 @@ def _along(found: Winners, axis: Axis, dim: int, step: int) -> Winners:
     dtype = np.min_scalar_type(step * axis.window - 1)
     rank, fill = found.values.ndim, lowest(found.values.dtype)
     if axis.window > _MOST_INDEXED:
-        inner = jnp.zeros(found.values.shape, dtype) if found.places is None else found.places
-        return Winners(*reference.max_along(found.values, inner.astype(dtype), axis, dim, step))
+        so_far = jnp.zeros(found.values.shape, dtype) if found.places is None else found.places
+        return Winners(*reference.max_along(found.values, so_far.astype(dtype), axis, dim, step))
     if axis.window <= _MOST_UNROLLED and not axis.adaptive:
         return _unrolled(found, {dim: axis}, step, dtype)
     if axis.out <= _MOST_WINDOWS and not axis.is_padded and axis.overlap <= _MOST_UNROLLED:
