@@ -135,7 +135,7 @@ def _linear_cross_entropy(dice: Dice, op: str) -> Workload:
 def _other_head(dice: Dice, op: str) -> Workload:
     """All the logits fit at these sizes, and then no loop over chunks is faster."""
     dtype = "bf16" if dice.dtype == "f16" else dice.dtype  # these take means
-    [head] = [w for w in fine_tuning.of_size(*_head_size(dice), dtype) if w.name.startswith(op)]
+    head = next(w for w in fine_tuning.of_size(*_head_size(dice), dtype) if w.name.startswith(op))
     return dataclasses.replace(head, plain={"whole": head.plain["whole"]}, reference=None)
 
 
