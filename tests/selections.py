@@ -3,7 +3,8 @@
 import collections
 import random
 
-CI_STEP, QUICK_STEP = 5, 7
+CI_STEPS = (5, 2)  # one case in five, and half of those if that still leaves four or more
+QUICK_STEP = 7
 
 
 def one_in(step, groups):
@@ -24,9 +25,9 @@ def one_in(step, groups):
 def select(items, selection):
     """Returns the pytest items of `"ci"` or of `"quick"`, which is a part of it."""
     items = [item for item in items if not item.get_closest_marker("slow")]
-    functions = [item.nodeid.partition("[")[0] for item in items]
-    flags = one_in(CI_STEP, functions)
-    items = [i for i, flag in zip(items, flags) if flag or i.get_closest_marker("every_case_in_ci")]
+    for step in CI_STEPS:
+        flags = zip(items, one_in(step, [item.nodeid.partition("[")[0] for item in items]))
+        items = [i for i, flag in flags if flag or i.get_closest_marker("every_case_in_ci")]
     if selection == "quick":
         flags = one_in(QUICK_STEP, [item.path for item in items])
         items = [item for item, flag in zip(items, flags) if flag]

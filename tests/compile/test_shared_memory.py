@@ -83,6 +83,7 @@ def test_random_cases_at_full_size(case):
 ONE_OP = [workload for workload in workloads(small=False) if "steps" not in workload.group]
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("workload", some(ONE_OP, 30), ids=lambda workload: workload.name)
 def test_workloads_at_full_size(workload):

@@ -41,6 +41,7 @@ for function in (
 """
 
 
+@pytest.mark.slow
 @needs_devices
 def test_the_cache_key_holds_the_op_its_options_and_its_code(tmp_path):
     def values_and_hits(option, seed):

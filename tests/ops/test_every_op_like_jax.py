@@ -50,6 +50,7 @@ def test_forward_mode_and_second_derivatives_are_those_of_jnp(case):
 
 
 # Quantised rows are decoded in float32, which is too coarse for finite differences.
+@pytest.mark.slow
 @over(some([case for case in DIFFERENTIABLE if "8-bit" not in case.name], 4, 1))
 @pytest.mark.no_device
 def test_derivatives_against_finite_differences(case):

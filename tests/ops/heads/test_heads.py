@@ -342,6 +342,7 @@ def test_memory_for_each_sequence(name):
     assert temporaries(offline.compile_for_h100s(grad_of_vmap(loss, (0, 1)), args)) <= 2.6e9
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("rows", [256, 2048])
 def test_the_gradient_of_a_scan_over_microbatches_holds_no_more_than_optax(rows):

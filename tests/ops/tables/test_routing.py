@@ -65,6 +65,7 @@ def test_any_skew_gives_what_one_device_does(implementation, mesh):
         )
 
 
+@pytest.mark.slow
 @needs_devices
 def test_routed_rows_have_gradients_under_vmap_and_may_be_quantised():
     collection = Collection(COLLECTION.tables, {"history": FEATURES["history"]}, stripes=12)

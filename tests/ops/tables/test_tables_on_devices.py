@@ -66,6 +66,7 @@ def test_one_busy_table_is_spread_over_the_devices():
     assert all(14 <= np.sum(np.asarray(shard.data)) <= 18 for shard in rows.addressable_shards)
 
 
+@pytest.mark.slow
 @needs_devices
 def test_a_small_table_with_many_uses_steps_alike_on_any_mesh():
     rng, features = np.random.default_rng(0), {"f": Feature("t", "mean", ignore_index=-1)}
@@ -105,6 +106,7 @@ def stored_step(number):
     return batch, {k: rng.standard_normal((12, n), np.float32) for k, n in widths.items()}
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("implementation", [None, pytest.param("interpret", marks=needs_triton)])
 def test_a_checkpoint_resumes_bit_for_bit_on_another_number_of_devices(implementation, tmp_path):
