@@ -24,10 +24,10 @@ def one_in(step, groups):
 
 def select(items, selection):
     """Returns the pytest items of `"ci"` or of `"quick"`, which is a part of it."""
-    items = [item for item in items if not item.get_closest_marker("slow")]
     for step in CI_STEPS:
         flags = zip(items, one_in(step, [item.nodeid.partition("[")[0] for item in items]))
         items = [i for i, flag in flags if flag or i.get_closest_marker("every_case_in_ci")]
+    items = [item for item in items if not item.get_closest_marker("slow")]
     if selection == "quick":
         flags = one_in(QUICK_STEP, [item.path for item in items])
         items = [item for item, flag in zip(items, flags) if flag]

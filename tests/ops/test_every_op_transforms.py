@@ -25,8 +25,14 @@ from tests.support import (
     some,
 )
 
+SLOW = {("vmap", "segment_sum weighted offsets")}  # it takes minutes in the interpreter
 CHECKS = [
-    pytest.param(case, check, id=f"{check}-{case.name}")
+    pytest.param(
+        case,
+        check,
+        id=f"{check}-{case.name}",
+        marks=[pytest.mark.slow] * ((check, case.name) in SLOW),
+    )
     for check, cases in {
         "vmap": some(TRANSFORMED, 2),
         "forward_mode": some(TRANSFORMED, 3, 1),
