@@ -53,6 +53,7 @@ def _entry(name, member):
     text = re.sub(r"\n    +", " ", text)
     text = re.sub(r"^  (\*{0,2}\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
     text = re.sub(r"^(Args|Attributes):$", "", text, flags=re.MULTILINE).replace("\n\n\n", "\n\n")
+    text = text.replace("Raises:\n", "Raises:\n\n")
     parts = [f"### {name}", f"`{name}{inspect.Signature(bare)}`", text.strip()]
     return "\n\n".join(
         parts + [f"```pycon\n{inspect.cleandoc(chr(10) + example)}\n```"] * bool(example)

@@ -69,6 +69,8 @@ from jaxgpuops._ops.selection.functions import (
     top_k,
 )
 from jaxgpuops._ops.softmax.functions import log_softmax, logsumexp, softmax
+from jaxgpuops._tuning.search import tune
+from jaxgpuops._tuning.tuning import Tuning
 
 _table.mark_built_in()
 
@@ -78,6 +80,7 @@ __all__ = [
     "QuantizedRows",
     "Segments",
     "TokenStats",
+    "Tuning",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
@@ -139,5 +142,6 @@ __all__ = [
     "tanh",
     "top_k",
     "transducer_loss",
+    "tune",
     "use_implementation",
 ]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxgpuops._core import table
+from jaxgpuops._core import settings, table
 
 _OPTIONS: tuple[Any, ...] = (
     jax.enable_x64,
@@ -19,6 +19,7 @@ _OPTIONS: tuple[Any, ...] = (
     jax.default_prng_impl,
     jax.threefry_partitionable,
     table.default_implementation,
+    settings.tuner,
 )
 
 
@@ -31,6 +32,15 @@ class Config(NamedTuple):
     def current(cls) -> "Config":
         """Returns the options as they are set now."""
         return cls(tuple(option.value for option in _OPTIONS))
+
+    @property
+    def tuner(self) -> Any:
+        """The value of `settings.tuner`."""
+        return self.values[-1]
+
+    def untuned(self) -> "Config":
+        """Returns the same options without a tuner."""
+        return Config((*self.values[:-1], None))
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

@@ -21,6 +21,8 @@ type Tuning = tuple[tuple[str, int], ...]
 _declared: set[str] = set()
 _target = jax.make_user_context(default_value=None)
 _tuning = jax.make_user_context(default_value=())
+# What `jgo.tune` or a `Tuning` has set, to choose how each pass runs. `sharding.py` calls it.
+tuner = jax.make_user_context(default_value=None)
 _asked: contextvars.ContextVar[dict[str, int] | None] = contextvars.ContextVar("", default=None)
 
 

@@ -24,6 +24,8 @@ from jaxgpuops._core.call import Call, MeshAxes, Share
 from jaxgpuops._core.table import INTERPRET, Target
 
 type Function = Callable[..., list[jax.Array]]
+# Makes the pass on whole arrays from `run(share, *shards)`, which is the pass on one device.
+type Splitter = Callable[[Function], Function]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,11 +95,11 @@ class Split:
         """Returns each spec as a `NamedSharding` on this mesh."""
         return [NamedSharding(self.mesh, spec) for spec in specs]
 
-    def run(self, call: Call, target: Target, *shards: jax.Array) -> list[jax.Array]:
+    def run(self, on_a_device: Function, *shards: jax.Array) -> list[jax.Array]:
         """Runs the pass on one device's shards, and sums the partial outputs over the devices."""
         own = {label: names for label, names in self.over.items() if axes.is_collective(label)}
         share = Share(own, {label: size for label, size in self.uneven.items() if label in own})
-        function: Function = functools.partial(call.run, target, share)
+        function: Function = functools.partial(on_a_device, share)
         for label in self.uneven.keys() - own.keys():
             function = functools.partial(self._without_padding, function, label)
         outputs = []
@@ -177,14 +179,14 @@ def _labels(call: Call, inputs: Sequence[Any]) -> tuple[list[axes.Labels], list[
     )
 
 
-def _explicit(call: Call, target: Target, mesh: Any, types: Sequence[Any]) -> Function:
+def _explicit(call: Call, run: Function, mesh: Any, types: Sequence[Any]) -> Function:
     """Returns the pass as a `shard_map`, for an explicit mesh, where the types give the split."""
     split = Split.of(call, mesh, types)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.shard_map(
-                functools.partial(split.run, call, target),
+                functools.partial(split.run, run),
                 in_specs=tuple(split.input_specs),
                 out_specs=split.output_specs,
                 axis_names=frozenset(mesh.explicit_axes),
@@ -194,7 +196,7 @@ def _explicit(call: Call, target: Target, mesh: Any, types: Sequence[Any]) -> Fu
     return function
 
 
-def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
+def _automatic(call: Call, target: Target, run: Function, context: Any, mesh: Any) -> Function:
     """Returns the pass as a `custom_partitioning`, since only XLA knows an automatic split."""
     left, types = jax_private.unpartitioned_axes(context, mesh), context.avals_in
 
@@ -206,7 +208,7 @@ def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
 
         def local(*shards: jax.Array) -> list[jax.Array]:
             with call.config.restored(), meshes.outside_any_mesh():
-                return jax.jit(functools.partial(split.run, call, target))(*shards)
+                return jax.jit(functools.partial(split.run, run))(*shards)
 
         return (
             mesh,
@@ -238,7 +240,18 @@ def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
 
 
 def split_pass(call: Call, target: Target, context: Any) -> Function:
-    """Returns the pass as a function of whole arrays, split over the lowering's devices."""
+    """Returns the pass as a function of whole arrays, split over the lowering's devices.
+
+    A tuner, if the call has one, decides what runs on each device.
+    """
+    split = functools.partial(_split, call, target, context)
+    if call.config.tuner is None:
+        return split(functools.partial(call.run, target))
+    device = jax_private.lowering_device(context)
+    return call.config.tuner(call, target, device, context.avals_in, split)
+
+
+def _split(call: Call, target: Target, context: Any, run: Function) -> Function:
     typed = meshes.mesh_of(context.avals_in)
     is_all_explicit = typed.explicit_axes and all(typed.shape[n] == 1 for n in typed.auto_axes)
     mesh = jax_private.mesh_to_partition(context)
@@ -249,7 +262,7 @@ def split_pass(call: Call, target: Target, context: Any) -> Function:
         and not is_all_explicit
         and target.backend != INTERPRET
     ):
-        return meshes.left_to_xla(_automatic(call, target, context, mesh), context.avals_out)
+        return meshes.left_to_xla(_automatic(call, target, run, context, mesh), context.avals_out)
     if typed.explicit_axes:
-        return _explicit(call, target, typed, context.avals_in)
-    return functools.partial(call.run, target, Share())
+        return _explicit(call, run, typed, context.avals_in)
+    return functools.partial(run, Share())
