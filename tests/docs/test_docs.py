@@ -58,6 +58,20 @@ def test_links_between_pages_lead_somewhere():
     assert broken == []
 
 
+def test_the_guide_names_the_ops_that_no_gpu_has_timed():
+    gpu_rows = (ROOT / "docs/rows.md").read_text().partition("\n## CPU")[0]
+    rows = re.findall(r"^\| ([\w.]+)[^|]* \| (not measured)?", gpu_rows, re.MULTILINE)
+    timed = {name for name, is_missing in rows if not is_missing}
+    public = {
+        f"{module.__name__}.{name}".removeprefix("jaxgpuops.")
+        for module, members in build.documented()
+        for name in members
+    }
+    untimed = ({name for name, _ in rows} - timed) & public
+    section = (ROOT / "docs/choosing.md").read_text().partition("## What has never been timed")[2]
+    assert set(re.findall(r"`(.*?)`", section)) == untimed
+
+
 @pytest.mark.parametrize(
     "page",
     [
