@@ -1,5 +1,8 @@
 """Fast, deterministic ops for JAX, on Triton kernels."""
 
+import importlib
+from types import ModuleType
+
 from jaxgpuops import extend, graph, primitives, sparse, tables
 from jaxgpuops._core import table as _table
 from jaxgpuops._core.table import use_implementation
@@ -145,3 +148,10 @@ __all__ = [
     "tune",
     "use_implementation",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `jgo.nnx` and `jgo.linen` when they are first used, since they need Flax."""
+    if name in ("linen", "nnx"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

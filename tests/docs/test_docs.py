@@ -81,6 +81,7 @@ def test_the_guide_names_the_ops_that_no_gpu_has_timed():
         "docs/scans.md",
         "docs/selection.md",
         "docs/tables.md",
+        "docs/tuning.md",
         "docs/extending.md",
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 
 import jaxgpuops as jgo
 from examples import (
+    adopt,
     bag_of_words,
     digits,
     dlrm,
@@ -38,6 +39,15 @@ def test_the_cnn_s_steps_through_the_kernels(implementation):
         return losses, params[-1]
 
     assert_close(three_steps(implementation), three_steps("xla"), 1e-3)
+
+
+@pytest.mark.slow
+def test_the_converted_and_tuned_model_trains_as_flax_s_does():
+    losses, tuning = adopt.main(steps=20)
+    model, optimizer, batches = adopt.set_up(20)
+    assert_close(losses, [float(adopt.train_step(model, optimizer, b)) for b in batches], 1e-3)
+    counts = {call.op: call.count for call in tuning.calls}
+    assert counts == {"embedding_lookup": 1, "rms_norm": 2, "layer_norm": 1}
 
 
 @pytest.mark.slow
