@@ -50,17 +50,13 @@ def cross_entropy(rows: int, classes: int, dtype: str) -> Problem:
     }
 
 
+def _layer(rows: int, hidden: int, classes: int, dtype: str) -> list[Any]:
+    return [floats(dtype, rows, hidden), floats(dtype, classes, hidden, scale=hidden**-0.5)]
+
+
 def linear_cross_entropy(rows: int, hidden: int, classes: int, dtype: str) -> Problem:
     labels = ids(data.table_ids(rows, classes, "uniform"))
-
-    def inputs() -> list[Any]:
-        return [
-            floats(dtype, rows, hidden),
-            floats(dtype, classes, hidden, scale=hidden**-0.5),
-            labels,
-        ]
-
-    return inputs, {
+    return lambda: [*_layer(rows, hidden, classes, dtype), labels], {
         "torch": lambda x, w, y: F.cross_entropy(x @ w.T, y),
         "liger": lambda x, w, y: _liger().liger_fused_linear_cross_entropy(x, w, y),
         "cut cross-entropy": lambda *a: import_module("cut_cross_entropy").linear_cross_entropy(*a),
@@ -72,9 +68,7 @@ def head(kind: str, shape: list[int], dtype: str) -> Problem:
     rows, hidden, classes = shape
     every = data.table_ids(rows, classes, "uniform")
     labels = ids(data.half_ignored(rows, classes) if kind == "half ignored" else every)
-
-    def layer() -> list[Any]:
-        return [floats(dtype, rows, hidden), floats(dtype, classes, hidden, scale=hidden**-0.5)]
+    layer = functools.partial(_layer, rows, hidden, classes, dtype)
 
     def fused(x: Any, w: Any, **options: Any) -> Any:
         found = _liger().liger_fused_linear_cross_entropy(x, w, labels, **options)

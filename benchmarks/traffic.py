@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.hlo import Instruction
+from benchmarks.programs import nbytes
 
 _TAKES_A_PART = ("dynamic-slice", "gather", "slice")
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # and which operand is the update
@@ -78,16 +79,12 @@ def _of_fused(body: list[Instruction], parameters: Sequence[Instruction]) -> int
     return written + sum(array.bytes_in(needed[p]) for p in parameters for array in p.results)
 
 
-def _nbytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
-
-
 def _indexed_bytes(array: Any, indices: Any) -> int:
     """Returns the bytes of one row for each index, and at most those of the whole array."""
     mapped = indices.shape[:-1]  # the axes that vmap has put first, and perhaps in the array too
     axes = 1 + len(mapped) * (array.shape[: len(mapped)] == mapped)
     rows = math.prod(array.shape[:axes])
-    return _nbytes(array) * min(math.prod(indices.shape), rows) // rows
+    return nbytes(array) * min(math.prod(indices.shape), rows) // rows
 
 
 def _launch_of(call: Instruction, launches: Sequence[Any]) -> Any:
@@ -98,7 +95,7 @@ def _launch_of(call: Instruction, launches: Sequence[Any]) -> Any:
     sizes = [array.bytes for i in (call, *call.operands) for array in i.results]
     count = len(sizes) - len(_ALIAS.findall(call.attributes))
     for launch in launches:
-        if (count, set(sizes)) == (len(launch.arrays), set(map(_nbytes, launch.arrays.values()))):
+        if (count, set(sizes)) == (len(launch.arrays), set(map(nbytes, launch.arrays.values()))):
             return launch
     return None
 
@@ -115,7 +112,7 @@ def touched(launch: Any) -> int:
         if name in access.unread or (indices is not None and name in access.skipped):
             return 0
         if indices is None or name not in access.indexed + access.updated:
-            return _nbytes(array)
+            return nbytes(array)
         return _indexed_bytes(array, indices) * (2 if name in access.updated else 1)
 
     return sum(of_argument(name, array) for name, array in arrays.items())

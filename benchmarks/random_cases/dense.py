@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxgpuops as jgo
 from benchmarks.random_cases.dice import Dice, labelled
 from benchmarks.workloads import activations, norms, primitives, softmaxes
-from benchmarks.workloads.spec import Floats, Ids, Shape, Workload, also_checkpointed, simple, widen
+from benchmarks.workloads.baselines import also_checkpointed, widen
+from benchmarks.workloads.inputs import Ids, Shape, positive
+from benchmarks.workloads.spec import Workload, of_op
 
 
 def _any_shape(dice: Dice) -> Shape:
@@ -26,7 +27,7 @@ def _softmax(dice: Dice, op: str) -> Workload:
     if op != "softmax" or not dice.chance(0.3):
         return softmaxes.rows_op("", op, shape, dice.dtype)
     shape = dice.shape((16, 512), (16, 4096))
-    return simple(
+    return of_op(
         "",
         "softmax, causal",
         lambda x, mask: jgo.softmax(x, where=mask),
@@ -58,14 +59,14 @@ def _group_norm(dice: Dice, op: str) -> Workload:
         y = y * scale[:, None] + bias[:, None] if first else y * scale + bias
         return (jax.nn.silu(y) if "activation" in options else y).astype(x.dtype)
 
-    return simple(
+    return of_op(
         "",
         labelled(op, {"num_groups": groups} | options),
         lambda x, scale, bias: jgo.group_norm(x, groups, scale, bias, **options),
         also_checkpointed({"jnp": plain}),
         dice.dtype,
         (batch, channels, positions) if first else (batch, positions, channels),
-        *[Floats((channels,), jnp.float32, None)] * 2,
+        *[positive(channels)] * 2,
     )
 
 
@@ -78,19 +79,8 @@ def _activation(dice: Dice, op: str) -> Workload:
 def _gated(dice: Dice, op: str) -> Workload:
     rows, width = dice.shape((8, 2**15), elements=dice.elements / 2)
     name, is_whole = dice.choice(["silu", "gelu", "relu"]), dice.chance(0.6)
-
-    def plain(*arrays: jax.Array) -> jax.Array:
-        gate, up = jnp.split(arrays[0], 2, -1) if is_whole else arrays
-        return getattr(jax.nn, name)(gate) * up
-
-    return simple(
-        "",
-        f"{op} {name}{' halves' * is_whole}",
-        partial(jgo.gated, activation=name),
-        also_checkpointed({"jax": plain}),
-        dice.dtype,
-        *([(rows, 2 * width)] if is_whole else [(rows, width)] * 2),
-    )
+    shapes = [(rows, 2 * width)] if is_whole else [(rows, width)] * 2
+    return activations.with_gate(f"{op} {name}", name, dice.dtype, *shapes)
 
 
 def _name(op: str) -> str:
@@ -107,9 +97,9 @@ def _with_ones(dice: Dice, shape: Shape) -> Shape:
 
 def _binary(dice: Dice, op: str) -> Workload:
     shape = _any_shape(dice)
-    other, dtype = _with_ones(dice, shape), "bf16" if dice.dtype == "f16" else dice.dtype
-    drawn = primitives.arithmetic(_name(op), dtype, shape, other)  # its sums overflow float16
-    return dataclasses.replace(drawn, name=f"{drawn.name} and {list(other)}")
+    other, dtype = _with_ones(dice, shape), dice.wide_range_dtype
+    made = primitives.arithmetic(_name(op), dtype, shape, other)  # its sums overflow float16
+    return dataclasses.replace(made, name=f"{made.name} and {list(other)}")
 
 
 def _rearranging(dice: Dice, op: str) -> Workload:
@@ -123,14 +113,14 @@ def _rearranging(dice: Dice, op: str) -> Workload:
         options = {"axes": tuple(order[::-1] if order == axes else order)}
     elif name == "broadcast_to":
         options, shape = {"shape": shape}, _with_ones(dice, shape)
-    drawn = primitives.linear("", name, dice.dtype, shape, **options)
-    return dataclasses.replace(drawn, name=f"{labelled(name, options)} {dice.dtype}{list(shape)}")
+    made = primitives.linear("", name, dice.dtype, shape, **options)
+    return dataclasses.replace(made, name=f"{labelled(name, options)} {dice.dtype}{list(shape)}")
 
 
 def _creation(dice: Dice, op: str) -> Workload:
     shape, name = _any_shape(dice), _name(op)
-    [drawn] = [w for w in primitives.creation(shape, dice.dtype) if w.name.startswith(name)]
-    return dataclasses.replace(drawn, name=drawn.name.replace("[]", str(list(shape))))
+    [made] = [w for w in primitives.creation(shape, dice.dtype) if w.name.startswith(name)]
+    return dataclasses.replace(made, name=made.name.replace("[]", str(list(shape))))
 
 
 def _matmul(dice: Dice, _op: str) -> Workload:
@@ -141,8 +131,8 @@ def _matmul(dice: Dice, _op: str) -> Workload:
         batch, rows = dice.shape((16, 2048), elements=left[0])
         batch = min(batch, dice.elements // (inner * columns))
         left, right = (batch, rows, inner), (batch, *right)
-    drawn = primitives.matmul("", dice.dtype, left, right)
-    return dataclasses.replace(drawn, name=f"{drawn.name} @ {list(right)}")
+    made = primitives.matmul("", dice.dtype, left, right)
+    return dataclasses.replace(made, name=f"{made.name} @ {list(right)}")
 
 
 def _primitives(*names: str) -> tuple[str, ...]:
@@ -153,9 +143,9 @@ GENERATORS = {
     _softmax: ("softmax", "softmax", "softmax", "log_softmax", "logsumexp"),
     _row_norm: ("rms_norm", "layer_norm") * 2,
     _group_norm: ("group_norm",) * 2,
-    _activation: ("tanh", "sigmoid", "relu", "silu", "softplus", "elu", "gelu", "leaky_relu"),
+    _activation: activations.NAMES,
     _gated: ("gated",),
-    _unary: _primitives("abs", "cos", "exp", "negative", "rsqrt", "sign", "sin", "sqrt", "square"),
+    _unary: _primitives(*primitives.UNARY),
     _binary: _primitives("add", "subtract", "multiply", "divide"),
     _rearranging: _primitives("sum", "sum", "transpose", "transpose", "broadcast_to", "reshape"),
     _creation: _primitives("full", "arange", "normal"),

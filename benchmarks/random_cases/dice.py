@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks.workloads.spec import Shape
+from benchmarks.workloads.inputs import Shape
 
 USUAL = (2**25, 3 * 2**25)  # elements in a case's largest array: some hundreds of µs on an H100
 LITTLE, SHARE_OF_LITTLE = (2**10, 2**20), 0.1
@@ -26,6 +26,11 @@ class Dice:
         usual = dice.between(*(LITTLE if dice.chance(SHARE_OF_LITTLE) else USUAL))
         dtype = dice.choice(["bf16", "bf16", "f16", "f32", "f32"])
         return cls(dice.rng, max(round(usual * times), LITTLE[0]), dtype if has_halves else "f32")
+
+    @property
+    def wide_range_dtype(self) -> str:
+        """The case's dtype, but bfloat16 for float16, where values would overflow or vanish."""
+        return "bf16" if self.dtype == "f16" else self.dtype
 
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 
 import jaxgpuops as jgo
-from benchmarks import data
 from benchmarks.random_cases.dice import Dice
-from benchmarks.workloads import messages, recommenders, segments, statistics, tables, updates
+from benchmarks.workloads import messages, recommenders, segments, tables, updates
+from benchmarks.workloads.baselines import widen
 from benchmarks.workloads.graphs import Size
-from benchmarks.workloads.spec import DTYPES, Floats, Ids, Workload, widen
+from benchmarks.workloads.inputs import Floats, table_ids
+from benchmarks.workloads.segment_baselines import widened_name
+from benchmarks.workloads.spec import Workload
 
 _MOST_IDS = 2**24  # in a case of the usual size, as NumPy takes a second to make so many
 
@@ -27,10 +29,8 @@ def _segments(dice: Dice, op: str) -> Workload:
     skew = dice.choice(["power law", "power law", "uniform", "one giant", "mostly empty"])
     if name == "prod":  # of many rows would underflow
         count, skew = max(shape[0] // dice.between(2, 8), 1), "power law"
-    if name in statistics.NAMES:
-        given = dice.choice(["sorted", "sorted", "unsorted"])
-        return statistics.statistic("", name, shape, count, dice.dtype, skew, given)
-    given = dice.choice(["sorted", "unsorted", "lengths", "offsets"])
+    forms = ["sorted", "unsorted", "lengths", "offsets"]
+    given = dice.choice(["sorted", "sorted", "unsorted"] if name in segments.STATISTICS else forms)
     return segments.segments("", name, shape, count, dice.dtype, skew, given)
 
 
@@ -40,9 +40,9 @@ def _graph(dice: Dice, op: str) -> Workload:
     size = Size(max(edges // dice.between(3, 200), 16), edges, max(width // heads, 1))
     skew = dice.choice(["power law", "uniform"])
     if name != "aggregate":
-        return messages.message_op("", name, size, heads, dice.dtype, skew)
+        return messages.message_op(name, size, heads, dice.dtype, skew)
     reduce, is_weighted = dice.choice(["sum", "sum", "mean", "max", "std"]), dice.chance(0.5)
-    return messages.message_op("", name, size, heads, dice.dtype, skew, reduce, is_weighted)
+    return messages.message_op(name, size, heads, dice.dtype, skew, reduce, is_weighted)
 
 
 def _table(dice: Dice, widest: int = 512) -> tuple[tuple[int, int], tuple[int, int], str]:
@@ -70,14 +70,12 @@ def _equal_bags(dice: Dice, op: str) -> Workload:
     def plain(table: jax.Array, ids: jax.Array) -> jax.Array:
         return getattr(jnp, combiner)(widen(table)[ids], 1).astype(table.dtype)
 
-    ids = Ids(bags, lambda: data.table_ids(bags[0] * bags[1], shape[0], skew).reshape(bags))
     return Workload(
         f"{op} {combiner} {dice.dtype}{list(shape)}, {bags[0]} bags of {bags[1]}, {skew}",
         "",
         partial(jgo.embedding_bag, combiner=combiner),
-        {segments.widened_name(dice.dtype): plain},
-        (Floats(shape, DTYPES[dice.dtype]), ids),
-        rereads=None,
+        {widened_name(dice.dtype): plain},
+        (Floats(shape, dice.dtype), table_ids(bags, shape[0], skew)),
     )
 
 
@@ -89,11 +87,10 @@ def _quantized_bags(dice: Dice, _op: str) -> Workload:
 def _update(dice: Dice, op: str) -> Workload:
     """A table with few rows gets steps so large that float16 overflows."""
     shape, bags, skew = _table(dice)
-    dtype = "bf16" if dice.dtype == "f16" else dice.dtype
-    return updates.table_step("", op, shape, bags, dtype, skew)
+    return updates.table_step("", op, shape, bags, dice.wide_range_dtype, skew)
 
 
-_REDUCTIONS = ("sum", "sum", "mean", "max", "logsumexp", "softmax", *statistics.NAMES)
+_REDUCTIONS = ("sum", "sum", "mean", "max", "logsumexp", "softmax", *segments.STATISTICS)
 GENERATORS = {
     _segments: tuple(f"segment_{name}" for name in _REDUCTIONS),
     _graph: tuple(f"graph.{name}" for name in ("aggregate", *messages.NAMES, messages.GATV2)),

@@ -1,19 +1,19 @@
 """Random cases of pools."""
 
-import itertools
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
 from benchmarks.random_cases.dice import Dice, labelled
-from benchmarks.workloads import pools
-from benchmarks.workloads.spec import Function, Shape, Variants, Workload, simple, widen
+from benchmarks.workloads import pools, windows
+from benchmarks.workloads.baselines import widen
+from benchmarks.workloads.inputs import Shape
+from benchmarks.workloads.spec import Function, Variants, Workload, of_op
 
 _SIDES = {1: (64, 2**20), 2: (7, 1024), 3: (8, 128)}
 _WINDOWS = {1: 512, 2: 15, 3: 5}  # the longest side
@@ -31,11 +31,11 @@ def _images(dice: Dice) -> tuple[Shape, bool]:
 def _with_layout(
     name: str, options: dict[str, Any], plain: Variants, dice: Dice, shape: Shape, first: bool
 ) -> Workload:
-    """`plain` has functions of the spatial axes and the array."""
-    axes = tuple(range(1 + first, len(shape) - 1 + first))
+    """Returns a pool's case. Each of `plain` takes the spatial axes and the array."""
+    axes = pools.spatial_axes(shape, first)
     if first:
         shape, options = (shape[0], shape[-1], *shape[1:-1]), options | {"layout": "channels_first"}
-    return simple(
+    return of_op(
         "",
         labelled(name, options),
         partial(getattr(jgo, name), **options),
@@ -62,34 +62,19 @@ def _any_window(dice: Dice, op: str) -> Workload:
     dilation, padding = 1 + (dice.chance(0.4) and fits), dice.choice(["VALID", "SAME"])
     spans = [(size - 1) * dilation + 1 for size in window]
     edges = lax.padtype_to_pads(shape[1:-1], spans, strides, padding)
-    fill = -np.inf if op == "max_pool" else 0
-
-    def along(axes: Shape, values: Any, other: Any) -> list[Any]:
-        return [dict(zip(axes, values)).get(axis, other) for axis in range(len(shape))]
+    each = [windows.Window(k, s, *pads, dilation) for k, s, pads in zip(window, strides, edges)]
 
     def by_reduce_window(axes: Shape, x: jax.Array) -> jax.Array:
-        sizes = along(axes, window, 1), along(axes, strides, 1), along(axes, edges, (0, 0))
         if op == "max_pool":
-            return lax.reduce_window(x, np.array(fill, x.dtype), lax.max, *sizes)
-        return (lax.reduce_window(widen(x), 0.0, lax.add, *sizes) / math.prod(window)).astype(
-            x.dtype
-        )
+            return windows.by_reduce_window("max", dict(zip(axes, each)), x)
+        return windows.by_reduce_window("avg", dict(zip(axes, each)), widen(x)).astype(x.dtype)
 
     def by_slices(axes: Shape, x: jax.Array) -> jax.Array:
         """JAX has no gradient for the maximum of a dilated window."""
-        padded, cells = jnp.pad(x, along(axes, edges, (0, 0)), constant_values=fill), []
-        for corner in itertools.product(*map(range, window)):
-            cuts = [
-                slice(at * dilation, (at + 1 - size) * dilation or None, stride)
-                for at, size, stride in zip(corner, window, strides)
-            ]
-            cells.append(padded[*along(axes, cuts, slice(None))])
+        cells = windows.cells(op.removesuffix("_pool"), dict(zip(axes, each)), x)
         if op == "avg_pool":
             return (sum(map(widen, cells)) / len(cells)).astype(x.dtype)
-        best = cells[0]
-        for cell in cells[1:]:
-            best = jnp.where(cell > best, cell, best)
-        return best
+        return reduce(lambda best, cell: jnp.where(cell > best, cell, best), cells)
 
     options = dict(window_shape=window, strides=strides, padding=padding, dilation=dilation)
     plain = {"slices": by_slices} if dilation > 1 else {"reduce_window": by_reduce_window}
@@ -104,8 +89,7 @@ def _adaptive(dice: Dice, op: str) -> Workload:
     shape, first = _images(dice)
     side = shape[1]
     out = dice.choice([1, dice.between(2, min(side, 16))])
-    bounds = np.arange(out + 1, dtype=np.int32) * side
-    starts, ends = bounds[:-1] // out, -(-bounds[1:] // out)
+    starts, ends = windows.adaptive_bounds(side, out)
 
     def windows_along(x: jax.Array, axis: int) -> jax.Array:
         """A short window repeats its last cell."""
@@ -124,8 +108,7 @@ def _adaptive(dice: Dice, op: str) -> Workload:
             for axis in reversed(axes):
                 x = windows_along(x, axis)
             return x.mean([axis + i + 1 for i, axis in enumerate(axes)])
-        cells = jnp.arange(side)[:, None]
-        weights = (((cells >= starts) & (cells < ends)) / (ends - starts)).astype(x.dtype)
+        weights = windows.adaptive_weights(jnp.arange(side), out).astype(x.dtype)
         for axis in axes:
             x = jnp.moveaxis(jnp.tensordot(x, weights, (axis, 0)), -1, axis)
         return x

@@ -11,7 +11,7 @@ def _recurrence(dice: Dice, _op: str) -> Workload:
     shape = dice.shape((16, 2**16), (1, 4096))
     gates = dice.choice([None, None, None, (1, 1, shape[2]), (*shape[:2], 1)])
     # A gate's gradient that sums millions of terms would overflow float16.
-    return scans.recurrence(shape, "bf16" if gates and dice.dtype == "f16" else dice.dtype, gates)
+    return scans.recurrence(shape, dice.wide_range_dtype if gates else dice.dtype, gates)
 
 
 def _cumsum(dice: Dice, _op: str) -> Workload:

@@ -6,18 +6,13 @@ import jax
 import jax.numpy as jnp
 
 import jaxgpuops as jgo
+from benchmarks.workloads.baselines import also_checkpointed, widen
+from benchmarks.workloads.inputs import Shape
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    Function,
-    Shape,
-    Variants,
-    Workload,
-    also_checkpointed,
-    simple,
-    widen,
-)
+from benchmarks.workloads.spec import Function, Variants, Workload, of_op
 
 GROUP = "activations"
+NAMES = ("tanh", "sigmoid", "relu", "silu", "softplus", "elu", "gelu", "leaky_relu")
 
 
 def variants(name: str, biased: bool = False) -> Variants:
@@ -31,7 +26,7 @@ def variants(name: str, biased: bool = False) -> Variants:
 
 
 def activation(group: str, name: str, shape: Shape, dtype: str) -> Workload:
-    return simple(group, name, getattr(jgo, name), variants(name), dtype, shape)
+    return of_op(group, name, getattr(jgo, name), variants(name), dtype, shape)
 
 
 def with_bias(group: str, name: str, shape: Shape, dtype: str) -> Workload:
@@ -39,7 +34,7 @@ def with_bias(group: str, name: str, shape: Shape, dtype: str) -> Workload:
         return getattr(jgo, name)(x, bias=bias)
 
     plain = variants(name, biased=True)
-    return simple(group, f"{name} with bias", ours, plain, dtype, shape, shape[1:])
+    return of_op(group, f"{name} with bias", ours, plain, dtype, shape, shape[1:])
 
 
 def _gelu_by_erf(x: jax.Array) -> jax.Array:
@@ -47,23 +42,25 @@ def _gelu_by_erf(x: jax.Array) -> jax.Array:
     return (widen(x) * (1 + jax.lax.erf(widen(x) * 0.5**0.5)) / 2).astype(x.dtype)
 
 
-def gated(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return jax.nn.silu(gate) * up
+def gated(*arrays: jax.Array, activation: str = "silu") -> jax.Array:
+    """Takes the gate and `up`, or one array that has them as its halves."""
+    gate, up = jnp.split(arrays[0], 2, -1) if len(arrays) == 1 else arrays
+    return getattr(jax.nn, activation)(gate) * up
 
 
-def split_and_gate(x: jax.Array) -> jax.Array:
-    return gated(*jnp.split(x, 2, -1))
+def with_gate(label: str, activation: str, dtype: str, *shapes: Shape) -> Workload:
+    ours, plain = (partial(function, activation=activation) for function in (jgo.gated, gated))
+    label += " halves" * (len(shapes) == 1)
+    return of_op(GROUP, label, ours, also_checkpointed({"jax": plain}), dtype, *shapes)
 
 
 def workloads(scale: Scale) -> list[Workload]:
     square, half = scale.square, scale.half
-    names = ("tanh", "sigmoid", "relu", "silu", "softplus", "elu", "gelu", "leaky_relu")
     exact = also_checkpointed({"jax": partial(jax.nn.gelu, approximate=False), "erf": _gelu_by_erf})
-    split = also_checkpointed({"jax": split_and_gate})
     return [
-        *[activation(GROUP, name, square, half) for name in names],
-        simple(GROUP, "exact gelu", partial(jgo.gelu, approximate=False), exact, half, square),
+        *[activation(GROUP, name, square, half) for name in NAMES],
+        of_op(GROUP, "exact gelu", partial(jgo.gelu, approximate=False), exact, half, square),
         with_bias(GROUP, "gelu", square, half),
-        simple(GROUP, "gated", jgo.gated, also_checkpointed({"jax": gated}), half, square, square),
-        simple(GROUP, "gated halves", jgo.gated, split, half, square),
+        with_gate("gated", "silu", half, square, square),
+        with_gate("gated", "silu", half, square),
     ]

@@ -14,8 +14,10 @@ from jax import lax
 
 import jaxgpuops as jgo
 from benchmarks.workloads import lattices
+from benchmarks.workloads.baselines import attention, widen
+from benchmarks.workloads.inputs import Floats, matrix, positive
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import DTYPES, WHOLE_STEPS, Floats, Function, Workload, widen
+from benchmarks.workloads.spec import WHOLE_STEPS, Function, Workload
 
 HEAD_WIDTH, TAPS = 64, 31
 
@@ -42,11 +44,7 @@ def _norm(x: jax.Array, scale: jax.Array) -> jax.Array:
 def _attention(qkv: jax.Array, frames: jax.Array) -> jax.Array:
     heads = max(qkv.shape[-1] // (3 * HEAD_WIDTH), 1)
     parts = [part.reshape(*part.shape[:2], heads, -1) for part in jnp.split(qkv, 3, -1)]
-    on_cudnn = qkv.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
-    attended = jax.nn.dot_product_attention(
-        *parts, key_value_seq_lengths=frames, implementation="cudnn" if on_cudnn else "xla"
-    )
-    return attended.reshape(*qkv.shape[:2], -1)
+    return attention(*parts, key_value_seq_lengths=frames)
 
 
 def _block(frames: jax.Array, x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
@@ -73,32 +71,28 @@ def _loss(
 
 
 def _step(size: lattices.Size, layers: int, width: int, dtype: str) -> Workload:
-    def matrices(rows: int, columns: int) -> Floats:
-        return Floats((layers, rows, columns), DTYPES[dtype], rows**-0.5)
-
+    matrices = partial(matrix, dtype, layers)
     up, down = matrices(width, 4 * width), matrices(4 * width, width)
     weights = Layer(
-        scales=Floats((layers, 6, width), jnp.float32, None),
+        scales=positive(layers, 6, width),
         first_up=up,
         first_down=down,
         qkv=matrices(width, 3 * width),
         out=matrices(width, width),
         gate_and_up=matrices(width, 2 * width),
-        taps=Floats((layers, TAPS, 1, width), DTYPES[dtype], TAPS**-0.5),
+        taps=Floats((layers, TAPS, 1, width), dtype, TAPS**-0.5),
         mixed=matrices(width, width),
         last_up=up,
         last_down=down,
     )
-    x = Floats((size.examples, size.frames, width), DTYPES[dtype], has_gradient=False)
-    head = Floats((width, size.classes), DTYPES[dtype], width**-0.5)
+    x = Floats((size.examples, size.frames, width), dtype, has_gradient=False)
     return Workload(
         f"Conformer with CTC, {dtype}, {layers} layers of {width}, {size}",
         WHOLE_STEPS,
-        partial(_loss, partial(lattices.with_lengths, jgo.ctc_loss)),
-        {name: partial(_loss, lattices.CTC_LOSSES[name]) for name in ("optax", "scan custom_vjp")},
-        (x, *size.transcripts(), head, *weights),
-        rereads=None,
-    )
+        partial(lattices.with_lengths, jgo.ctc_loss),
+        {name: lattices.CTC_LOSSES[name] for name in ("optax", "scan custom_vjp")},
+        (x, *size.transcripts(), matrix(dtype, width, size.classes), *weights),
+    ).inside(_loss)
 
 
 def workloads(scale: Scale) -> list[Workload]:

@@ -4,7 +4,6 @@ adaLN is `layer_norm(x) * (1 + scale) + bias`, and FiLM is the same after a grou
 own parameters. In both, each example's scale and bias come from its embedding of the time step.
 """
 
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -13,18 +12,10 @@ import jax.numpy as jnp
 
 import jaxgpuops as jgo
 from benchmarks.workloads import norms, steps
+from benchmarks.workloads.baselines import also_checkpointed, attention, mean_square, widen
+from benchmarks.workloads.inputs import Floats, Shape, matrix, positive
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    Floats,
-    Function,
-    Shape,
-    Variants,
-    Workload,
-    also_checkpointed,
-    simple,
-    widen,
-)
+from benchmarks.workloads.spec import Function, Workload, of_op
 
 GROUP = "modulated norms"
 HEAD_WIDTH = 72  # of DiT-XL
@@ -37,8 +28,7 @@ def _our_ada_ln(x: Array, scale: Array, bias: Array) -> Array:
 
 
 def _flax_ada_ln(x: Array, scale: Array, bias: Array) -> Array:
-    norm = nn.LayerNorm(norms.EPSILON, x.dtype, use_scale=False, use_bias=False)
-    return norm.apply({}, x) * (1 + scale) + bias
+    return norms.by_flax(nn.LayerNorm, x, use_scale=False, use_bias=False) * (1 + scale) + bias
 
 
 def _ada_ln_by_hand(x: Array, scale: Array, bias: Array) -> Array:
@@ -61,20 +51,15 @@ def _over_positions(parameter: Array) -> Array:
     return parameter if parameter.ndim == 1 else parameter[:, None, None]
 
 
-def _groups(x: Array) -> int:
-    return 32 if x.shape[-1] % 32 == 0 else 2
-
-
 def _our_film(x: Array, gamma: Array, beta: Array, film: Any = None, shift: Any = None) -> Array:
     scale, bias = _folded(gamma, beta, film)
-    return jgo.group_norm(x, _groups(x), scale, bias, shift=shift, activation="silu")
+    return jgo.group_norm(x, norms.num_groups(x.shape), scale, bias, shift=shift, activation="silu")
 
 
 def _flax_film(x: Array, gamma: Array, beta: Array, film: Any = None, shift: Any = None) -> Array:
     if shift is not None:
         x += _over_positions(shift).astype(x.dtype)
-    norm = nn.GroupNorm(_groups(x), epsilon=norms.EPSILON, dtype=x.dtype)
-    y = norm.apply({"params": {"scale": gamma, "bias": beta}}, x)
+    y = norms.by_flax(nn.GroupNorm, x, gamma, beta, num_groups=norms.num_groups(x.shape))
     if film is not None:
         scale, bias = jnp.split(_over_positions(film), 2, -1)
         y = y * (1 + scale) + bias
@@ -83,7 +68,7 @@ def _flax_film(x: Array, gamma: Array, beta: Array, film: Any = None, shift: Any
 
 def _film_by_hand(x: Array, gamma: Array, beta: Array, film: Any = None, shift: Any = None) -> Any:
     parameters = [*_folded(gamma, beta, film), *([] if shift is None else [widen(shift)])]
-    by_hand = norms.groups_by_hand(_groups(x), sums_in_stages=True)
+    by_hand = norms.groups_by_hand(norms.num_groups(x.shape), sums_in_stages=True)
     return by_hand(x, *map(_over_positions, parameters))
 
 
@@ -91,41 +76,29 @@ def _film_by_hand(x: Array, gamma: Array, beta: Array, film: Any = None, shift: 
 FILM = also_checkpointed({"flax": _flax_film}) | {"custom_vjp": _film_by_hand}
 
 
-def _of_each_channel(channels: int, count: int) -> list[Floats]:
-    return [Floats((channels,), jnp.float32, None)] * count
-
-
 def _ada_ln(shape: Shape, dtype: str) -> Workload:
-    modulation = [Floats((shape[0], 1, shape[-1]), DTYPES[dtype], 0.3)] * 2
-    return simple(GROUP, "layer_norm with adaLN", _our_ada_ln, ADA_LN, dtype, shape, *modulation)
+    modulation = [Floats((shape[0], 1, shape[-1]), dtype, 0.3)] * 2
+    return of_op(GROUP, "layer_norm with adaLN", _our_ada_ln, ADA_LN, dtype, shape, *modulation)
 
 
 def _film(shape: Shape, dtype: str) -> Workload:
-    film = Floats((shape[0], 2 * shape[-1]), DTYPES[dtype], 0.3)
-    inputs = shape, *_of_each_channel(shape[-1], 2), film
-    return simple(GROUP, "group_norm with FiLM and silu", _our_film, FILM, dtype, *inputs)
+    film = Floats((shape[0], 2 * shape[-1]), dtype, 0.3)
+    inputs = shape, *[positive(shape[-1])] * 2, film
+    return of_op(GROUP, "group_norm with FiLM and silu", _our_film, FILM, dtype, *inputs)
 
 
 def _shifted(shape: Shape, dtype: str) -> Workload:
-    def with_shift(norm: Function) -> Function:
-        return lambda x, gamma, beta, shift: norm(x, gamma, beta, shift=shift)
+    def shifted(norm: Function, x: Array, gamma: Array, beta: Array, shift: Array) -> Array:
+        return norm(x, gamma, beta, shift=shift)
 
-    plain = {name: with_shift(norm) for name, norm in FILM.items()}
-    inputs = shape, *_of_each_channel(shape[-1], 2), (shape[0], shape[-1])
+    inputs = shape, *[positive(shape[-1])] * 2, (shape[0], shape[-1])
     name = "group_norm with a shift and silu"
-    return simple(GROUP, name, with_shift(_our_film), plain, dtype, *inputs)
+    return of_op(GROUP, name, _our_film, FILM, dtype, *inputs).inside(shifted)
 
 
 def _attention(qkv: Array) -> Array:
-    """The same for every contender."""
-    leading, width = qkv.shape[:-1], qkv.shape[-1] // 3
-    heads = max(width // HEAD_WIDTH, 1)
-    on_cudnn = qkv.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
-    attended = jax.nn.dot_product_attention(
-        *jnp.split(qkv.reshape(*leading, 3 * heads, -1), 3, -2),
-        implementation="cudnn" if on_cudnn else "xla",
-    )
-    return attended.reshape(*leading, width)
+    heads = max(qkv.shape[-1] // (3 * HEAD_WIDTH), 1)
+    return attention(*jnp.split(qkv.reshape(*qkv.shape[:-1], 3 * heads, -1), 3, -2))
 
 
 def _dit_loss(ada_ln: Function, x: Array, time: Array, *weights: Array) -> Array:
@@ -135,7 +108,7 @@ def _dit_loss(ada_ln: Function, x: Array, time: Array, *weights: Array) -> Array
     x += gate * (_attention(ada_ln(x, scale, bias) @ qkv) @ out)
     scale, bias, gate = modulation[3:]
     x += gate * (jax.nn.gelu(ada_ln(x, scale, bias) @ up) @ down)
-    return jnp.square(widen(x)).mean()
+    return mean_square(x)
 
 
 def _u_net_loss(norm: Function, x: Array, time: Array, *weights: Array) -> Array:
@@ -143,41 +116,29 @@ def _u_net_loss(norm: Function, x: Array, time: Array, *weights: Array) -> Array
     to_film, first, second, first_bias, *affine = weights
     h = steps.convolve(norm(x, *affine[:2]), first, (1, 1))
     h = norm(h, *affine[2:], jax.nn.silu(time) @ to_film, first_bias)
-    return jnp.square(widen(x + steps.convolve(h, second, (1, 1)))).mean()
-
-
-def _block(name: str, loss: Function, ours: Function, plain: Variants, *inputs: Any) -> Workload:
-    losses: Variants = {label: partial(loss, norm) for label, norm in plain.items()}
-    return Workload(name, steps.GROUP, partial(loss, ours), losses, inputs, rereads=None)
+    return mean_square(x + steps.convolve(h, second, (1, 1)))
 
 
 def _dit_block(shape: Shape, dtype: str) -> Workload:
     batch, _, width = shape
-    matrices = [(1, 6), (1, 3), (1, 1), (1, 4), (4, 1)]
-    return _block(
-        f"DiT block, layer_norm with adaLN, {dtype}{list(shape)}",
-        _dit_loss,
-        _our_ada_ln,
-        ADA_LN,
-        Floats(shape, DTYPES[dtype]),
-        Floats((batch, width), DTYPES[dtype]),
-        *[Floats((m * width, n * width), DTYPES[dtype], (m * width) ** -0.5) for m, n in matrices],
-    )
+    multiples = [(1, 6), (1, 3), (1, 1), (1, 4), (4, 1)]
+    weights = [matrix(dtype, m * width, n * width) for m, n in multiples]
+    inputs = Floats(shape, dtype), Floats((batch, width), dtype), *weights
+    name = f"DiT block, layer_norm with adaLN, {dtype}{list(shape)}"
+    return Workload(name, steps.GROUP, _our_ada_ln, ADA_LN, inputs).inside(_dit_loss)
 
 
 def _u_net_block(shape: Shape, dtype: str) -> Workload:
     batch, channels = shape[0], shape[-1]
-    return _block(
-        f"U-Net block, group_norm with FiLM, {dtype}{list(shape)}",
-        _u_net_loss,
-        _our_film,
-        FILM,
-        Floats(shape, DTYPES[dtype]),
-        Floats((batch, 4 * channels), DTYPES[dtype]),
-        Floats((4 * channels, 2 * channels), DTYPES[dtype], (4 * channels) ** -0.5),
-        *[Floats((3, 3, channels, channels), DTYPES[dtype], (9 * channels) ** -0.5)] * 2,
-        *_of_each_channel(channels, 5),
+    inputs = (
+        Floats(shape, dtype),
+        Floats((batch, 4 * channels), dtype),
+        matrix(dtype, 4 * channels, 2 * channels),
+        *[Floats((3, 3, channels, channels), dtype, (9 * channels) ** -0.5)] * 2,
+        *[positive(channels)] * 5,
     )
+    name = f"U-Net block, group_norm with FiLM, {dtype}{list(shape)}"
+    return Workload(name, steps.GROUP, _our_film, FILM, inputs).inside(_u_net_loss)
 
 
 def workloads(scale: Scale) -> list[Workload]:

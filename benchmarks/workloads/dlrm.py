@@ -13,18 +13,11 @@ import optax
 import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads import recommenders
+from benchmarks.workloads.baselines import widen
+from benchmarks.workloads.inputs import DTYPES, Floats, Ids, matrix, positive
 from benchmarks.workloads.recommenders import DLRM_BAGS, DLRM_ROWS, EPS, LEARNING_RATE
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    WHOLE_STEPS,
-    Floats,
-    Function,
-    Ids,
-    Variants,
-    Workload,
-    widen,
-)
+from benchmarks.workloads.spec import WHOLE_STEPS, Function, Variants, Workload
 from jaxgpuops._ops.tables import layout
 
 WIDTH, DENSE_FEATURES, CROSS_LAYERS = 128, 13, 3
@@ -93,14 +86,14 @@ def _inputs(size: Size) -> tuple[Floats, Floats, Ids]:
         return np.concatenate([part.reshape(size.batch, -1) for part in parts], 1)
 
     shape = size.buffer.shape
-    table, squares = Floats(shape, DTYPES[size.dtype], 0.1), Floats(shape[:1], jnp.float32, None)
-    return table, squares, Ids((size.batch, sum(DLRM_BAGS)), make_ids)
+    ids = Ids((size.batch, sum(DLRM_BAGS)), make_ids)
+    return Floats(shape, size.dtype, 0.1), positive(shape[0]), ids
 
 
 def _plain_steps(size: Size) -> Variants:
     """Returns a step on the tables for each way to sum their gradients."""
     ids = _inputs(size)[-1]
-    ways = recommenders.adding_up(lambda: ids.make() + size.starts)
+    ways = recommenders.sums_by_row(lambda: ids.make() + size.starts)
     return {name: partial(_plain, add_up) for name, add_up in ways.items()}
 
 
@@ -112,21 +105,19 @@ def _tables_alone(size: Size) -> Workload:
         f"DLRM's 26 tables, {size.dtype}{list(size.buffer.shape)}, {size.batch} examples, "
         "row-wise Adagrad",
         recommenders.GROUP,
-        partial(_ours, size, model),
-        {name: partial(step, size, model) for name, step in _plain_steps(size).items()},
+        _ours,
+        _plain_steps(size),
         _inputs(size),
-        rereads=None,
         updates=2,
-    )
+    ).inside(lambda step, *inputs: step(size, model, *inputs))
 
 
 def _dense_weights(hidden: int) -> dict[str, list[tuple[Floats, ...]]]:
-    def kernel(inputs: int, outputs: int) -> Floats:
-        return Floats((inputs, outputs), jnp.float32, inputs**-0.5)
+    kernel = partial(matrix, "f32")
 
     def layers(*widths: int) -> list[tuple[Floats, ...]]:
         pairs = itertools.pairwise(widths)
-        return [(kernel(*pair), Floats(pair[1:], jnp.float32, 0.1)) for pair in pairs]
+        return [(kernel(*pair), Floats(pair[1:], "f32", 0.1)) for pair in pairs]
 
     joined = (len(DLRM_BAGS) + 1) * WIDTH
     return {
@@ -173,7 +164,7 @@ def _whole(size: Size) -> Workload:
         return optax.sigmoid_binary_cross_entropy(logits, clicks).sum()
 
     table, squares, ids = _inputs(size)
-    state = table, squares, *leaves, *[Floats(leaf.shape, leaf.dtype, None) for leaf in leaves]
+    state = table, squares, *leaves, *[positive(*leaf.shape) for leaf in leaves]
     features = Floats((size.batch, DENSE_FEATURES), table.dtype)
     # The row of the tables alone shows that sorting by hand loses to `jnp.unique` on a GPU.
     plain = {name: f for name, f in _plain_steps(size).items() if name.startswith("jnp.unique")}
@@ -182,8 +173,7 @@ def _whole(size: Size) -> Workload:
         WHOLE_STEPS,
         partial(step, _ours, partial(jgo.sigmoid_binary_cross_entropy, reduction="sum")),
         {name: partial(step, of_tables, plain_loss) for name, of_tables in plain.items()},
-        (*state, ids, features, Floats((size.batch,), jnp.float32, None)),
-        rereads=None,
+        (*state, ids, features, positive(size.batch)),
         updates=len(state),
     )
 

@@ -1,27 +1,19 @@
 """The heads of fine-tuning, reinforcement learning and distillation."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 import jaxgpuops as jgo
-from benchmarks import data
-from benchmarks.workloads import heads, losses, softmaxes
-from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    Floats,
-    Function,
-    Ids,
-    Variants,
-    Workload,
-    widen,
-    with_backward,
-)
+from benchmarks.workloads import heads, losses
+from benchmarks.workloads.baselines import widen, with_backward
+from benchmarks.workloads.inputs import Floats, Ids, class_labels, matrix
+from benchmarks.workloads.scales import Scale
+from benchmarks.workloads.spec import Function, Variants, Workload
 
 GROUP = "heads"
 CLIP, ENTROPY_WEIGHT, ACCURACY_WEIGHT = 0.2, 0.01, 1e-3
@@ -34,10 +26,10 @@ _HEADS = {
 
 
 def _stats(logits: jax.Array, labels: jax.Array) -> jgo.TokenStats:
-    """XLA drops those that are not used."""
+    """Returns each token's statistics. XLA drops those that are not used."""
     logits = widen(logits)
     total = jax.nn.logsumexp(logits, -1)
-    picked = jnp.where(jnp.arange(logits.shape[-1]) == labels[:, None], logits, 0).sum(-1)
+    picked = jnp.where(losses.is_label(logits, labels), logits, 0).sum(-1)
     entropy = total - (jnp.exp(logits - total[:, None]) * logits).sum(-1)
     return jgo.TokenStats(picked - total, total, entropy, logits.argmax(-1))
 
@@ -62,28 +54,17 @@ def _answers_only(head: Function, x: jax.Array, kernel: jax.Array, labels: jax.A
     return head(loss, x, kernel, labels) * len(labels) / (labels >= 0).sum()
 
 
-def _optax_ignoring(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
-    each = optax.softmax_cross_entropy_with_integer_labels(x @ kernel, labels.clip(0))
+def _optax_ignoring(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    each = optax.softmax_cross_entropy_with_integer_labels(logits, labels.clip(0))
     return widen(each).mean(where=labels >= 0)
 
 
-def _online_ignoring(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
-    def forward(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
-        total = softmaxes.in_one_pass(logits, -1)
-        picked = jnp.take_along_axis(logits, labels, -1, mode="clip")
-        return (total - picked).mean(where=labels >= 0), (logits, labels, total)
-
-    def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
-        logits, labels, total = saved
-        slopes = jnp.exp(logits - total) - (jnp.arange(logits.shape[-1]) == labels)
-        shares = jnp.where(labels >= 0, cotangent / (labels >= 0).sum(), 0)
-        return (slopes * shares).astype(logits.dtype), None
-
-    return with_backward(forward, backward)(x @ kernel, labels[:, None])
-
-
+_BY_HAND = losses.by_hand(-1, losses.is_label, partial(losses.gathered, mode="clip"), ignores=True)
 # The fastest variants of the plain head, with a mask for the labels that are ignored.
-IGNORING: Variants = {"optax": _optax_ignoring, "online custom_vjp": _online_ignoring}
+IGNORING: Variants = {
+    "optax": partial(heads.on_all_logits, _optax_ignoring),
+    "online custom_vjp": partial(heads.on_all_logits, _BY_HAND["online custom_vjp"]),
+}
 
 
 def on_live_rows(head: Function, labels: Ids) -> Function:
@@ -104,7 +85,7 @@ def on_live_rows(head: Function, labels: Ids) -> Function:
 
 
 def _metrics(stats: jgo.TokenStats, labels: jax.Array) -> jax.Array:
-    """They join the loss only so that they are computed."""
+    """Returns the entropy and the accuracy, which join the loss only so that they are computed."""
     shown = ENTROPY_WEIGHT * stats.entropy + ACCURACY_WEIGHT * (stats.prediction == labels)
     return jax.lax.stop_gradient(shown.mean())
 
@@ -159,47 +140,45 @@ def _ours_from_top_k(*inputs: jax.Array) -> jax.Array:
     return jgo.linear_token_loss(loss, *inputs, reduction="mean")[0]
 
 
-def _top_k_ids(rows: int, classes: int) -> np.ndarray:
-    return data.table_ids(rows * TOP_K, classes, "uniform").reshape(rows, TOP_K)
+def _our_log_probs(*inputs: jax.Array) -> jax.Array:
+    return jgo.linear_log_probs(*inputs).log_prob
 
 
 def _log_probs(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
     return _stats(x @ kernel, labels).log_prob
 
 
-def _mapped_log_probs(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
-    of_row = jax.checkpoint(lambda row: _log_probs(row[0][None], kernel, row[1][None])[0])
-    return jax.lax.map(of_row, (x, labels), batch_size=min(heads.CHUNK_ROWS, len(x) // 2))
+def _map_rows(wrap: Function, x: jax.Array, kernel: jax.Array, labels: jax.Array) -> Any:
+    """Applies `wrap` to the log-probability of one row, and maps that over chunks of rows."""
+    of_row = wrap(lambda x, label: _log_probs(x[None], kernel, label[None])[0])
+    size = min(heads.CHUNK_ROWS, len(x) // 2)
+    return jax.lax.map(lambda row: of_row(*row), (x, labels), batch_size=size)
 
 
 def _frozen_log_probs(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
     """Takes each row's gradient while it has the logits, which a frozen kernel allows."""
 
-    def forward(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        of_row = jax.value_and_grad(lambda x, label: _log_probs(x[None], kernel, label[None])[0])
-        size = min(heads.CHUNK_ROWS, len(x) // 2)
-        return jax.lax.map(lambda row: of_row(*row), (x, labels), batch_size=size)
-
     def backward(slopes: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
         return (cotangent[:, None] * slopes).astype(slopes.dtype), None, None
 
-    return with_backward(forward, backward)(x, kernel, labels)
+    return with_backward(partial(_map_rows, jax.value_and_grad), backward)(x, kernel, labels)
 
 
 def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
-    x = Floats((rows, hidden), DTYPES[dtype])
-    layer = x, Floats((hidden, classes), x.dtype, hidden**-0.5)
-    teacher = [Floats(part.shape, x.dtype, part.scale, has_gradient=False) for part in layer]
-    labels = losses.labels(rows, classes)
-    half_ignored = Ids((rows,), partial(data.half_ignored, rows, classes))
+    x, kernel = Floats((rows, hidden), dtype), matrix(dtype, hidden, classes)
+    teacher = [dataclasses.replace(part, has_gradient=False) for part in (x, kernel)]
+    labels, half_ignored = (class_labels((rows,), classes, ignores) for ignores in (False, True))
+    log_probs = {"whole": _log_probs, "map of checkpoints": partial(_map_rows, jax.checkpoint)}
+    trained = log_probs | _with_tokamax(lambda log_probs, _: log_probs)
+    frozen = log_probs | {"map custom_vjp": _frozen_log_probs}
 
     def workload(
         name: str,
         peer: str | None,
         ours: Function,
         plain: Variants,
-        *more: Any,
-        layer: Any = layer,
+        *rest: Any,
+        kernel: Any = kernel,
     ) -> Workload:
         of_peer = dict(op="head", kind=peer, shape=[rows, hidden, classes], dtype=dtype)
         return Workload(
@@ -207,11 +186,9 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             GROUP,
             ours,
             plain,
-            (*layer, *more),
-            rereads=None,
+            (x, kernel, *rest),
             reference=plain["map of checkpoints"],
             peer=of_peer if peer else None,
-            optional=tuple(heads.TOKAMAX),
         )
 
     return [
@@ -232,21 +209,14 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
             _variants(lambda head, *inputs: head(_with_metrics, *inputs)),
             labels,
         ),
-        workload(
-            "linear_log_probs",
-            "log_probs",
-            lambda *inputs: jgo.linear_log_probs(*inputs).log_prob,
-            {"whole": _log_probs, "map of checkpoints": _mapped_log_probs}
-            | _with_tokamax(lambda log_probs, _: log_probs),
-            labels,
-        ),
+        workload("linear_log_probs", "log_probs", _our_log_probs, trained, labels),
         workload(
             "linear_token_loss, GRPO with an entropy bonus",
             "grpo",
             lambda *inputs: jgo.linear_token_loss(_grpo, *inputs, reduction="mean")[0],
             _variants(_policy),
             labels,
-            Floats((rows,), np.float32, has_gradient=False),
+            Floats((rows,), "f32", has_gradient=False),
         ),
         workload(
             "linear_kl_divergence",
@@ -258,26 +228,21 @@ def of_size(rows: int, hidden: int, classes: int, dtype: str) -> list[Workload]:
         workload(
             "linear_log_probs, frozen kernel",
             None,
-            lambda *inputs: jgo.linear_log_probs(*inputs).log_prob,
-            {
-                "whole": _log_probs,
-                "map of checkpoints": _mapped_log_probs,
-                "map custom_vjp": _frozen_log_probs,
-            },
+            _our_log_probs,
+            frozen,
             labels,
-            layer=(x, teacher[1]),  # a kernel without a gradient
+            kernel=teacher[1],
         ),
         workload(
             f"linear_token_loss, a teacher's top {TOP_K}",
             None,
             _ours_from_top_k,
             _variants(_from_top_k),
-            Ids((rows, TOP_K), partial(_top_k_ids, rows, classes)),
-            Floats((rows, TOP_K), np.float32, has_gradient=False),
+            class_labels((rows, TOP_K), classes),
+            Floats((rows, TOP_K), "f32", has_gradient=False),
         ),
     ]
 
 
 def workloads(scale: Scale) -> list[Workload]:
-    rows, classes = scale.matrix(32768, 128_256)
-    return of_size(rows, 2560 if scale is FULL else scale.side(256), classes, scale.half)
+    return of_size(*heads.size_at(scale), scale.half)

@@ -1,6 +1,8 @@
-"""Graph networks on a fixed graph. Plain gets the edges already sorted too, if it wants them."""
+"""Graph networks on a fixed graph. The baselines may have the edges sorted beforehand too."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,14 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.layout import Layout, with_layout_constraint
 
 import jaxgpuops as jgo
-from benchmarks import data
-from benchmarks.workloads import gatv2_scores, neighbours, segments
+from benchmarks.workloads import neighbours, segments
+from benchmarks.workloads.baselines import mean_square
+from benchmarks.workloads.graph_baselines import Plain, RowMajor, RowMajorInBlocks
+from benchmarks.workloads.inputs import Floats, Ids, Shape, segment_ids, table_ids
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.segments import IN_BOUNDS, Scatters
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Variants, Workload, widen
+from benchmarks.workloads.spec import Function, Workload
 from jaxgpuops.graph import Graph
 
 GROUP = "graphs"
@@ -38,203 +40,120 @@ SMALL_GRAPH, LARGE_GRAPH = Size(169_343, 2_500_000, 256), Size(2_450_000, 126_00
 ATOMS = Size(20_000, 10**6, 128)
 
 
-def as_inputs(make: Callable[..., Any], *ids: Ids) -> tuple[Any, tuple[Ids, ...]]:
-    """The structure of the pytree `make(*ids)`, and its leaves as a workload's inputs."""
+def _with_tree(workload: Workload, make: Callable[..., Any], *ids: Ids) -> Workload:
+    """Appends the leaves of the pytree `make(*ids)` to a workload's inputs.
+
+    Each contender gets that tree, which is made before the timed step, as its first argument.
+    """
     types = jax.eval_shape(make, *[jax.ShapeDtypeStruct(i.shape, i.dtype) for i in ids])
     made = functools.cache(lambda: jax.device_get(jax.tree.leaves(make(*[i.make() for i in ids]))))
-    leaves = enumerate(jax.tree.leaves(types))
-    inputs = tuple(Ids(leaf.shape, lambda i=i: made()[i], leaf.dtype) for i, leaf in leaves)  # type: ignore[misc]
-    return jax.tree.structure(types), inputs
+    leaves, structure = jax.tree.flatten(types)
+    more = [Ids(leaf.shape, lambda i=i: made()[i], leaf.dtype) for i, leaf in enumerate(leaves)]
+    count = len(workload.inputs)
+
+    def with_tree_first(contender: Function, *arrays: jax.Array) -> Any:
+        return contender(structure.unflatten(arrays[count:]), *arrays[:count])
+
+    return dataclasses.replace(workload, inputs=(*workload.inputs, *more)).inside(with_tree_first)
 
 
-def _shuffled_ids(rows: int, count: int) -> Ids:
-    return Ids((rows,), lambda: np.random.default_rng(0).permutation(data.sorted_ids(rows, count)))
-
-
-class Ours:
-    """The steps that the models below are written in."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.gather = partial(jgo.graph.gather, graph)
-        self.attend = partial(jgo.graph.additive_attention, graph)
-        self.attend_v2 = partial(jgo.graph.gatv2_attention, graph)
-        self.sum = lambda x, weights=None: jgo.graph.aggregate(graph, x, weights=weights)
-        self.mean = partial(jgo.graph.aggregate, graph, reduce="mean")
-        self.degrees = graph.degrees
-
-    def layer(self, function: Function) -> Function:
-        return function
-
-
-class Plain:
-    """The same steps in `jax.ops`, scattering in float32."""
-
-    def __init__(self, graph: Graph, is_sorted: bool, checkpoints: bool) -> None:
-        self.ends = {"senders": graph.by_sender.ids, "receivers": graph.by_receiver.ids}
-        if is_sorted:
-            self.ends = dict(
-                senders=graph.senders_by_receiver, receivers=graph.by_receiver.sorted_ids
-            )
-        self.scatters, self.degrees = Scatters(graph.num_nodes, is_sorted, IN_BOUNDS), graph.degrees
-        self.layer = jax.checkpoint if checkpoints else lambda function: function
-
-    def gather(self, x: jax.Array, end: str = "senders") -> jax.Array:
-        return widen(x).at[self.ends[end]].get(mode=IN_BOUNDS)
-
-    def sum(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        messages = self.gather(x)
-        if weights is not None:
-            messages *= jnp.expand_dims(weights, range(weights.ndim, x.ndim))
-        return self.scatters.sum(messages, self.ends["receivers"]).astype(x.dtype)
-
-    def mean(self, x: jax.Array) -> jax.Array:
-        return (self.sum(widen(x)) / jnp.maximum(self.degrees, 1)[:, None]).astype(x.dtype)
-
-    def attend(self, of_receivers: jax.Array, of_senders: jax.Array, x: jax.Array) -> jax.Array:
-        scores = self.gather(of_receivers, "receivers") + self.gather(of_senders)
-        return self.under_a_softmax(jax.nn.leaky_relu(scores, 0.2), x)
-
-    def attend_v2(self, received: jax.Array, sent: jax.Array, vector: jax.Array) -> jax.Array:
-        totals = self.gather(received, "receivers") + self.gather(sent)
-        return self.under_a_softmax((vector * jax.nn.leaky_relu(totals, 0.2)).sum(-1), sent)
-
-    def under_a_softmax(self, scores: jax.Array, x: jax.Array) -> jax.Array:
-        softmax = segments.softmax_by_hand(self.scatters)
-        return self.sum(x, softmax(scores, self.ends["receivers"]))
-
-
-def _row_major(x: jax.Array) -> jax.Array:
-    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
-
-
-class RowMajorPlain(Plain):
-    """Left alone, XLA may make the nodes a scatter's minor axis, which is many times slower."""
-
-    def gather(self, x: jax.Array, end: str = "senders") -> jax.Array:
-        return super().gather(_row_major(x), end)
-
-    def sum(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        return _row_major(super().sum(x, None if weights is None else _row_major(weights)))
-
-
-class InBlocks(RowMajorPlain):
-    """Sums the neighbours in blocks of eight, in both passes."""
-
-    def __init__(self, graph: Graph, blocks: Any) -> None:
-        super().__init__(graph, is_sorted=True, checkpoints=False)
-        self.aggregate = partial(neighbours.aggregate, graph, blocks)
-        self.scores_v2 = partial(gatv2_scores.scores, graph, blocks)
-
-    def attend_v2(self, received: jax.Array, sent: jax.Array, vector: jax.Array) -> jax.Array:
-        return self.under_a_softmax(_row_major(self.scores_v2(received, sent, vector)), sent)
-
-    def sum(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        return _row_major(self.aggregate(x, None if weights is None else _row_major(weights)))
-
-    def mean(self, x: jax.Array) -> jax.Array:
-        return (widen(self.sum(x)) / jnp.maximum(self.degrees, 1)[:, None]).astype(x.dtype)
-
-
-def graph_inputs(
-    senders: Ids, receivers: Ids, nodes: int, has_blocks: bool, is_weighted: bool
-) -> tuple[Any, tuple[Ids, ...]]:
-    """Returns `as_inputs` of a `Graph` and of its blocks of neighbours, or of None for those."""
+def with_graph(workload: Workload, receivers: Ids, nodes: int, is_weighted: bool) -> Workload:
+    """Gives each contender a first argument: a `Graph`, and its blocks if a baseline needs them."""
+    has_blocks = neighbours.VARIANT in workload.plain
 
     def make(senders: jax.Array, receivers: jax.Array) -> tuple[Graph, Any]:
         graph = Graph.from_edges(senders, receivers, nodes)
         return graph, neighbours.both_directions(graph, is_weighted) if has_blocks else None
 
-    return as_inputs(jax.jit(make), senders, receivers)
+    senders = table_ids(receivers.shape, nodes, "uniform")
+    return _with_tree(workload, jax.jit(make), senders, receivers)
 
 
-def _score(x: jax.Array) -> jax.Array:
-    return jnp.square(widen(x)).mean()
+class Ours:
+    """Has the functions of `jaxgpuops.graph` as its methods, like a class of the baselines."""
+
+    def __init__(self, graph: Graph, _blocks: Any) -> None:
+        self.graph = graph
+
+    def __getattr__(self, name: str) -> Function:
+        return partial(getattr(jgo.graph, name), self.graph)
 
 
-def gat(ops: Any, x: jax.Array, kernels: jax.Array, vectors: jax.Array) -> jax.Array:
-    @ops.layer
+# A model takes an object with the graph ops, a function `apply(layer, x, *weights)` that runs its
+# layers, and then its arrays. Each weight has the layers along its first axis.
+
+
+def _apply_layers(checkpoints: bool, layer: Function, x: jax.Array, *weights: Any) -> jax.Array:
+    for of_layer in zip(*weights):
+        x = (jax.checkpoint(layer) if checkpoints else layer)(x, *of_layer)
+    return x
+
+
+def gat(ops: Any, apply: Function, *arrays: jax.Array) -> jax.Array:
     def layer(x: jax.Array, kernel: jax.Array, vector: jax.Array) -> jax.Array:
         values = (x @ kernel).reshape(len(x), HEADS, -1)
         scores = [(values * side.reshape(HEADS, -1)).sum(-1) for side in vector]
-        return jax.nn.relu(ops.attend(*scores, values)).reshape(x.shape)
+        return jax.nn.relu(ops.additive_attention(*scores, values)).reshape(x.shape)
 
-    for kernel, vector in zip(kernels, vectors):
-        x = layer(x, kernel, vector)
-    return _score(x)
+    return apply(layer, *arrays)
 
 
-def gatv2(ops: Any, x: jax.Array, kernels: jax.Array, vectors: jax.Array) -> jax.Array:
-    @ops.layer
+def gatv2(ops: Any, apply: Function, *arrays: jax.Array) -> jax.Array:
     def layer(x: jax.Array, kernel: jax.Array, vector: jax.Array) -> jax.Array:
         received, sent = ((x @ side).reshape(len(x), HEADS, -1) for side in kernel)
-        attended = ops.attend_v2(received, sent, vector.reshape(HEADS, -1))
+        attended = ops.gatv2_attention(received, sent, vector.reshape(HEADS, -1))
         return jax.nn.relu(attended).reshape(x.shape)
 
-    for kernel, vector in zip(kernels, vectors):
-        x = layer(x, kernel, vector)
-    return _score(x)
+    return apply(layer, *arrays)
 
 
-def gcn(ops: Any, x: jax.Array, kernels: jax.Array) -> jax.Array:
-    norms = jax.lax.rsqrt(jnp.maximum(ops.degrees, 1).astype(jnp.float32))[:, None].astype(x.dtype)
-    for kernel in kernels:
-        x = ops.layer(lambda x, kernel: jax.nn.relu(norms * ops.sum(norms * (x @ kernel))))(
-            x, kernel
-        )
-    return _score(x)
+def gcn(ops: Any, apply: Function, x: jax.Array, kernels: jax.Array) -> jax.Array:
+    degrees = jnp.maximum(ops.graph.degrees, 1).astype(jnp.float32)
+    norms = jax.lax.rsqrt(degrees)[:, None].astype(x.dtype)
+    return apply(lambda x, k: jax.nn.relu(norms * ops.aggregate(norms * (x @ k))), x, kernels)
 
 
-def sage(ops: Any, x: jax.Array, kernels: jax.Array) -> jax.Array:
-    for kernel in kernels:
-        x = ops.layer(lambda x, k: jax.nn.relu(x @ k[0] + ops.mean(x) @ k[1]))(x, kernel)
-    return _score(x)
+def sage(ops: Any, apply: Function, *arrays: jax.Array) -> jax.Array:
+    mean = partial(ops.aggregate, reduce="mean")
+    return apply(lambda x, kernel: jax.nn.relu(x @ kernel[0] + mean(x) @ kernel[1]), *arrays)
 
 
-def forces(ops: Any, x: jax.Array, kernels: jax.Array, filters: jax.Array, at: jax.Array) -> Any:
-    """A loss on the forces of a potential with a filter for each channel, as SchNet has."""
-
-    @ops.layer
-    def layer(x: jax.Array, radial: jax.Array, kernel: jax.Array, filter_: jax.Array) -> jax.Array:
-        return x + jnp.tanh(ops.sum(x @ kernel, radial @ filter_))
+def forces(ops: Any, apply: Function, x: Any, kernels: Any, filters: Any, at: Any) -> jax.Array:
+    """The forces of a potential with a filter for each channel, as SchNet has."""
 
     def energy(at: jax.Array) -> jax.Array:
         squares = jnp.square(ops.gather(at) - ops.gather(at, "receivers")).sum(-1, keepdims=True)
-        radial, hidden = jnp.exp(-squares * np.linspace(0.2, 2, filters.shape[1], dtype="f")), x
-        for kernel, filter_ in zip(kernels, filters):
-            hidden = layer(hidden, radial, kernel, filter_)
-        return jnp.square(hidden).sum()
+        radial = jnp.exp(-squares * np.linspace(0.2, 2, filters.shape[1], dtype="f"))
 
-    return _score(jax.grad(energy)(at))
+        def layer(x: jax.Array, radial: jax.Array, kernel: Any, filter_: Any) -> jax.Array:
+            return x + jnp.tanh(ops.aggregate(x @ kernel, weights=radial @ filter_))
+
+        return jnp.square(apply(layer, x, itertools.repeat(radial), kernels, filters)).sum()
+
+    return jax.grad(energy)(at)
 
 
 def _model(name: str, model: Function, size: Size, dtype: str, *parameters: Floats) -> Workload:
-    senders = Ids((size.edges,), partial(data.table_ids, size.edges, size.nodes, "uniform"))
-    receivers, is_weighted = _shuffled_ids(size.edges, size.nodes), model in (gat, gatv2, forces)
-    structure, leaves = graph_inputs(senders, receivers, size.nodes, True, is_weighted)
-    floats = (Floats((size.nodes, size.width), DTYPES[dtype], has_gradient=False), *parameters)
-
-    def written_in(ops: Function) -> Function:
-        def loss(*args: jax.Array) -> jax.Array:
-            graph, blocks = structure.unflatten(args[len(floats) :])
-            return model(
-                ops(graph, blocks) if ops is InBlocks else ops(graph), *args[: len(floats)]
-            )
-
-        return loss
+    def loss(ops: Function, checkpoints: bool = False) -> Function:
+        apply = partial(_apply_layers, checkpoints)
+        return lambda graph, *arrays: mean_square(model(ops(*graph), apply, *arrays))
 
     # XLA gives the other models' scatters a good layout by itself.
-    expert, label = (RowMajorPlain, ", row-major") if model in (gat, gatv2) else (Plain, "")
-    plain: Variants = {"jax.ops": written_in(partial(Plain, is_sorted=False, checkpoints=False))}
-    for checkpoints in (False, True):
-        ops = partial(expert, is_sorted=True, checkpoints=checkpoints)
-        plain[f"jax.ops, sorted{label}{', checkpoint' * checkpoints}"] = written_in(ops)
-    plain[neighbours.VARIANT] = written_in(InBlocks)
-    inputs = (*floats, *leaves)
-    return Workload(f"{name} {dtype}, {size}", GROUP, written_in(Ours), plain, inputs, rereads=None)
+    on_sorted, label = (RowMajor, ", row-major") if model in (gat, gatv2) else (Plain, "")
+    plain = {
+        "jax.ops": loss(partial(Plain, is_sorted=False)),
+        f"jax.ops, sorted{label}": loss(on_sorted),
+        f"jax.ops, sorted{label}, checkpoint": loss(on_sorted, checkpoints=True),
+        neighbours.VARIANT: loss(RowMajorInBlocks),
+    }
+    x = Floats((size.nodes, size.width), dtype, has_gradient=False)
+    workload = Workload(f"{name} {dtype}, {size}", GROUP, loss(Ours), plain, (x, *parameters))
+    receivers = segment_ids(size.edges, size.nodes, is_sorted=False)
+    return with_graph(workload, receivers, size.nodes, is_weighted=model in (gat, gatv2, forces))
 
 
 def _weights(size: Size, dtype: str, *leading: int) -> Floats:
-    return Floats((*leading, size.width), DTYPES[dtype], size.width**-0.5)
+    return Floats((*leading, size.width), dtype, size.width**-0.5)
 
 
 def gat_workload(size: Size) -> Workload:
@@ -248,32 +167,23 @@ def gatv2_workload(size: Size) -> Workload:
 
 
 def forces_workload(size: Size) -> Workload:
-    positions = Floats((size.nodes, 3), jnp.float32, has_gradient=False)
+    positions = Floats((size.nodes, 3), "f32", has_gradient=False)
     parameters = _weights(size, "f32", 2, size.width), _weights(size, "f32", 2, 8), positions
     return _model("forces", forces, size, "f32", *parameters)
 
 
-def _narrow(name: str, shape: tuple[int, int], count: int, dtype: str, given: str) -> Workload:
-    """The rows of `segments.py`, with a `Segments` that was made beforehand."""
+def _as_segments(name: str, shape: Shape, count: int, dtype: str, given: str) -> Workload:
+    """A row of `segments.py`, with a `Segments` that was made beforehand."""
     by_ids = segments.segments(GROUP, name, shape, count, dtype, given=given)
-    floats, ids = by_ids.inputs
-    assert isinstance(ids, Ids)
-    make = partial(jgo.Segments.from_ids, num_segments=count, indices_are_sorted=given == "sorted")
-    structure, leaves = as_inputs(make, ids)
-    op = getattr(jgo, f"segment_{name}")
-
-    def on_the_ids(function: Function) -> Function:
-        return lambda x, *leaves: function(x, structure.unflatten(leaves).ids)
-
-    return Workload(
-        f"{by_ids.name}, as Segments",
-        GROUP,
-        lambda x, *leaves: op(x, structure.unflatten(leaves)),
-        {label: on_the_ids(function) for label, function in by_ids.plain.items()},
-        (floats, *leaves),
-        rereads=by_ids.rereads,
-        slow=by_ids.slow,
+    workload = dataclasses.replace(
+        by_ids,
+        name=f"{by_ids.name}, as Segments",
+        ours=lambda made, x: getattr(jgo, f"segment_{name}")(x, made),
+        plain={label: lambda made, x, f=f: f(x, made.ids) for label, f in by_ids.plain.items()},
+        inputs=by_ids.inputs[:1],
     )
+    make = partial(jgo.Segments.from_ids, num_segments=count, indices_are_sorted=given == "sorted")
+    return _with_tree(workload, make, by_ids.inputs[1])
 
 
 def workloads(scale: Scale) -> list[Workload]:
@@ -286,6 +196,6 @@ def workloads(scale: Scale) -> list[Workload]:
         *[_model("GCN", gcn, s, t, _weights(s, t, 3, s.width)) for s, t in kinds],
         *[_model("GraphSAGE", sage, s, t, _weights(s, t, 3, 2, s.width)) for s, t in kinds],
         forces_workload(ATOMS.at(scale)),
-        _narrow("softmax", scale.matrix(2**22, 8), count, scale.half, "sorted"),
-        _narrow("sum", scale.matrix(2**22, 3), count, "f32", "unsorted"),
+        _as_segments("softmax", scale.matrix(2**22, 8), count, scale.half, "sorted"),
+        _as_segments("sum", scale.matrix(2**22, 3), count, "f32", "unsorted"),
     ]

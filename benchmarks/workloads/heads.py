@@ -9,16 +9,10 @@ import jax.numpy as jnp
 
 import jaxgpuops as jgo
 from benchmarks.workloads import losses
+from benchmarks.workloads.baselines import widen, with_backward
+from benchmarks.workloads.inputs import Floats, class_labels, matrix
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    Floats,
-    Function,
-    Variants,
-    Workload,
-    widen,
-    with_backward,
-)
+from benchmarks.workloads.spec import Function, Variants, Workload
 
 CHUNK_ROWS = 4096
 CLASS_MULTIPLE = 128
@@ -109,26 +103,24 @@ def variants(classes: int) -> Variants:
 
 
 def linear_cross_entropy(group: str, rows: int, hidden: int, classes: int, dtype: str) -> Workload:
+    x = Floats((rows, hidden), dtype)
     return Workload(
         f"linear_cross_entropy {dtype} {rows} x {hidden} x {classes}",
         group,
         partial(jgo.linear_cross_entropy, reduction="mean"),
         variants(classes),
-        (
-            Floats((rows, hidden), DTYPES[dtype]),
-            Floats((hidden, classes), DTYPES[dtype], hidden**-0.5),
-            losses.labels(rows, classes),
-        ),
-        rereads=None,
+        (x, matrix(dtype, hidden, classes), class_labels((rows,), classes)),
         reference=partial(mapped, losses.MEAN_CROSS_ENTROPIES["optax upcast"], rows=1024),
         peer=dict(
             op="linear_cross_entropy", rows=rows, hidden=hidden, classes=classes, dtype=dtype
         ),
-        optional=tuple(TOKAMAX),
     )
 
 
+def size_at(scale: Scale) -> tuple[int, int, int]:
+    """Returns the rows, the width of one, and the classes of the benchmark's heads."""
+    return scale.batch(32768), 2560 if scale is FULL else scale.side(256), scale.width(128_256)
+
+
 def workloads(scale: Scale) -> list[Workload]:
-    hidden = 2560 if scale is FULL else scale.side(256)
-    rows, classes = scale.matrix(32768, 128_256)
-    return [linear_cross_entropy(losses.GROUP, rows, hidden, classes, scale.half)]
+    return [linear_cross_entropy(losses.GROUP, *size_at(scale), scale.half)]

@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
-from benchmarks.workloads.spec import Function, widen, with_backward
+from benchmarks.workloads.baselines import IN_BOUNDS, widen, with_backward
+from benchmarks.workloads.spec import Function
 
 UNROLL = 8
 NEVER = -1e30  # a log-probability that, unlike -inf, leaves derivatives finite
@@ -32,8 +34,6 @@ def _starts(states: int, first: jax.Array, dtype: Any) -> jax.Array:
 
 
 def optax_ctc(logits: jax.Array, labels: jax.Array, frames: jax.Array, counts: jax.Array) -> Any:
-    import optax
-
     logits = widen(logits)
     of_frames = 1 - _is_before(logits.shape[1], frames).astype(logits.dtype)
     of_labels = 1 - _is_before(labels.shape[1], counts).astype(logits.dtype)
@@ -46,7 +46,7 @@ def _ctc_scores(logits: jax.Array, labels: jax.Array, frames: Any, counts: Any) 
     has_frame = _is_before(logits.shape[1], frames)[..., None]
     has_label = has_frame & _is_before(labels.shape[1], counts)[:, None]
     of_blank = jnp.where(has_frame, widen(logits[..., :1]) - totals, 0)
-    picked = widen(jnp.take_along_axis(logits, labels[:, None], 2, mode="promise_in_bounds"))
+    picked = widen(jnp.take_along_axis(logits, labels[:, None], 2, mode=IN_BOUNDS))
     return of_blank.swapaxes(0, 1), jnp.where(has_label, picked - totals, NEVER).swapaxes(0, 1)
 
 
@@ -96,7 +96,7 @@ def viterbi(
     has_frame = _is_before(logits.shape[1], frames)
     shifted = widen(logits) - widen(logits).max(2, keepdims=True)
     normaliser = jnp.where(has_frame, jax.nn.logsumexp(shifted, 2), 0).sum(1)
-    scores = jnp.take_along_axis(shifted, nodes[:, None], 2, mode="promise_in_bounds")
+    scores = jnp.take_along_axis(shifted, nodes[:, None], 2, mode=IN_BOUNDS)
     scores = jnp.where(has_frame[..., None], scores, jnp.where(nodes == 0, 0, NEVER)[:, None])
     can_skip = (nodes != 0) & (nodes != jnp.roll(nodes, 2, 1))
 
@@ -108,7 +108,7 @@ def viterbi(
         return jnp.maximum(near, two) + frame, moves
 
     def back(node: jax.Array, moves: jax.Array) -> tuple[Any, Any]:
-        return node - jnp.take_along_axis(moves, node, 1, mode="promise_in_bounds"), node[:, 0]
+        return node - jnp.take_along_axis(moves, node, 1, mode=IN_BOUNDS), node[:, 0]
 
     start = _starts(nodes.shape[1], 0 * counts, scores.dtype)
     best, moves = lax.scan(step, start, scores.swapaxes(0, 1), unroll=unroll)
@@ -178,7 +178,7 @@ def lean_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Ar
 
     def forward(logits: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
         totals = jax.nn.logsumexp(widen(logits), -1)
-        picked = jnp.take_along_axis(logits, labels[..., None], -1, mode="promise_in_bounds")
+        picked = jnp.take_along_axis(logits, labels[..., None], -1, mode=IN_BOUNDS)
         scores = widen(logits[..., 0]) - totals, widen(picked[..., 0]) - totals
         return scores, (logits, labels, totals)
 

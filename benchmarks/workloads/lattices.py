@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads import lattice_scans as scans
+from benchmarks.workloads.inputs import Floats, Ids, matrix
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Variants, Workload
+from benchmarks.workloads.spec import Function, Variants, Workload
 
 GROUP = "sequence losses"
 ACTIVATIONS: dict[str, Function] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
@@ -49,47 +50,38 @@ class Size(NamedTuple):
         return Size(examples, scale.side(self.frames), 3, classes, self.real)
 
 
-def with_lengths(function: Function, *arrays: jax.Array, **options: Any) -> Any:
+def with_lengths(function: Function, *arrays: jax.Array) -> Any:
     """Calls one of our functions, whose two lengths are the last of `arrays`."""
-    return function(*arrays[:-2], logit_lengths=arrays[-2], label_lengths=arrays[-1], **options)
+    return function(*arrays[:-2], logit_lengths=arrays[-2], label_lengths=arrays[-1])
+
+
+def _of_logits(name: str, size: Size, dtype: str, plain: Variants) -> Workload:
+    """Returns the workload of our function `name`, which takes logits and transcripts."""
+    states = (size.labels + 1,) * (name == "transducer_loss")
+    shape = size.examples, size.frames, *states, size.classes
+    return Workload(
+        f"{name} {dtype} {size}",
+        GROUP,
+        partial(with_lengths, getattr(jgo, name)),
+        plain,
+        (Floats(shape, dtype, has_gradient=name != "ctc_align"), *size.transcripts()),
+        rereads=(1, 0) if states else None,
+        peer=dict(op=name, size=list(size), dtype=dtype),
+    )
 
 
 def ctc_loss(size: Size, dtype: str) -> Workload:
-    logits = Floats((size.examples, size.frames, size.classes), DTYPES[dtype])
-    return Workload(
-        f"ctc_loss {dtype} {size}",
-        GROUP,
-        partial(with_lengths, jgo.ctc_loss),
-        CTC_LOSSES,
-        (logits, *size.transcripts()),
-        rereads=None,
-        peer=dict(op="ctc_loss", size=list(size), dtype=dtype),
-    )
+    return _of_logits("ctc_loss", size, dtype, CTC_LOSSES)
 
 
 def ctc_align(size: Size, dtype: str) -> Workload:
-    logits = Floats((size.examples, size.frames, size.classes), DTYPES[dtype], has_gradient=False)
-    return Workload(
-        f"ctc_align {dtype} {size}",
-        GROUP,
-        partial(with_lengths, jgo.ctc_align),
-        {"whole": partial(scans.viterbi, unroll=1), "unrolled": scans.viterbi},
-        (logits, *size.transcripts()),
-        rereads=None,
-        peer=dict(op="ctc_align", size=list(size), dtype=dtype),
-    )
+    plain = {"whole": partial(scans.viterbi, unroll=1), "unrolled": scans.viterbi}
+    return _of_logits("ctc_align", size, dtype, plain)
 
 
 def transducer_loss(size: Size, dtype: str) -> Workload:
-    logits = Floats((size.examples, size.frames, size.labels + 1, size.classes), DTYPES[dtype])
-    return Workload(
-        f"transducer_loss {dtype} {size}",
-        GROUP,
-        partial(with_lengths, jgo.transducer_loss),
-        {name: partial(scans.transducer, scores) for name, scores in _SCORES.items()},
-        (logits, *size.transcripts()),
-        peer=dict(op="transducer_loss", size=list(size), dtype=dtype),
-    )
+    plain = {name: partial(scans.transducer, scores) for name, scores in _SCORES.items()}
+    return _of_logits("transducer_loss", size, dtype, plain)
 
 
 def linear_transducer_loss(
@@ -113,12 +105,11 @@ def linear_transducer_loss(
         ours,
         plain,
         (
-            *[Floats(shape, DTYPES[dtype], 0.5) for shape in shapes],
-            Floats((hidden, size.classes), DTYPES[dtype], hidden**-0.5),
-            Floats((size.classes,), DTYPES[dtype], 0.1),
+            *[Floats(shape, dtype, 0.5) for shape in shapes],
+            matrix(dtype, hidden, size.classes),
+            Floats((size.classes,), dtype, 0.1),
             *size.transcripts(),
         ),
-        rereads=None,
         reference=plain["map of checkpoints"],
         peer=dict(op="linear_transducer_loss", size=list(size), hidden=hidden, dtype=dtype),
     )

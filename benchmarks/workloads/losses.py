@@ -1,6 +1,5 @@
 """Cross-entropy of logits, and the pointwise losses."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -9,31 +8,16 @@ import jax.numpy as jnp
 import optax
 
 import jaxgpuops as jgo
-from benchmarks import data
 from benchmarks.workloads import softmaxes
+from benchmarks.workloads.baselines import IN_BOUNDS, also_checkpointed, widen, with_backward
+from benchmarks.workloads.inputs import Floats, Shape, class_labels
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    Floats,
-    Function,
-    Ids,
-    Shape,
-    Variants,
-    Workload,
-    also_checkpointed,
-    simple,
-    widen,
-    with_backward,
-)
+from benchmarks.workloads.spec import Function, Variants, Workload, of_op
 
 GROUP = "losses"
 
 
-def labels(rows: int, classes: int) -> Ids:
-    return Ids((rows,), partial(data.table_ids, rows, classes, "uniform"))
-
-
-def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.arange(logits.shape[-1]) == labels[:, None]
 
 
@@ -47,31 +31,41 @@ def _as_given(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 def _masked(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Picks the label by a mask, so that XLA fuses the gradient without a scatter."""
-    picked = jnp.where(_is_label(logits, labels), widen(logits), 0).sum(-1)
+    picked = jnp.where(is_label(logits, labels), widen(logits), 0).sum(-1)
     return (jax.nn.logsumexp(widen(logits), -1) - picked).mean()
 
 
-def _by_hand(normaliser: softmaxes.Normaliser) -> Function:
-    type Saved = tuple[jax.Array, jax.Array, jax.Array]
+def gathered(logits: jax.Array, labels: jax.Array, mode: str = IN_BOUNDS) -> jax.Array:
+    return jnp.take_along_axis(logits, labels[:, None], -1, mode=mode)
 
-    def forward(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Saved]:
-        total = normaliser(logits, -1)
-        picked = jnp.take_along_axis(logits, labels[:, None], -1, mode="promise_in_bounds")
-        return (total - picked).mean(), (logits, labels, total)
 
-    def backward(saved: Saved, cotangent: jax.Array) -> tuple[jax.Array, None]:
+def by_hand(axis: int, targets: Function, picked: Function, ignores: bool = False) -> Variants:
+    """Returns mean cross-entropies whose backward pass is one elementwise expression.
+
+    `targets` and `picked` take the logits and the labels. The first gives the target distribution,
+    and the second the logits' mean under it, with the axis kept. With `ignores`, rows whose label
+    is negative do not count.
+    """
+
+    def forward(normaliser: Function, logits: jax.Array, labels: jax.Array) -> Any:
+        total, counts = normaliser(logits, axis), labels[:, None] >= 0 if ignores else None
+        return (total - picked(logits, labels)).mean(where=counts), (logits, labels, total)
+
+    def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
         logits, labels, total = saved
-        slopes = jnp.exp(logits - total) - _is_label(logits, labels)
-        return (slopes * (cotangent / len(logits))).astype(logits.dtype), None
+        slopes = jnp.exp(logits - total) - targets(logits, labels)
+        if ignores:
+            shares = jnp.where(labels[:, None] >= 0, cotangent / (labels >= 0).sum(), 0)
+        else:
+            shares = cotangent / total.size
+        return (slopes * shares).astype(logits.dtype), None
 
-    return with_backward(forward, backward)
+    normalisers = softmaxes.NORMALISERS.items()
+    return {name: with_backward(partial(forward, f), backward) for name, f in normalisers}
 
 
 _DIFFERENTIATED: Variants = {"optax upcast": _upcast, "optax": _as_given, "masked": _masked}
-MEAN_CROSS_ENTROPIES = _DIFFERENTIATED | {
-    "custom_vjp": _by_hand(softmaxes.in_two_passes),
-    "online custom_vjp": _by_hand(softmaxes.in_one_pass),
-}
+MEAN_CROSS_ENTROPIES = _DIFFERENTIATED | by_hand(-1, is_label, gathered)
 CROSS_ENTROPY_VARIANTS = MEAN_CROSS_ENTROPIES | also_checkpointed(_DIFFERENTIATED)
 
 
@@ -81,7 +75,7 @@ def cross_entropy(group: str, rows: int, classes: int, dtype: str) -> Workload:
         group,
         partial(jgo.cross_entropy, reduction="mean"),
         CROSS_ENTROPY_VARIANTS,
-        (Floats((rows, classes), DTYPES[dtype]), labels(rows, classes)),
+        (Floats((rows, classes), dtype), class_labels((rows,), classes)),
         rereads=(0, 0),
         peer=dict(op="cross_entropy", rows=rows, classes=classes, dtype=dtype),
     )
@@ -90,62 +84,25 @@ def cross_entropy(group: str, rows: int, classes: int, dtype: str) -> Workload:
 def per_pixel(group: str, shape: Shape, dtype: str) -> Workload:
     """A segmentation loss with label smoothing. The classes are along axis 1."""
     (batch, classes, *plane), smoothing = shape, 0.1
-    pixels = batch * math.prod(plane)
 
     def targets(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        is_label = jax.nn.one_hot(labels, classes, dtype=widen(logits).dtype, axis=1)
-        return is_label * (1 - smoothing) + smoothing / classes
+        one_hot = jax.nn.one_hot(labels, classes, dtype=widen(logits).dtype, axis=1)
+        return one_hot * (1 - smoothing) + smoothing / classes
 
     def smoothed(logits: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy(widen(logits), targets(logits, labels), axis=1).mean()
 
-    def by_hand(normaliser: softmaxes.Normaliser) -> Function:
-        def forward(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
-            total, picked = normaliser(logits, 1), targets(logits, labels) * logits
-            return (total - picked.sum(1, keepdims=True)).mean(), (logits, labels, total)
+    def picked(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return (targets(logits, labels) * logits).sum(1, keepdims=True)
 
-        def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
-            logits, labels, total = saved
-            slopes = jnp.exp(logits - total) - targets(logits, labels)
-            return (slopes * (cotangent / pixels)).astype(logits.dtype), None
-
-        return with_backward(forward, backward)
-
-    return simple(
+    return of_op(
         group,
         "smoothed cross_entropy axis 1",
         partial(jgo.cross_entropy, axis=1, reduction="mean", label_smoothing=smoothing),
-        also_checkpointed({"optax": smoothed})
-        | {
-            "custom_vjp": by_hand(softmaxes.in_two_passes),
-            "online custom_vjp": by_hand(softmaxes.in_one_pass),
-        },
+        also_checkpointed({"optax": smoothed}) | by_hand(1, targets, picked),
         dtype,
         shape,
-        Ids((batch, *plane), lambda: labels(pixels, classes).make().reshape(batch, *plane)),
-        rereads=(0, 0),
-    )
-
-
-def weighted_mean(group: str, shape: Shape, dtype: str) -> Workload:
-    """A squared error with a weight for each row."""
-
-    def ours(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-        return jgo.squared_error(predictions, targets, weights=weights, reduction="mean")
-
-    def plain(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-        errors = optax.squared_error(widen(predictions), widen(targets))
-        return (errors * weights).sum() / (weights.sum() * shape[-1])
-
-    return simple(
-        group,
-        "weighted squared_error",
-        ours,
-        also_checkpointed({"jax": plain}),
-        dtype,
-        shape,
-        Floats(shape, DTYPES[dtype], has_gradient=False),
-        Floats((*shape[:-1], 1), jnp.float32, None, has_gradient=False),
+        class_labels((batch, *plane), classes),
         rereads=(0, 0),
     )
 
@@ -158,9 +115,8 @@ def _with_one_exponential(logits: jax.Array, targets: jax.Array) -> jax.Array:
         slope = jnp.where(x > 0, 1, power) / (1 + power) - t
         return jnp.maximum(x, 0) - x * t + jnp.log1p(power), slope
 
-    return with_backward(forward, lambda slope, cotangent: (slope * cotangent, None))(
-        logits, targets
-    )
+    loss = with_backward(forward, lambda slope, cotangent: (slope * cotangent, None))
+    return loss(logits, targets)
 
 
 _SIGMOID: Variants = {
@@ -176,21 +132,34 @@ POINTWISE: dict[str, Variants] = {
 }
 
 
-def _pointwise(name: str, scale: Scale) -> Workload:
-    def mean(loss: Function) -> Function:
-        return lambda predictions, targets: loss(widen(predictions), widen(targets)).mean()
+def pointwise(
+    group: str,
+    name: str,
+    shape: tuple[int, int],
+    dtype: str,
+    reduction: str = "mean",
+    weighted: bool = False,
+    scale: float | None = None,
+) -> Workload:
+    """`name` is one of `POINTWISE`. There is one weight for each row, if `weighted`."""
+    reduce = {"none": lambda each: each, "sum": jnp.sum, "mean": jnp.mean}[reduction]
 
-    return simple(
-        GROUP,
-        name,
-        partial(getattr(jgo, name), reduction="mean"),
-        also_checkpointed({label: mean(loss) for label, loss in POINTWISE[name].items()}),
-        scale.half,
-        scale.square,
-        Floats(scale.square, DTYPES[scale.half], None, has_gradient=False),
-        scale=None,
-        rereads=(0, 0),
-    )
+    def ours(predictions: jax.Array, targets: jax.Array, weights: Any = None) -> jax.Array:
+        return getattr(jgo, name)(predictions, targets, reduction=reduction, weights=weights)
+
+    def plain(loss: Function, predictions: Any, targets: Any, weights: Any = None) -> jax.Array:
+        each = loss(widen(predictions), widen(targets))
+        if weights is not None and reduction == "mean":
+            return (each * weights).sum() / (weights.sum() * (each.size // weights.size))
+        return reduce(each if weights is None else each * weights)
+
+    variants = also_checkpointed({key: partial(plain, f) for key, f in POINTWISE[name].items()})
+    inputs = [Floats(shape, dtype, scale), Floats(shape, dtype, scale, has_gradient=False)]
+    if weighted:
+        per_row = shape[:1] if name == "multiclass_cross_entropy" else (shape[0], 1)
+        inputs.append(Floats(per_row, "f32", None, has_gradient=False))
+    label = "weighted " * weighted + name
+    return of_op(group, label, ours, variants, dtype, *inputs, rereads=(reduction == "none", 0))
 
 
 def workloads(scale: Scale) -> list[Workload]:
@@ -199,5 +168,5 @@ def workloads(scale: Scale) -> list[Workload]:
             cross_entropy(GROUP, *scale.matrix(8192, classes), scale.half)
             for classes in (128_256, 50_257, 32_000)
         ],
-        *[_pointwise(name, scale) for name in POINTWISE],
+        *[pointwise(GROUP, name, scale.square, scale.half) for name in POINTWISE],
     ]

@@ -1,6 +1,5 @@
 """RMS norm, layer norm and group norm, with float32 parameters as Flax keeps them."""
 
-import dataclasses
 import importlib
 from functools import partial
 from typing import Any
@@ -10,26 +9,17 @@ import jax
 import jax.numpy as jnp
 
 import jaxgpuops as jgo
+from benchmarks.workloads.baselines import also_checkpointed, widen, with_backward
+from benchmarks.workloads.inputs import Floats, Shape, positive
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    Floats,
-    Function,
-    Shape,
-    Variants,
-    Workload,
-    also_checkpointed,
-    simple,
-    widen,
-    with_backward,
-)
+from benchmarks.workloads.spec import Function, Variants, Workload, of_op
 
 GROUP = "norms"
 EPSILON = 1e-6
-TOKAMAX = ("tokamax",)
 
 
-def _flax(module: Any, x: jax.Array, *parameters: jax.Array, **options: Any) -> jax.Array:
+def by_flax(module: Any, x: jax.Array, *parameters: jax.Array, **options: Any) -> jax.Array:
+    """Applies one of Flax's norms, with a scale and a bias if those are given."""
     given = dict(zip(("scale", "bias"), parameters))
     return module(dtype=x.dtype, epsilon=EPSILON, **options).apply({"params": given}, x)
 
@@ -77,7 +67,7 @@ def _tokamax(is_centred: bool, x: jax.Array, scale: jax.Array, bias: Any = None)
 def variants(name: str) -> Variants:
     """Functions of `(x, scale)` for `"rms_norm"`, and of `(x, scale, bias)` for `"layer_norm"`."""
     is_centred = name == "layer_norm"
-    flax = partial(_flax, nn.LayerNorm if is_centred else nn.RMSNorm)
+    flax = partial(by_flax, nn.LayerNorm if is_centred else nn.RMSNorm)
     return also_checkpointed({"flax": flax}) | {
         "custom_vjp": rows_by_hand(is_centred),
         "tokamax": partial(_tokamax, is_centred),
@@ -92,34 +82,29 @@ def after_residual(norm: Function) -> Function:
     return both
 
 
-def _parameters(size: int, count: int) -> list[Floats]:
-    return [Floats((size,), jnp.float32, None)] * count
-
-
-def _with_peer(workload: Workload, op: str, **description: Any) -> Workload:
-    optional = tuple(name for name in TOKAMAX if name in workload.plain)
-    return dataclasses.replace(workload, peer={"op": op, **description}, optional=optional)
+def our_residual_norm(x: jax.Array, residual: jax.Array, scale: jax.Array) -> Any:
+    return jgo.rms_norm(x, scale, residual=residual)
 
 
 def of_rows(name: str, shape: Shape, dtype: str) -> Workload:
-    parameters = _parameters(shape[-1], 1 + (name == "layer_norm"))
-    workload = simple(GROUP, name, getattr(jgo, name), variants(name), dtype, shape, *parameters)
-    return _with_peer(workload, name, shape=shape, dtype=dtype)
+    inputs = shape, *[positive(shape[-1])] * (1 + (name == "layer_norm"))
+    peer = dict(op=name, shape=shape, dtype=dtype)
+    return of_op(GROUP, name, getattr(jgo, name), variants(name), dtype, *inputs, peer=peer)
 
 
 def with_residual(shape: Shape, dtype: str) -> Workload:
-    workload = simple(
+    return of_op(
         GROUP,
         "rms_norm with residual",
-        lambda x, residual, scale: jgo.rms_norm(x, scale, residual=residual),
+        our_residual_norm,
         {name: after_residual(norm) for name, norm in variants("rms_norm").items()},
         dtype,
         shape,
-        Floats(shape, DTYPES[dtype], has_gradient=False),  # its gradient is that of x
-        *_parameters(shape[-1], 1),
+        Floats(shape, dtype, has_gradient=False),  # its gradient is that of x
+        positive(shape[-1]),
         rereads=(0, 1),
+        peer=dict(op="rms_norm_with_residual", shape=shape, dtype=dtype),
     )
-    return _with_peer(workload, "rms_norm_with_residual", shape=shape, dtype=dtype)
 
 
 def groups_by_hand(groups: int, *, sums_in_stages: bool = False) -> Function:
@@ -160,33 +145,38 @@ def groups_by_hand(groups: int, *, sums_in_stages: bool = False) -> Function:
         # Without the barrier XLA would store the slope, in float32, and not compute it again.
         x, cotangent, by_scale = jax.lax.optimization_barrier((x, cotangent, by_scale))
         normed, slope = pulled_back(x, cotangent)
-        drift, stretch = over_groups(by_bias * scale), over_groups(by_scale * scale)
-        dx = slope * scale - drift - normed * stretch
+        # Each group's means of `slope * scale`, and of that times `normed`.
+        mean_slope, mean_product = over_groups(by_bias * scale), over_groups(by_scale * scale)
+        dx = slope * scale - mean_slope - normed * mean_product
         # The mean of dx over the positions takes no pass of its own.
-        by_shift = (by_bias * scale - drift - (own_mean - mean) * inverse * stretch) * inverse
-        means = zip((by_scale, by_bias, by_shift), (scale, bias, *shift))
+        by_shift = by_bias * scale - mean_slope - (own_mean - mean) * inverse * mean_product
+        means = zip((by_scale, by_bias, by_shift * inverse), (scale, bias, *shift))
         sums = [_summed_like(terms, like) * x.shape[1] * x.shape[2] for terms, like in means]
         return (dx * inverse).astype(x.dtype), *sums
 
     return with_backward(forward, backward)
 
 
-def _groups(shape: Shape, dtype: str) -> Workload:
-    groups = 32 if shape[-1] % 32 == 0 else 2
+def num_groups(shape: Shape) -> int:
+    return 32 if shape[-1] % 32 == 0 else 2
+
+
+def _group_norm(shape: Shape, dtype: str) -> Workload:
+    groups = num_groups(shape)
 
     def flax(*arrays: jax.Array) -> jax.Array:
-        return jax.nn.silu(_flax(nn.GroupNorm, *arrays, num_groups=groups))
+        return jax.nn.silu(by_flax(nn.GroupNorm, *arrays, num_groups=groups))
 
-    workload = simple(
+    return of_op(
         GROUP,
         "group_norm with silu",
         lambda x, scale, bias: jgo.group_norm(x, groups, scale, bias, activation="silu"),
         also_checkpointed({"flax": flax}) | {"custom_vjp": groups_by_hand(groups)},
         dtype,
         shape,
-        *_parameters(shape[-1], 2),
+        *[positive(shape[-1])] * 2,
+        peer=dict(op="group_norm", shape=shape, groups=groups, dtype=dtype),
     )
-    return _with_peer(workload, "group_norm", shape=shape, groups=groups, dtype=dtype)
 
 
 def workloads(scale: Scale) -> list[Workload]:
@@ -198,6 +188,6 @@ def workloads(scale: Scale) -> list[Workload]:
         *[of_rows("rms_norm", rows(width), half) for width in (128, 4096, 16384)],
         *[with_residual(rows(width), half) for width in (4096, 5120)],
         *[of_rows("layer_norm", rows(width), half) for width in (768, 4096, 16384)],
-        _groups(scale.images(64, 64, 64, 512), half),
-        _groups(scale.images(128, 64, 64, 320), half),
+        _group_norm(scale.images(64, 64, 64, 512), half),
+        _group_norm(scale.images(128, 64, 64, 320), half),
     ]

@@ -10,19 +10,18 @@ import numpy as np
 
 import jaxgpuops as jgo
 from benchmarks.workloads import windows
+from benchmarks.workloads.baselines import IN_BOUNDS, also_checkpointed
+from benchmarks.workloads.inputs import DTYPES, Floats, Ids, Shape
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    Floats,
-    Ids,
-    Shape,
-    Variants,
-    Workload,
-    also_checkpointed,
-)
+from benchmarks.workloads.spec import Variants, Workload
 
 GROUP = "pooling"
 _MOST_UNROLLED_CELLS = 27
+
+
+def spatial_axes(shape: Shape, first: bool) -> Shape:
+    """`first` says whether the channels come before the spatial axes."""
+    return tuple(range(1 + first, len(shape) - 1 + first))
 
 
 def pooling(
@@ -32,7 +31,7 @@ def pooling(
     rank, pad = len(shape) - 2, (k - 1) // 2
     options = dict(window_shape=(k,) * rank, strides=(s,) * rank, padding=((pad, pad),) * rank)
     flax_pool = partial(getattr(nn, f"{kind}_pool"), **options)
-    where = windows.Windows(tuple(range(1 + first, 1 + first + rank)), k, s, pad, pad)
+    where = dict.fromkeys(spatial_axes(shape, first), windows.Window(k, s, pad, pad))
 
     def by_plane(x: jax.Array) -> jax.Array:
         """Flax pools the axes before the last one, so give it a last axis of 1."""
@@ -46,11 +45,11 @@ def pooling(
     if k == s:
         reshaped: Variants = {"reshape": partial(windows.by_reshape, kind, where)}
         plain |= also_checkpointed(reshaped) if kind == "max" else reshaped
-    if where.cells <= _MOST_UNROLLED_CELLS:
+    if k**rank <= _MOST_UNROLLED_CELLS:
         plain["custom_vjp"] = partial(windows.by_gathering, kind, where)
         if kind == "avg":
             plain["custom_vjp, slices"] = partial(windows.by_gathering, kind, where, slicing=True)
-    if k <= _MOST_UNROLLED_CELLS and (s == 1 or (k > s and where.cells >= _MOST_UNROLLED_CELLS)):
+    if k <= _MOST_UNROLLED_CELLS and (s == 1 or (k > s and k**rank >= _MOST_UNROLLED_CELLS)):
         plain["custom_vjp by axis"] = partial(windows.axis_by_axis, kind, where)
     if k > _MOST_UNROLLED_CELLS and kind == "avg":
         plain["running sums"] = partial(windows.by_running_sums, where)
@@ -60,7 +59,7 @@ def pooling(
         group,
         partial(getattr(jgo, f"{kind}_pool"), **options, layout=layout),
         plain,
-        (Floats(shape, DTYPES[dtype]),),
+        (Floats(shape, dtype),),
         rereads=(0, 2 / np.dtype(DTYPES[dtype]).itemsize if kind == "max" else 0),
         peer=dict(op="pool", kind=kind, shape=shape, k=k, s=s, pad=pad, first=first, dtype=dtype),
     )
@@ -69,9 +68,8 @@ def pooling(
 def adaptive(
     kind: str, shape: Shape, out: int, first: bool = False, group: str = GROUP
 ) -> Workload:
-    """To `out` windows along each spatial axis, which have one size. `shape` is as it lies."""
-    rank = len(shape) - 2
-    axes = tuple(range(1 + first, 1 + first + rank))
+    """Pools each of the equal spatial axes to `out`. `shape` is the input's, in its own layout."""
+    rank, axes = len(shape) - 2, spatial_axes(shape, first)
     layout: Any = "channels_first" if first else "channels_last"
     place_bytes = np.min_scalar_type((-(-shape[axes[0]] // out)) ** rank - 1).itemsize
     return Workload(
@@ -79,7 +77,7 @@ def adaptive(
         group,
         partial(getattr(jgo, f"adaptive_{kind}_pool"), output_shape=(out,) * rank, layout=layout),
         (windows.adaptive_maxima if kind == "max" else windows.adaptive_means)(shape, axes, out),
-        (Floats(shape, jnp.bfloat16),),
+        (Floats(shape, "bf16"),),
         rereads=(0, place_bytes if kind == "max" else 0),
     )
 
@@ -110,7 +108,7 @@ def unpooling(shape: Shape, group: str = GROUP, overlapping: bool = False) -> Wo
         at = flat.at[image, indices.reshape(batch, -1, channels), channel]
         values = y.reshape(batch, -1, channels)
         if unique:
-            return at.set(values, unique_indices=True, mode="promise_in_bounds").reshape(unpooled)
+            return at.set(values, unique_indices=True, mode=IN_BOUNDS).reshape(unpooled)
         return at.add(values).reshape(unpooled)
 
     def by_comparing(y: jax.Array, indices: jax.Array) -> jax.Array:
@@ -129,7 +127,7 @@ def unpooling(shape: Shape, group: str = GROUP, overlapping: bool = False) -> Wo
         group,
         partial(jgo.max_unpool, output_shape=unpooled[1:3]),
         also_checkpointed({"two scatters": by_last_scatter} if overlapping else plain),
-        (Floats(shape, jnp.bfloat16), Ids(shape, winners)),
+        (Floats(shape, "bf16"), Ids(shape, winners)),
         rereads=(0, 0),
     )
 

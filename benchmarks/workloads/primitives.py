@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.workloads.baselines import also_checkpointed
+from benchmarks.workloads.inputs import Ids, Shape
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import Ids, Shape, Variants, Workload, also_checkpointed, simple
+from benchmarks.workloads.spec import Variants, Workload, of_op
 from jaxgpuops import primitives
 
 GROUP = "primitives"
+UNARY = ("abs", "cos", "exp", "negative", "rsqrt", "sign", "sin", "sqrt", "square")
 _LINEAR = ("negative", "add", "subtract")
 
 
@@ -22,14 +25,14 @@ def arithmetic(name: str, dtype: str, *shapes: Shape) -> Workload:
     if name not in (*_LINEAR, "sign"):
         plain, rereads = also_checkpointed(plain), (1, 0)
     ours = getattr(primitives, name)
-    return simple(GROUP, name, ours, plain, dtype, *shapes, scale=None, rereads=rereads)
+    return of_op(GROUP, name, ours, plain, dtype, *shapes, scale=None, rereads=rereads)
 
 
 def linear(group: str, name: str, dtype: str, given: Shape, **options: Any) -> Workload:
     """A function of one array that jnp has under the same name."""
     ours, plain = (partial(getattr(module, name), **options) for module in (primitives, jnp))
     label = f"sum over {options['axis']}" if name == "sum" else name
-    return simple(group, label, ours, {"jax": plain}, dtype, given, rereads=(0, 0))
+    return of_op(group, label, ours, {"jax": plain}, dtype, given, rereads=(0, 0))
 
 
 def _padded_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -45,7 +48,7 @@ def matmul(group: str, dtype: str, left: Shape, right: Shape) -> Workload:
     plain: Variants = {"jax": jnp.matmul}
     if dtype != "f32" and any(side % 8 for side in right[-2:]):
         plain["padded"] = _padded_matmul
-    return simple(group, "matmul", primitives.matmul, plain, dtype, left, right, rereads=None)
+    return of_op(group, "matmul", primitives.matmul, plain, dtype, left, right, rereads=None)
 
 
 def creation(shape: Shape, dtype: str) -> list[Workload]:
@@ -57,18 +60,19 @@ def creation(shape: Shape, dtype: str) -> list[Workload]:
     )
     arange, plain_arange = partial(primitives.arange, size), partial(jnp.arange, size)
     return [
-        simple(GROUP, "full", full, {"jax": plain_full}, dtype, (), rereads=(0, 0)),
-        Workload(f"arange [{size}]", GROUP, arange, {"jax": plain_arange}, ()),
-        Workload(f"normal f32{list(shape)}", GROUP, normal, {"jax": plain_normal}, (key,)),
+        of_op(GROUP, "full", full, {"jax": plain_full}, dtype, (), rereads=(0, 0)),
+        Workload(f"arange [{size}]", GROUP, arange, {"jax": plain_arange}, (), rereads=(1, 0)),
+        Workload(
+            f"normal f32{list(shape)}", GROUP, normal, {"jax": plain_normal}, (key,), rereads=(1, 0)
+        ),
     ]
 
 
 def workloads(scale: Scale) -> list[Workload]:
     square, half = scale.square, scale.half
-    unary = ("abs", "cos", "exp", "negative", "rsqrt", "sign", "sin", "sqrt", "square")
     sides = (4096, 8192) if scale is FULL else (scale.width(512),)
     return [
-        *[arithmetic(name, half, square) for name in unary],
+        *[arithmetic(name, half, square) for name in UNARY],
         *[arithmetic(name, half, square, square[1:]) for name in ("add", "subtract")],
         *[arithmetic(name, half, square, square) for name in ("multiply", "divide")],
         *[linear(GROUP, "sum", half, square, axis=axis) for axis in (0, 1, None)],

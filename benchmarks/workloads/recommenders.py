@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgpuops as jgo
-from benchmarks import data
+from benchmarks.workloads.baselines import IN_BOUNDS, count_distinct, widen
+from benchmarks.workloads.inputs import Ids, table_ids
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.segments import IN_BOUNDS
-from benchmarks.workloads.spec import Function, Ids, Variants, Workload, count_distinct, widen
+from benchmarks.workloads.spec import Function, Variants, Workload
 from jaxgpuops._ops.tables import layout
 from jaxgpuops.tables import Collection, Feature, Optimizer, Table
 
@@ -42,11 +42,11 @@ def as_state(collection: Collection, **arrays: jax.Array) -> dict:
     return {"step": jnp.int32(0), "buffers": {buffer.key: arrays}}
 
 
-def step(collection: Collection, state: dict, batch: dict) -> dict:
-    gradient = through_a_model(list(collection.lookup(state, batch).values()))
-    return collection.update(
-        state, batch, dict(zip(collection.features, jnp.unstack(gradient, axis=1)))
-    )
+def step(collection: Collection, state: dict, batch: dict, model: Function | None = None) -> dict:
+    """Returns the next state. `model` takes the list of pooled rows, and gives their gradients."""
+    pooled = list(collection.lookup(state, batch).values())
+    gradients = model(pooled) if model else jnp.unstack(through_a_model(pooled), axis=1)
+    return collection.update(state, batch, dict(zip(collection.features, gradients)))
 
 
 # Each of these returns the distinct rows, padded with `size` to the length `bound`, and the sum of
@@ -70,7 +70,7 @@ def _by_sorting(
     return distinct, sums
 
 
-def adding_up(make_rows: Callable[[], np.ndarray]) -> Variants:
+def sums_by_row(make_rows: Callable[[], np.ndarray]) -> Variants:
     """Returns the ways to sum a table's gradient by row, as `f(size, rows, bags, gradient)`.
 
     The plain ones leave room for every id to be distinct. The bounded ones are told how many of
@@ -94,6 +94,7 @@ def adding_up(make_rows: Callable[[], np.ndarray]) -> Variants:
 def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag: int) -> Workload:
     numbers = np.dtype(np.float32 if bits == 8 else np.float16)
     codes = width * bits // 8
+    stored = rows, codes + 2 * numbers.itemsize  # bytes: the codes, a scale and a bias
 
     def make_table() -> np.ndarray:
         rng = np.random.default_rng(0)
@@ -121,11 +122,7 @@ def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag:
         group,
         lambda table, ids: jgo.embedding_bag(jgo.QuantizedRows.from_bytes(table, bits), ids),
         {"gather, decode": by_rows, "bias apart": bias_apart},
-        (
-            Ids((rows, codes + 2 * numbers.itemsize), make_table, np.uint8),
-            Ids((bags, bag), lambda: data.table_ids(bag * bags, rows).reshape(bags, bag)),
-        ),
-        rereads=None,
+        (Ids(stored, make_table, np.uint8), table_ids((bags, bag), rows)),
     )
 
 

@@ -11,16 +11,10 @@ import jax.numpy as jnp
 
 import jaxgpuops as jgo
 from benchmarks.workloads import losses, steps, windows
+from benchmarks.workloads.baselines import widen, with_backward
+from benchmarks.workloads.inputs import Floats, class_labels, matrix, positive
 from benchmarks.workloads.scales import TINY, Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    WHOLE_STEPS,
-    Floats,
-    Function,
-    Workload,
-    widen,
-    with_backward,
-)
+from benchmarks.workloads.spec import WHOLE_STEPS, Function, Workload
 
 STAGES, CHANNELS, EXPANSION, CLASSES = (3, 4, 6, 3), 64, 4, 1000
 EPSILON = 1e-5
@@ -43,10 +37,8 @@ class Layer(NamedTuple):
 
 
 def _layer(side: int, inputs: int, outputs: int) -> Layer:
-    kernel = Floats((side, side, inputs, outputs), jnp.float32, (2 / side**2 / inputs) ** 0.5)
-    return Layer(
-        kernel, Floats((outputs,), jnp.float32, None), Floats((outputs,), jnp.float32, 0.1)
-    )
+    kernel = Floats((side, side, inputs, outputs), "f32", (2 / side**2 / inputs) ** 0.5)
+    return Layer(kernel, positive(outputs), Floats((outputs,), "f32", 0.1))
 
 
 def _weights(stages: tuple[int, ...], channels: int) -> dict[str, Any]:
@@ -64,8 +56,8 @@ def _weights(stages: tuple[int, ...], channels: int) -> dict[str, Any]:
     return {
         "stem": _layer(7, 3, channels),
         "stages": [list(blocks(stage)) for stage in range(len(stages))],
-        "kernel": Floats((features, CLASSES), jnp.float32, features**-0.5),
-        "bias": Floats((CLASSES,), jnp.float32, 0.1),
+        "kernel": matrix("f32", features, CLASSES),
+        "bias": Floats((CLASSES,), "f32", 0.1),
     }
 
 
@@ -139,14 +131,13 @@ def _step(stages: tuple[int, ...], channels: int, batch: int, side: int, dtype: 
         "custom_vjp pool": by_hand,
         "custom_vjp pool and batch norm": by_hand._replace(batch_norm=_batch_norm_by_hand),
     }
-    images = Floats((batch, side, side, 3), DTYPES[dtype], has_gradient=False)
+    images = Floats((batch, side, side, 3), dtype, has_gradient=False)
     return Workload(
         f"ResNet-50, {dtype}, {batch} images of {side} x {side}",
         WHOLE_STEPS,
         partial(_loss, ours, structure),
         {name: partial(_loss, parts, structure) for name, parts in plain.items()},
-        (images, losses.labels(batch, CLASSES), *leaves),
-        rereads=None,
+        (images, class_labels((batch,), CLASSES), *leaves),
     )
 
 

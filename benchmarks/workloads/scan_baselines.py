@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.workloads.spec import Function, widen, with_backward
+from benchmarks.workloads.baselines import widen, with_backward
+from benchmarks.workloads.spec import Function
 
 # The recurrence. Its arrays are [batch, length, channels].
 
@@ -33,7 +34,7 @@ def _looped(a: jax.Array, b: jax.Array, reverse: bool = False, unroll: int = 1) 
     return lax.scan(step, first, steps, reverse=reverse, unroll=unroll)[1].swapaxes(0, 1)
 
 
-def _moved(x: jax.Array, reverse: bool) -> jax.Array:
+def _shifted(x: jax.Array, reverse: bool) -> jax.Array:
     """Each step gets the value of the step before it, and the first gets 0."""
     edges = [(0, 0, 0), (-1, 1, 0) if reverse else (1, -1, 0), *[(0, 0, 0)] * (x.ndim - 2)]
     return lax.pad(x, jnp.zeros((), x.dtype), edges)
@@ -58,7 +59,7 @@ def _blocked(a: jax.Array, b: jax.Array, reverse: bool = False, size: int = 16) 
     h, states = jnp.zeros((), steps[0][1].dtype), []
     if size < b.shape[1]:
         maps = lax.optimization_barrier(functools.reduce(_compose, steps))
-        h = _moved(_blocked(*maps, reverse, size), reverse)
+        h = _shifted(_blocked(*maps, reverse, size), reverse)
     for gate, value in steps:
         h = gate * h + value
         states.append(h.astype(b.dtype))
@@ -74,8 +75,8 @@ def _with_adjoint(scan: Function) -> Function:
 
     def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         a, h = saved
-        g = scan(_moved(a, reverse=True), cotangent, reverse=True)
-        return (g * _moved(h, reverse=False)).astype(a.dtype), g
+        g = scan(_shifted(a, reverse=True), cotangent, reverse=True)
+        return (g * _shifted(h, reverse=False)).astype(a.dtype), g
 
     function = with_backward(forward, backward)
     return lambda a, b: function(jnp.broadcast_to(a, b.shape), b)
@@ -140,13 +141,13 @@ def selective_blocked(longest: int) -> Function:
         return _from_blocks(found, u.shape[1])
 
     def scan(u: jax.Array, dt: jax.Array, A: jax.Array, B: Any, C: Any, D: Any) -> jax.Array:
-        entering = _moved(blocked(8)(*maps(u, dt, A, B)), reverse=False)
+        entering = _shifted(blocked(8)(*maps(u, dt, A, B)), reverse=False)
         return outputs(entering, u, dt, A, B, C, D)
 
     return scan
 
 
-def selective_by_the_rival(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.Array:
+def selective_by_mosaic(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.Array:
     """The Mosaic GPU kernel of jax-linear-attention, which needs Hopper."""
     return importlib.import_module("jla.ops.mosaic_gpu.mamba1").mamba1(C, B, u, dt, A, d=D)[0]
 

@@ -1,18 +1,15 @@
 """Linear recurrences, cumulative sums within segments, and the selective scan."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 import jaxgpuops as jgo
-from benchmarks import data
 from benchmarks.workloads import scan_baselines as baselines
+from benchmarks.workloads.inputs import Floats, Shape, positive, segment_ids
 from benchmarks.workloads.scales import SMALL, TINY, Scale
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Shape, Workload, simple
+from benchmarks.workloads.spec import Function, Workload, of_op
 
 GROUP = "scans"
 RIVAL = "jax-linear-attention"
@@ -26,23 +23,18 @@ def _recurrences(length: int) -> dict[str, Function]:
 
 def recurrence(shape: Shape, dtype: str, gates: Shape | None = None) -> Workload:
     """`shape` is `[batch, length, channels]`. Backward reads the gates and the states again."""
-    workload = simple(
+    return of_op(
         GROUP,
         "linear_recurrence" if gates is None else f"linear_recurrence, gates {list(gates)},",
-        lambda b, a: jgo.linear_recurrence(a, b, axis=1),
-        {name: lambda b, a, f=f: f(a, b) for name, f in _recurrences(shape[1]).items()},
+        partial(jgo.linear_recurrence, axis=1),
+        _recurrences(shape[1]),
         dtype,
         shape,
-        Floats(gates or shape, DTYPES[dtype], None),
-    )
-    return dataclasses.replace(workload, rereads=(1, 0))  # the states are as large as `b`
+        Floats(gates or shape, dtype, None),
+    ).inside(lambda scan, b, a: scan(a, b))
 
 
 def cumsum(shape: tuple[int, int], count: int, dtype: str, is_sorted: bool = True) -> Workload:
-    def make_ids() -> np.ndarray:
-        ids = data.sorted_ids(shape[0], count)
-        return ids if is_sorted else np.random.default_rng(0).permutation(ids)
-
     plain = {name: baselines.cumsum_by(f) for name, f in _recurrences(shape[0]).items()}
     order = "sorted" if is_sorted else "unsorted"
     return Workload(
@@ -50,7 +42,7 @@ def cumsum(shape: tuple[int, int], count: int, dtype: str, is_sorted: bool = Tru
         GROUP,
         partial(jgo.segment_cumsum, num_segments=count, indices_are_sorted=is_sorted),
         plain if is_sorted else {name: baselines.after_sorting(f) for name, f in plain.items()},
-        (Floats(shape, DTYPES[dtype]), Ids(shape[:1], make_ids)),
+        (Floats(shape, dtype), segment_ids(shape[0], count, is_sorted=is_sorted)),
         rereads=(0, 0),
     )
 
@@ -67,27 +59,22 @@ SELECTIVE_SCANS = {
 
 def selective(shape: Shape, state: int, dtype: str, against_rival: bool = False) -> Workload:
     """The kernels are bound by instructions, so there is no share of a copy's bandwidth."""
-
-    def decaying(scan: Function) -> Function:
-        return lambda u, dt, rates, *others: scan(u, dt, -rates, *others)
-
     plain, channels = SELECTIVE_SCANS, shape[-1]
     if against_rival:  # in rows of their own, so that the others show the gain over plain JAX
-        plain = {"jax": plain["jax"], RIVAL: baselines.selective_by_the_rival}
-    workload = simple(
+        plain = {"jax": plain["jax"], RIVAL: baselines.selective_by_mosaic}
+    return of_op(
         GROUP,
         f"selective_scan{f' against {RIVAL}' * against_rival}, state {state},",
-        decaying(our_selective_scan),
-        {name: decaying(scan) for name, scan in plain.items()},
+        our_selective_scan,
+        plain,
         dtype,
         shape,
-        Floats(shape, DTYPES[dtype], None),
-        Floats((channels, state), jnp.float32, None),
+        Floats(shape, dtype, None),
+        positive(channels, state),
         *[(*shape[:2], state)] * 2,
-        Floats((channels,), jnp.float32),
+        Floats((channels,), "f32"),
         rereads=None,
-    )
-    return dataclasses.replace(workload, optional=(RIVAL,) * against_rival)
+    ).inside(lambda scan, u, dt, rates, *others: scan(u, dt, -rates, *others))
 
 
 def workloads(scale: Scale) -> list[Workload]:

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.workloads.spec import widen
+from benchmarks.workloads.baselines import IN_BOUNDS, widen
 
 type Best = tuple[jax.Array, jax.Array]
 type Select = Callable[[jax.Array, int], Best]
 
-along = partial(jnp.take_along_axis, axis=-1, mode="promise_in_bounds")
+along = partial(jnp.take_along_axis, axis=-1, mode=IN_BOUNDS)
 _HELD_SCORES = 2**28  # at a time, in a search of many points
 
 
@@ -39,7 +39,7 @@ def top_k_by_maxima(x: jax.Array, k: int) -> Best:
     if blocks.shape[-2] <= k:
         return lax.top_k(x, k)
     chosen = jnp.sort(lax.top_k(blocks.max(-1), k)[1])
-    members = jnp.take_along_axis(blocks, chosen[..., None], -2, mode="promise_in_bounds")
+    members = jnp.take_along_axis(blocks, chosen[..., None], -2, mode=IN_BOUNDS)
     at = along(_members(chosen, block), lax.top_k(members.reshape(*x.shape[:-1], -1), k)[1])
     return along(x, at), at
 

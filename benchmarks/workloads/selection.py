@@ -7,34 +7,24 @@ depend on that choice, or its inputs lie on a grid where distances are exact.
 import dataclasses
 import itertools
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
-from benchmarks import data
 from benchmarks.workloads import searches
+from benchmarks.workloads.baselines import widen
+from benchmarks.workloads.inputs import Floats, Ids, Shape, matrix, segment_ids, table_ids
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    WHOLE_STEPS,
-    Floats,
-    Function,
-    Ids,
-    Shape,
-    Variants,
-    Workload,
-    widen,
-)
+from benchmarks.workloads.spec import WHOLE_STEPS, Function, Variants, Workload, of_op
 
 GROUP = "selection"
 _MOST_TURNS = 32  # beyond which taking the maximum k times takes long to compile, and loses
 
 
-def _first(function: Function, *arrays: jax.Array, **options: Any) -> jax.Array:
-    return function(*arrays, **options)[0]
+def _values_only(select: Function, *arrays: jax.Array) -> jax.Array:
+    return select(*arrays)[0]
 
 
 def top_k(shape: Shape, k: int, dtype: str) -> Workload:
@@ -43,14 +33,8 @@ def top_k(shape: Shape, k: int, dtype: str) -> Workload:
         selects["unstable"] = partial(lax.top_k, is_stable=False)
     if k <= _MOST_TURNS and shape[-1] <= 4096:
         selects["k maxima"] = searches.top_k_by_turns
-    return Workload(
-        f"top_k {k} of {dtype}{list(shape)}",
-        GROUP,
-        partial(_first, jgo.top_k, k=k),
-        {name: partial(_first, select, k=k) for name, select in selects.items()},
-        (Floats(shape, DTYPES[dtype]),),
-        rereads=(0, 0),
-    )
+    workload = of_op(GROUP, f"top_k {k} of", jgo.top_k, selects, dtype, shape, rereads=(0, 0))
+    return workload.inside(lambda select, x: select(x, k)[0])
 
 
 def segment_top_k(rows: int, count: int, k: int, dtype: str, skew: str = "power law") -> Workload:
@@ -59,7 +43,7 @@ def segment_top_k(rows: int, count: int, k: int, dtype: str, skew: str = "power 
         GROUP,
         lambda x, ids: jgo.segment_top_k(x, k, ids, count, indices_are_sorted=True)[0],
         {"jnp": partial(searches.segment_top_k_by_sorting, k, count)},
-        (Floats((rows,), DTYPES[dtype]), Ids((rows,), partial(data.sorted_ids, rows, count, skew))),
+        (Floats((rows,), dtype), segment_ids(rows, count, skew)),
         rereads=(0, 0),
     )
 
@@ -86,42 +70,34 @@ def _searches(k: int, metric: str, is_narrow: bool) -> Variants:
 
 def neighbours(shape: Shape, k: int) -> Workload:
     """Each cloud has as many queries as points, and both have gradients."""
-    return Workload(
-        f"nearest {k} in clouds f32{list(shape)}",
-        GROUP,
-        partial(_first, jgo.nearest, k=k),
-        {name: partial(_first, search) for name, search in _searches(k, "l2", True).items()},
-        (_on_a_grid(shape, 0, True), _on_a_grid(shape, 1, True)),
-        rereads=None,
-    )
+    clouds = _on_a_grid(shape, 0, True), _on_a_grid(shape, 1, True)
+    ours, plain = partial(jgo.nearest, k=k), _searches(k, "l2", is_narrow=True)
+    workload = of_op(GROUP, f"nearest {k} in clouds", ours, plain, "f32", *clouds, rereads=None)
+    return workload.inside(_values_only)
 
 
 def retrieval(count: int, shape: Shape, k: int, metric: str, dtype: str) -> Workload:
     """Forward only. Sorting all the scores of many queries takes seconds."""
     is_large = count * shape[0] > 2**30
-    workload = Workload(
+    smaller = retrieval(256, (shape[0] // 16, shape[1]), k, metric, dtype) if is_large else None
+    return Workload(
         f"nearest {k} by {metric}, {count} queries in {dtype}{list(shape)}",
         GROUP,
-        partial(_first, jgo.nearest, k=k, metric=metric),
-        {name: partial(_first, search) for name, search in _searches(k, metric, False).items()},
-        tuple(Floats(s, DTYPES[dtype], has_gradient=False) for s in ((count, shape[1]), shape)),
+        partial(jgo.nearest, k=k, metric=metric),
+        _searches(k, metric, is_narrow=False),
+        tuple(Floats(s, dtype, has_gradient=False) for s in ((count, shape[1]), shape)),
         rereads=None if count > 1 else (0, 0),
         slow=("whole",) * is_large,
-    )
-    smaller = retrieval(256, (shape[0] // 16, shape[1]), k, metric, dtype) if is_large else None
-    return dataclasses.replace(workload, checked_as=smaller)
+        checked_as=smaller,
+    ).inside(_values_only)
 
 
 def farthest_points(shape: Shape, count: int) -> Workload:
     scan = partial(searches.farthest_points, count=count)
-    return Workload(
-        f"farthest_points {count} of f32{list(shape)}",
-        GROUP,
-        partial(jgo.farthest_points, count=count),
-        {"jnp": scan, "unrolled": partial(scan, unroll=16)},
-        (_on_a_grid(shape, 0),),
-        rereads=None,
-    )
+    ours = partial(jgo.farthest_points, count=count)
+    plain = {"jnp": scan, "unrolled": partial(scan, unroll=16)}
+    name = f"farthest_points {count} of f32{list(shape)}"
+    return Workload(name, GROUP, ours, plain, (_on_a_grid(shape, 0),))
 
 
 def _kept_mass(draw: Function, logits: jax.Array, key: jax.Array) -> jax.Array:
@@ -142,11 +118,10 @@ def sample(shape: Shape, dtype: str, top_p: float, top_k: int | None = None) -> 
     return Workload(
         f"sample top_p={top_p}{f' top_k={top_k}' * bool(top_k)} {dtype}{list(shape)}",
         GROUP,
-        partial(_kept_mass, partial(jgo.sample, top_k=top_k, top_p=top_p)),
-        {name: partial(_kept_mass, draw) for name, draw in draws.items()},
-        (Floats(shape, DTYPES[dtype], 3.0, has_gradient=False), key),
-        rereads=None,
-    )
+        partial(jgo.sample, top_k=top_k, top_p=top_p),
+        draws,
+        (Floats(shape, dtype, 3.0, has_gradient=False), key),
+    ).inside(_kept_mass)
 
 
 # The widths of the three layers in each level of the network.
@@ -191,10 +166,9 @@ def _pointnet(scale: Scale, clouds: int, dtype: str) -> Workload:
         {"jnp": plain(1, "whole"), "unrolled, blocks' minima": plain(16, "blocks' minima")},
         (
             _on_a_grid((clouds, length, 3), 0),
-            Ids((clouds,), partial(data.table_ids, clouds, _CLASSES)),
-            *[Floats(s, DTYPES[dtype], s[0] ** -0.5) for s in [*shapes, (features, _CLASSES)]],
+            table_ids((clouds,), _CLASSES),
+            *[matrix(dtype, *shape) for shape in [*shapes, (features, _CLASSES)]],
         ),
-        rereads=None,
     )
 
 

@@ -8,17 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgpuops as jgo
+from benchmarks.workloads.baselines import also_checkpointed, widen, with_backward
+from benchmarks.workloads.inputs import Shape
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import (
-    Function,
-    Shape,
-    Variants,
-    Workload,
-    also_checkpointed,
-    simple,
-    widen,
-    with_backward,
-)
+from benchmarks.workloads.spec import Function, Variants, Workload, of_op
 
 GROUP = "softmax"
 
@@ -34,17 +27,21 @@ def in_one_pass(x: jax.Array, axis: int) -> jax.Array:
     """The online softmax, as one reduction over pairs of a maximum and a sum."""
 
     def merge(left: Pair, right: Pair) -> Pair:
-        (left_peak, left_sum), (right_peak, right_sum) = left, right
-        decay = jnp.exp(-jnp.abs(left_peak - right_peak))
+        (left_max, left_sum), (right_max, right_sum) = left, right
+        decay = jnp.exp(-jnp.abs(left_max - right_max))
         total = jnp.where(
-            left_peak > right_peak, left_sum + decay * right_sum, decay * left_sum + right_sum
+            left_max > right_max, left_sum + decay * right_sum, decay * left_sum + right_sum
         )
-        return jnp.maximum(left_peak, right_peak), total
+        return jnp.maximum(left_max, right_max), total
 
     x = widen(x)
     empty = (np.finfo(x.dtype).min, np.zeros((), x.dtype))
-    peak, total = jax.lax.reduce((x, jnp.ones_like(x)), empty, merge, (axis % x.ndim,))
-    return jnp.expand_dims(peak + jnp.log(total), axis)
+    row_max, total = jax.lax.reduce((x, jnp.ones_like(x)), empty, merge, (axis % x.ndim,))
+    return jnp.expand_dims(row_max + jnp.log(total), axis)
+
+
+# The normaliser of each baseline that has its gradient written by hand.
+NORMALISERS = {"custom_vjp": in_two_passes, "online custom_vjp": in_one_pass}
 
 
 def _softmax(axis: int, normaliser: Normaliser) -> Function:
@@ -88,16 +85,14 @@ def _logsumexp(axis: int, normaliser: Normaliser) -> Function:
 
 def variants(name: str, axis: int = -1) -> Variants:
     by_hand = {"softmax": _softmax, "log_softmax": _log_softmax, "logsumexp": _logsumexp}[name]
-    return also_checkpointed({"jax": partial(getattr(jax.nn, name), axis=axis)}) | {
-        "custom_vjp": by_hand(axis, in_two_passes),
-        "online custom_vjp": by_hand(axis, in_one_pass),
-    }
+    library = also_checkpointed({"jax": partial(getattr(jax.nn, name), axis=axis)})
+    return library | {label: by_hand(axis, f) for label, f in NORMALISERS.items()}
 
 
 def rows_op(group: str, name: str, shape: Shape, dtype: str, axis: int = -1) -> Workload:
     label = name if axis == -1 else f"{name} axis {axis}"
     ours = partial(getattr(jgo, name), axis=axis)
-    return simple(group, label, ours, variants(name, axis), dtype, shape)
+    return of_op(group, label, ours, variants(name, axis), dtype, shape)
 
 
 def workloads(scale: Scale) -> list[Workload]:

@@ -1,20 +1,20 @@
-"""What a workload is, and the pieces that every family builds its baselines from."""
+"""What a workload is: one of our ops or a model, the baselines for it, and its inputs."""
 
 import dataclasses
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from benchmarks.workloads.inputs import Floats, Ids, Shape
 
-type Shape = tuple[int, ...]
 type Function = Callable[..., Any]
-type Variants = dict[str, Function]
+type Variants = dict[str, Function]  # ways to compute the same thing, by name
 
-DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
-WHOLE_STEPS = "whole steps"  # a group
+WHOLE_STEPS = "whole steps"  # the group of the models' training steps
 DETERMINISTIC = "deterministic"  # the name of a baseline that XLA compiles in that mode
+
+# The baselines from libraries that need not be installed.
+_OPTIONAL = ("tokamax", "tokamax chunked", "jax-linear-attention")
 
 # A workload's library call, the code that a user would replace, is the first of these variants that
 # it has. The name decides, so that a stored row needs no workload to tell which one it is.
@@ -33,24 +33,6 @@ def library_call(variants: Container[str]) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Floats:
-    """Normal with a given scale, or uniform in (0.05, 0.95) if the scale is None."""
-
-    shape: Shape
-    dtype: Any
-    scale: float | None = 1.0
-    has_gradient: bool = True
-
-
-@dataclasses.dataclass(frozen=True)
-class Ids:
-    shape: Shape
-    make: Callable[[], np.ndarray]
-    dtype: Any = np.int32
-    has_gradient: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
 class Workload:
     name: str
     group: str
@@ -59,12 +41,11 @@ class Workload:
     inputs: tuple[Floats | Ids, ...]
     # The least bytes that the backward pass must read besides the cotangent, as a multiple of
     # the float inputs' bytes and of the result's. None where there is no simple bound.
-    rereads: tuple[float, float] | None = (1, 0)
+    rereads: tuple[float, float] | None = None
     reference: Function | None = None
     updates: int = 0  # forward only, and the results replace this many donated first inputs
     peer: dict[str, Any] | None = None  # what `peers.py` needs to run the same thing
     slow: tuple[str, ...] = ()  # variants that can take seconds a call on a GPU
-    optional: tuple[str, ...] = ()  # variants from a library that need not be installed
     checked_as: "Workload | None" = None  # a smaller one, if this cannot be compared in float64
 
     @property
@@ -72,8 +53,21 @@ class Workload:
         """The variant to run in float64."""
         return self.reference or next(iter(self.plain.values()))
 
+    @property
+    def optional(self) -> tuple[str, ...]:
+        """The variants from a library that need not be installed."""
+        return tuple(name for name in self.plain if name in _OPTIONAL)
 
-def simple(
+    def inside(self, outer: Function) -> "Workload":
+        """Returns the workload whose contenders are `outer(contender, *inputs)`.
+
+        `outer` is the code that is the same for ours and for each baseline, such as a model.
+        """
+        plain: Variants = {name: partial(outer, f) for name, f in self.plain.items()}
+        return dataclasses.replace(self, ours=partial(outer, self.ours), plain=plain)
+
+
+def of_op(
     group: str,
     name: str,
     ours: Function,
@@ -82,30 +76,12 @@ def simple(
     *shapes: Shape | Floats | Ids,
     scale: float | None = 1.0,
     rereads: tuple[float, float] | None = (1, 0),
+    **fields: Any,
 ) -> Workload:
-    """A workload that is named after its first input."""
-    inputs = tuple(
-        s if isinstance(s, Floats | Ids) else Floats(s, DTYPES[dtype], scale) for s in shapes
-    )
-    return Workload(f"{name} {dtype}{list(inputs[0].shape)}", group, ours, plain, inputs, rereads)
+    """Returns a workload whose name ends in its first input's dtype and shape.
 
-
-def also_checkpointed(variants: Variants) -> Variants:
-    """Each variant, and the same under `jax.checkpoint`, which saves nothing but the inputs."""
-    return variants | {f"{name}, checkpoint": jax.checkpoint(f) for name, f in variants.items()}
-
-
-def with_backward(forward: Function, backward: Function) -> Function:
-    """A `custom_vjp` from its two passes."""
-    function: Any = jax.custom_vjp(lambda *arrays: forward(*arrays)[0])
-    function.defvjp(forward, backward)
-    return function
-
-
-def count_distinct(ids: np.ndarray) -> int:
-    """Returns the tightest bound that a baseline can give `jnp.unique` for these ids."""
-    return int(np.count_nonzero(np.bincount(ids.ravel())))
-
-
-def widen(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    An input that is given as a bare shape is `Floats(shape, dtype, scale)`.
+    """
+    inputs = tuple(s if isinstance(s, Floats | Ids) else Floats(s, dtype, scale) for s in shapes)
+    name = f"{name} {dtype}{list(inputs[0].shape)}"
+    return Workload(name, group, ours, plain, inputs, rereads, **fields)

@@ -8,25 +8,16 @@ import jax
 import jax.numpy as jnp
 
 import jaxgpuops as jgo
-from benchmarks import data
-from benchmarks.workloads import activations, heads, recommenders, windows
+from benchmarks.workloads import activations, heads, updates, windows
+from benchmarks.workloads.baselines import IN_BOUNDS, mean_square
+from benchmarks.workloads.inputs import Floats, table_ids
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.segments import IN_BOUNDS
-from benchmarks.workloads.spec import (
-    DTYPES,
-    Floats,
-    Function,
-    Ids,
-    Variants,
-    Workload,
-    widen,
-)
-from jaxgpuops.tables import Collection, Feature, Table
+from benchmarks.workloads.spec import Function, Workload
 
 GROUP = "training steps"
 LEARNING_RATE = 1e-6
 STEM_POOL: dict[str, Any] = dict(window_shape=(3, 3), strides=(2, 2), padding="SAME")
-STEM_WINDOWS = windows.Windows((1, 2), size=3, stride=2, low=0, high=1)  # the same, on even sides
+STEM_WINDOWS = dict.fromkeys((1, 2), windows.Window(3, 2, high=1))  # the same, on even sides
 
 convolve = partial(
     jax.lax.conv_general_dilated, padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -34,13 +25,13 @@ convolve = partial(
 
 
 def _weights(scale: Scale, *shape: int) -> Floats:
-    return Floats(shape, DTYPES[scale.half], 0.03)
+    return Floats(shape, scale.half, 0.03)
 
 
 def _stem(scale: Scale) -> Workload:
     def loss(pool: Function, images: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
         x = jax.nn.relu(pool(convolve(images, first, (2, 2))))  # the same as a ReLU before the pool
-        return jnp.square(widen(convolve(x, second, (1, 1)))).mean()
+        return mean_square(convolve(x, second, (1, 1)))
 
     pools = {
         "flax": partial(nn.max_pool, **STEM_POOL),
@@ -50,15 +41,14 @@ def _stem(scale: Scale) -> Workload:
     return Workload(
         f"CNN stem, {shape[0]} images of {shape[1]} x {shape[2]}, ReLU last",
         GROUP,
-        partial(loss, partial(jgo.max_pool, **STEM_POOL)),
-        {name: partial(loss, pool) for name, pool in pools.items()},
+        partial(jgo.max_pool, **STEM_POOL),
+        pools,
         (
-            Floats(shape, DTYPES[scale.half], has_gradient=False),
+            Floats(shape, scale.half, has_gradient=False),
             _weights(scale, 7, 7, 3, channels),
             _weights(scale, 3, 3, channels, channels),
         ),
-        rereads=None,
-    )
+    ).inside(loss)
 
 
 def _language_model(scale: Scale) -> Workload:
@@ -77,34 +67,27 @@ def _language_model(scale: Scale) -> Workload:
         with_parts(jgo.gated, partial(jgo.linear_cross_entropy, reduction="mean")),
         plain,
         (
-            Floats((tokens, hidden), DTYPES[scale.half]),
+            Floats((tokens, hidden), scale.half),
             _weights(scale, hidden, hidden),
             _weights(scale, hidden, hidden),
             _weights(scale, classes, hidden),
-            Ids((tokens,), partial(data.table_ids, tokens, classes)),
+            table_ids((tokens,), classes),
         ),
-        rereads=None,
-        optional=tuple(heads.TOKAMAX),
     )
 
 
-def _score(bags: jax.Array) -> jax.Array:
+def _loss(bags: jax.Array) -> jax.Array:
     return jnp.square(bags - 1).sum()
 
 
 def _fused_step(table: jax.Array, indices: jax.Array) -> jax.Array:
-    """With one stripe, a collection's buffer is the table as it is."""
-    tables, features = {"t": Table(*table.shape, table.dtype)}, {"f": Feature("t")}
-    collection = Collection(tables, features, jgo.tables.sgd(LEARNING_RATE), stripes=1)
-    state, batch = recommenders.as_state(collection, rows=table), {"f": indices}
-    gradient = jax.grad(_score)(collection.lookup(state, batch)["f"])
-    [arrays] = collection.update(state, batch, {"f": gradient})["buffers"].values()
-    return arrays["rows"]
+    optimizer, slopes = jgo.tables.sgd(LEARNING_RATE), jax.grad(lambda pooled: _loss(*pooled))
+    return updates.with_a_collection(optimizer, {"rows": table}, indices, slopes)["rows"]
 
 
 def _sparse_step(table: jax.Array, indices: jax.Array, size: int | None = None) -> jax.Array:
     rows = jgo.sparse.select(table, indices, size=size)
-    gradient = jax.grad(lambda values: _score(jgo.embedding_bag(values, rows.indices)))(rows.values)
+    gradient = jax.grad(lambda values: _loss(jgo.embedding_bag(values, rows.indices)))(rows.values)
     return jgo.sparse.sgd(table, rows, gradient, LEARNING_RATE)
 
 
@@ -114,16 +97,16 @@ def _bounded_step(table: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 def _dense_step(table: jax.Array, indices: jax.Array) -> jax.Array:
-    return table - LEARNING_RATE * jax.grad(lambda table: _score(table[indices].sum(1)))(table)
+    return table - LEARNING_RATE * jax.grad(lambda table: _loss(table[indices].sum(1)))(table)
 
 
 def _scatter_step(table: jax.Array, indices: jax.Array) -> jax.Array:
-    gradient = jax.grad(lambda rows: _score(rows.sum(1)))(table[indices])
+    gradient = jax.grad(lambda rows: _loss(rows.sum(1)))(table[indices])
     return table.at[indices].add(-LEARNING_RATE * gradient)
 
 
 def _sorted_step(table: jax.Array, indices: jax.Array) -> jax.Array:
-    changes = -LEARNING_RATE * jax.grad(_score)(table[indices].sum(1))
+    changes = -LEARNING_RATE * jax.grad(_loss)(table[indices].sum(1))
     bags = jnp.arange(indices.size) // indices.shape[1]
     rows, bags = jax.lax.sort_key_val(indices.ravel(), bags)
     return table.at[rows].add(changes[bags], indices_are_sorted=True, mode=IN_BOUNDS)
@@ -136,37 +119,28 @@ def _recommender(scale: Scale, ours: Function, suffix: str = "") -> Workload:
         GROUP,
         ours,
         {"scatter": _scatter_step, "sorted scatter": _sorted_step, "dense": _dense_step},
-        (
-            Floats((table, 128), jnp.float32, 0.03),
-            Ids((bags, 32), lambda: data.table_ids(32 * bags, table).reshape(bags, 32)),
-        ),
-        rereads=None,
+        (Floats((table, 128), "f32", 0.03), table_ids((bags, 32), table)),
         updates=1,
     )
 
 
 def _mlp(scale: Scale, name: str) -> Workload:
-    def with_activation(biased: Function) -> Function:
-        def loss(x: jax.Array, first: jax.Array, bias: jax.Array, second: jax.Array) -> jax.Array:
-            return jnp.square(widen(biased(x @ first, bias) @ second)).mean()
-
-        return loss
+    def loss(biased: Function, x: Any, first: Any, bias: Any, second: Any) -> jax.Array:
+        return mean_square(biased(x @ first, bias) @ second)
 
     tokens, width, hidden = scale.batch(16384), scale.side(1024), scale.width(4096)
-    variants: Variants = activations.variants(name, biased=True)
     return Workload(
         f"a lone {name} in an MLP, {tokens} x {width} x {hidden}",
         GROUP,
-        with_activation(lambda x, bias: getattr(jgo, name)(x + bias)),
-        {label: with_activation(biased) for label, biased in variants.items()},
+        lambda x, bias: getattr(jgo, name)(x + bias),
+        activations.variants(name, biased=True),
         (
-            Floats((tokens, width), DTYPES[scale.half]),
+            Floats((tokens, width), scale.half),
             _weights(scale, width, hidden),
             _weights(scale, hidden),
             _weights(scale, hidden, width),
         ),
-        rereads=None,
-    )
+    ).inside(loss)
 
 
 def workloads(scale: Scale) -> list[Workload]:

@@ -9,42 +9,28 @@ import jax.numpy as jnp
 import jaxgpuops as jgo
 from benchmarks import data
 from benchmarks.workloads import segments
+from benchmarks.workloads.baselines import IN_BOUNDS, count_distinct, widen, with_backward
+from benchmarks.workloads.inputs import Floats, table_ids
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.segments import GROUP, IN_BOUNDS, Saved, Scatters
-from benchmarks.workloads.spec import (
-    DETERMINISTIC,
-    DTYPES,
-    Floats,
-    Function,
-    Ids,
-    Variants,
-    Workload,
-    count_distinct,
-    widen,
-    with_backward,
-)
+from benchmarks.workloads.segment_baselines import Scatters, sorted_sum, widened_name
+from benchmarks.workloads.segments import GROUP
+from benchmarks.workloads.spec import DETERMINISTIC, Function, Variants, Workload
 
 MEAN_BAG = 32
 
 
-# Each of these makes a table's gradient from its number of rows, the indices that were used,
-# and a function that gives the slopes of a selection of those uses.
+# Like `sorted_sum`, each of these makes a table's gradient from its number of rows, the indices
+# that were looked up, and a function that gives the gradients of some of those lookups.
 
 
-def _as_they_come(size: int, indices: jax.Array, slopes: Function) -> jax.Array:
+def _unsorted_sum(size: int, indices: jax.Array, slopes: Function) -> jax.Array:
     return Scatters(size, False, IN_BOUNDS).sum(widen(slopes(...)), indices)
-
-
-def _in_order(size: int, indices: jax.Array, slopes: Function) -> jax.Array:
-    """XLA adds up a run of equal indices before it writes."""
-    indices, uses = jax.lax.sort_key_val(indices, jnp.arange(len(indices)))
-    return Scatters(size, True, IN_BOUNDS).sum(widen(slopes(uses)), indices)
 
 
 def _by_distinct_rows(bound: int, size: int, indices: jax.Array, slopes: Function) -> jax.Array:
     """Needs no float32 copy of the table. At most `bound` of the indices are distinct."""
     rows, slots = jnp.unique(indices, return_inverse=True, size=bound, fill_value=size)
-    sums = _as_they_come(bound, slots, slopes).astype(slopes(...).dtype)
+    sums = _unsorted_sum(bound, slots, slopes).astype(slopes(...).dtype)
     empty = jnp.zeros((size, sums.shape[1]), sums.dtype)
     return empty.at[rows].set(sums, mode="drop", indices_are_sorted=True, unique_indices=True)
 
@@ -78,7 +64,7 @@ def _dense(
 
 
 def _bag_by_hand(pool: Function, size: int, add_up: Function) -> Function:
-    def backward(saved: Saved, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
         indices, offsets, weights = saved
         ids = segments.ids_from(offsets, len(indices))
 
@@ -109,19 +95,15 @@ def bags(
             table, indices, segments.as_offsets(given, bounds), weights
         )
 
-    def ours(
-        table: jax.Array, indices: jax.Array, bounds: jax.Array, weights: jax.Array
-    ) -> jax.Array:
-        if given == "lengths":
-            return jgo.embedding_bag(table, indices, lengths=bounds, weights=weights)
-        return jgo.embedding_bag(table, indices, offsets=bounds, weights=weights)
+    def ours(table: jax.Array, indices: jax.Array, bounds: jax.Array, weights: Any) -> jax.Array:
+        return jgo.embedding_bag(table, indices, weights=weights, **{given: bounds})
 
     plain: Variants = {
         "jax.ops": partial(_scattered, mode=None),
-        segments.widened_name(dtype): _widened,
-        "sorted gradient": _bag_by_hand(_widened, table, _in_order),
-        "dense bags": _bag_by_hand(dense, table, _as_they_come),
-        "dense bags, sorted gradient": _bag_by_hand(dense, table, _in_order),
+        widened_name(dtype): _widened,
+        "sorted gradient": _bag_by_hand(_widened, table, sorted_sum),
+        "dense bags": _bag_by_hand(dense, table, _unsorted_sum),
+        "dense bags, sorted gradient": _bag_by_hand(dense, table, sorted_sum),
     }
     peer = dict(op="bag", table=table, width=width, count=count, dtype=dtype, skew=skew)
     return Workload(
@@ -131,12 +113,11 @@ def bags(
         ours,
         {name: as_given(variant) for name, variant in plain.items()},
         (
-            Floats((table, width), DTYPES[dtype]),
-            Ids((uses,), partial(data.table_ids, uses, table, skew)),
+            Floats((table, width), dtype),
+            table_ids((uses,), table, skew),
             segments.bounds(given, uses, count, "uniform"),
-            Floats((uses,), DTYPES[dtype], None, has_gradient=False),
+            Floats((uses,), dtype, None, has_gradient=False),
         ),
-        rereads=None,
         peer=peer if given == "lengths" else None,
         slow=() if dtype == "f32" else ("jax.ops",),
     )
@@ -162,17 +143,13 @@ def lookup(group: str, table: int, width: int, count: int, dtype: str) -> Worklo
         jgo.embedding_lookup,
         {
             "jnp": take,
-            segments.widened_name(dtype): by_hand(_as_they_come),
-            "sorted gradient": by_hand(_in_order),
+            widened_name(dtype): by_hand(_unsorted_sum),
+            "sorted gradient": by_hand(sorted_sum),
             "distinct rows": by_hand(partial(_by_distinct_rows, count)),
             "distinct rows, bounded": by_hand(bounded),
             DETERMINISTIC: take,
         },
-        (
-            Floats((table, width), DTYPES[dtype]),
-            Ids((count,), partial(data.table_ids, count, table)),
-        ),
-        rereads=None,
+        (Floats((table, width), dtype), table_ids((count,), table)),
         peer=dict(op="lookup", table=table, width=width, count=count, dtype=dtype),
         slow=() if dtype == "f32" else ("jnp",),
     )

@@ -8,42 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxgpuops as jgo
-from benchmarks import data
-from benchmarks.workloads import activations, fine_tuning, norms
+from benchmarks.workloads import fine_tuning
+from benchmarks.workloads.baselines import attention, widen
+from benchmarks.workloads.inputs import Ids, matrix, positive
+from benchmarks.workloads.language_models import FASTEST, OURS, USUAL, Parts, Size
 from benchmarks.workloads.scales import FULL, Scale
-from benchmarks.workloads.spec import (
-    DTYPES,
-    WHOLE_STEPS,
-    Floats,
-    Function,
-    Ids,
-    Workload,
-    widen,
-)
+from benchmarks.workloads.spec import WHOLE_STEPS, Workload
 
-QUERIES_PER_KEY, ROTATION_BASE = 4, 500_000
-
-
-class Size(NamedTuple):
-    layers: int
-    batch: int
-    length: int
-    width: int
-    hidden: int
-    classes: int
-    head_width: int
-
-
-LLAMA = Size(16, 4, 2048, 2048, 8192, 128_256, 64)
-
-
-class Parts(NamedTuple):
-    lookup: Function
-    norm: Function  # (x, scale)
-    add_and_norm: Function  # (x, residual, scale) -> (normed, x + residual)
-    gated: Function  # of one array with the gate and `up`
-    head: Function
+QUERIES_PER_KEY, HEAD_WIDTH, ROTATION_BASE = 4, 64, 500_000
+LLAMA, HIDDEN = Size(16, 4, 2048, 2048, 128_256), 8192
 
 
 class Layer(NamedTuple):
@@ -65,19 +38,10 @@ def _rotated(x: jax.Array) -> jax.Array:
 
 
 def _attention(size: Size, qkv: jax.Array) -> jax.Array:
-    """The same for every contender."""
-    heads = size.width // size.head_width
-    split = qkv.reshape(*qkv.shape[:-1], -1, size.head_width)
+    heads = max(size.width // HEAD_WIDTH, QUERIES_PER_KEY)
+    split = qkv.reshape(*qkv.shape[:-1], -1, size.width // heads)
     queries, keys, values = jnp.split(split, [heads, heads + heads // QUERIES_PER_KEY], -2)
-    on_cudnn = qkv.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
-    attended = jax.nn.dot_product_attention(
-        _rotated(queries),
-        _rotated(keys),
-        values,
-        is_causal=True,
-        implementation="cudnn" if on_cudnn else "xla",
-    )
-    return attended.reshape(*qkv.shape[:-1], -1)
+    return attention(_rotated(queries), _rotated(keys), values, is_causal=True)
 
 
 def _loss(parts: Parts, size: Size, tokens: Any, labels: Any, table: Any, *weights: Any) -> Any:
@@ -97,71 +61,41 @@ def _loss(parts: Parts, size: Size, tokens: Any, labels: Any, table: Any, *weigh
 
 
 def _plain(labels: Ids) -> dict[str, Parts]:
-    """What is usual, and what is fastest in the rows of each op."""
-
-    def with_norm(name: str) -> tuple[Function, Function]:
-        norm = norms.variants("rms_norm")[name]
-        return norm, norms.after_residual(norm)
-
-    lookup, split = partial(jnp.take, axis=0), activations.split_and_gate
-    heads = fine_tuning.IGNORING
-    on_all_rows = {
-        "flax and optax": Parts(lookup, *with_norm("flax"), split, heads["optax"]),
-        "custom_vjp": Parts(
-            lookup, *with_norm("custom_vjp"), jax.checkpoint(split), heads["online custom_vjp"]
-        ),
-    }
+    on_all_rows = {"flax and optax": USUAL, "custom_vjp": FASTEST}
     return on_all_rows | {
         f"{name}, live rows": parts._replace(head=fine_tuning.on_live_rows(parts.head, labels))
         for name, parts in on_all_rows.items()
     }
 
 
-def _step(size: Size, dtype: str) -> Workload:
-    def matrix(rows: int, columns: int) -> Floats:
-        return Floats((rows, columns), DTYPES[dtype], rows**-0.5)
-
-    def make_tokens() -> np.ndarray:
-        return data.table_ids(size.batch * size.length, size.classes).reshape(shape)
-
+def _step(size: Size, hidden: int, dtype: str) -> Workload:
     def make_labels() -> np.ndarray:
         """Prompts take from 30% to 70% of their sequences."""
         is_prompt = np.arange(size.length) < np.linspace([0.3], [0.7], size.batch) * size.length
-        return np.where(is_prompt, np.int32(-100), np.roll(make_tokens(), -1, 1))
+        return np.where(is_prompt, np.int32(-100), following.make())
 
-    shape, width = (size.batch, size.length), size.width
-    gain, labels = Floats((width,), jnp.float32, None), Ids(shape, make_labels)
+    (tokens, following, table), width = size.inputs(dtype), size.width
+    gain, labels = positive(width), Ids(tokens.shape, make_labels)
     layer = Layer(
-        qkv=matrix(width, width + 2 * width // QUERIES_PER_KEY),
-        out=matrix(width, width),
+        qkv=matrix(dtype, width, width + 2 * width // QUERIES_PER_KEY),
+        out=matrix(dtype, width, width),
         mlp_scale=gain,
-        gate_and_up=matrix(width, 2 * size.hidden),
-        down=matrix(size.hidden, width),
+        gate_and_up=matrix(dtype, width, 2 * hidden),
+        down=matrix(dtype, hidden, width),
         next_scale=gain,
     )
-    table = Floats((size.classes, width), DTYPES[dtype], width**-0.5)
-    ours = Parts(
-        lookup=jgo.embedding_lookup,
-        norm=jgo.rms_norm,
-        add_and_norm=lambda x, residual, scale: jgo.rms_norm(x, scale, residual=residual),
-        gated=jgo.gated,
-        head=partial(jgo.linear_cross_entropy, reduction="mean"),
-    )
     return Workload(
-        f"fine-tuning, {dtype}, {size.layers} layers of {width}, {size.classes} classes, "
-        f"{size.batch} x {size.length} tokens, half ignored",
+        f"fine-tuning, {dtype}, {size}, half ignored",
         WHOLE_STEPS,
-        partial(_loss, ours, size),
+        partial(_loss, OURS, size),
         {name: partial(_loss, parts, size) for name, parts in _plain(labels).items()},
-        (Ids(shape, make_tokens), labels, table, gain, *layer * size.layers),
-        rereads=None,
+        (tokens, labels, table, gain, *layer * size.layers),
     )
 
 
 def workloads(scale: Scale) -> list[Workload]:
     if scale is not FULL:
-        width, hidden = 4 * scale.side(64), scale.side(1024)
-        small = Size(2, 2, scale.batch(8192), width, hidden, scale.width(8192), width // 4)
-        return [_step(small, scale.half)]
-    one_layer = _step(LLAMA._replace(layers=1, batch=2, length=512), "f32")
-    return [dataclasses.replace(_step(LLAMA, scale.half), checked_as=one_layer)]
+        small = Size(2, 2, scale.batch(8192), 4 * scale.side(64), scale.width(8192))
+        return [_step(small, scale.side(1024), scale.half)]
+    one_layer = _step(LLAMA._replace(layers=1, batch=2, length=512), HIDDEN, "f32")
+    return [dataclasses.replace(_step(LLAMA, HIDDEN, scale.half), checked_as=one_layer)]

@@ -5,45 +5,30 @@ from functools import partial
 import jax
 
 import jaxgpuops as jgo
-from benchmarks import data
 from benchmarks.workloads import activations, losses, primitives, softmaxes
 from benchmarks.workloads.heads import linear_cross_entropy
+from benchmarks.workloads.inputs import table_ids
 from benchmarks.workloads.losses import cross_entropy
 from benchmarks.workloads.pools import pooling
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.segments import segments
 from benchmarks.workloads.softmaxes import rows_op
-from benchmarks.workloads.spec import Ids, Variants, Workload, simple
+from benchmarks.workloads.spec import Workload, of_op
 from benchmarks.workloads.tables import bags, lookup
 
 GROUP = "other shapes"
 
 
 def _mapped(scale: Scale) -> list[Workload]:
-    def vmapped(variants: Variants) -> Variants:
-        return {name: jax.vmap(function) for name, function in variants.items()}
-
-    batch, rows, classes = scale.batch(64), scale.side(64), scale.width(32000)
-    return [
-        simple(
-            GROUP,
-            "vmap of softmax",
-            jax.vmap(jgo.softmax),
-            vmapped(softmaxes.variants("softmax")),
-            scale.half,
-            (scale.batch(2**16), 4, scale.width(512)),
-        ),
-        simple(
-            GROUP,
-            "vmap of cross_entropy",
-            jax.vmap(partial(jgo.cross_entropy, reduction="mean")),
-            vmapped(losses.CROSS_ENTROPY_VARIANTS),
-            scale.half,
-            (batch, rows, classes),
-            Ids((batch, rows), lambda: data.table_ids(batch * rows, classes).reshape(batch, rows)),
-            rereads=None,
-        ),
+    half, mean_loss = scale.half, partial(jgo.cross_entropy, reduction="mean")
+    scores = scale.batch(2**16), 4, scale.width(512)
+    logits = scale.batch(64), scale.side(64), scale.width(32000)
+    of_loss = losses.CROSS_ENTROPY_VARIANTS, half, logits, table_ids(logits[:2], logits[2])
+    unmapped = [
+        of_op(GROUP, "vmap of softmax", jgo.softmax, softmaxes.variants("softmax"), half, scores),
+        of_op(GROUP, "vmap of cross_entropy", mean_loss, *of_loss, rereads=None),
     ]
+    return [each.inside(lambda op, *inputs: jax.vmap(op)(*inputs)) for each in unmapped]
 
 
 def workloads(scale: Scale) -> list[Workload]:
@@ -70,7 +55,7 @@ def workloads(scale: Scale) -> list[Workload]:
         cross_entropy(GROUP, *matrix(1024, 250_002), "f32"),
         losses.per_pixel(GROUP, (batch(4), 150, scale.side(129), scale.side(129)), "f32"),
         losses.per_pixel(GROUP, (batch(32), 150, scale.side(129), scale.side(129)), half),
-        losses.weighted_mean(GROUP, matrix(2**16, 1001), half),
+        losses.pointwise(GROUP, "squared_error", matrix(2**16, 1001), half, weighted=True, scale=1),
         linear_cross_entropy(GROUP, batch(8192), scale.side(768), scale.width(50_257), half),
         activations.activation(GROUP, "gelu", (1000,), "f32"),
         activations.activation(GROUP, "silu", (batch(100_000_000) + 1,), f16),

@@ -1,17 +1,18 @@
 """A step on one table with each optimiser: pool the bags, and update the rows that they use."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import jaxgpuops as jgo
-from benchmarks import data
 from benchmarks.workloads import recommenders
+from benchmarks.workloads.baselines import widen
+from benchmarks.workloads.inputs import Floats, table_ids
 from benchmarks.workloads.recommenders import EPS, GROUP, LEARNING_RATE
 from benchmarks.workloads.scales import Scale
-from benchmarks.workloads.spec import DTYPES, Floats, Function, Ids, Workload, widen
+from benchmarks.workloads.spec import Function, Workload
 from jaxgpuops.tables import Collection, Feature, Table
 
 B1, B2 = 0.9, 0.999
@@ -39,13 +40,12 @@ def _gradient(pooled: jax.Array) -> jax.Array:
     return recommenders.through_a_model([pooled])[:, 0]
 
 
-def _with_a_collection(name: str, state: Arrays, ids: jax.Array) -> Arrays:
-    """With one stripe, a collection's buffer is the table as it is."""
-    table = Table(*state["rows"].shape, state["rows"].dtype)
-    optimizer = getattr(jgo.tables, name)(LEARNING_RATE)
+def with_a_collection(optimizer: Any, arrays: Arrays, ids: Any, model: Any = None) -> Arrays:
+    """Returns a table's arrays after one step. With one stripe, a buffer is the table as it is."""
+    table = Table(*arrays["rows"].shape, arrays["rows"].dtype)
     collection = Collection({"t": table}, {"f": Feature("t")}, optimizer, stripes=1)
-    before = recommenders.as_state(collection, **state)
-    [after] = recommenders.step(collection, before, {"f": ids})["buffers"].values()
+    before = recommenders.as_state(collection, **arrays)
+    [after] = recommenders.step(collection, before, {"f": ids}, model)["buffers"].values()
     return after
 
 
@@ -98,36 +98,34 @@ def table_step(
     module, optimizer = name.split(".")
     moments, is_rowwise = OPTIMIZERS[name]
     specs = {
-        "rows": Floats(shape, DTYPES[dtype], 0.1),
-        "means": Floats(shape, jnp.float32, 0.1),
-        "squares": Floats(shape[:1] if is_rowwise else shape, jnp.float32, None),
+        "rows": Floats(shape, dtype, 0.1),
+        "means": Floats(shape, "f32", 0.1),
+        "squares": Floats(shape[:1] if is_rowwise else shape, "f32", None),
     }
     names = ("rows", *moments)
 
-    def by_position(step: Function) -> Function:
-        def function(*arrays: jax.Array) -> list[jax.Array]:
-            after = step(dict(zip(names, arrays)), arrays[-1])
-            return [after[name] for name in names]
+    def by_position(step: Function, *arrays: jax.Array) -> list[jax.Array]:
+        after = step(dict(zip(names, arrays)), arrays[-1])
+        return [after[name] for name in names]
 
-        return function
-
-    ids = Ids(bags, lambda: data.table_ids(bags[0] * bags[1], shape[0], skew).reshape(bags))
-    ways = recommenders.adding_up(ids.make)
+    ids = table_ids(bags, shape[0], skew)
+    ways = recommenders.sums_by_row(ids.make)
     plain = {label: partial(_by_distinct_rows, add_up) for label, add_up in ways.items()}
     if not moments:
         plain = {label: plain[label] for label in ("sorted", "sorted, bounded")}
         plain["scatter"] = _by_scatter
-    ours = _with_a_collection if module == "tables" else _with_selected_rows
+    ours = partial(_with_selected_rows, optimizer)
+    if module == "tables":
+        ours = partial(with_a_collection, getattr(jgo.tables, optimizer)(LEARNING_RATE))
     return Workload(
         f"{name} {dtype}{list(shape)}, {bags[0]} bags of {bags[1]}, {skew}",
         group,
-        by_position(partial(ours, optimizer)),
-        {label: by_position(step) for label, step in plain.items()},
+        ours,
+        plain,
         (*[specs[name] for name in names], ids),
-        rereads=None,
         updates=len(names),
         slow=() if dtype == "f32" else ("scatter",),
-    )
+    ).inside(by_position)
 
 
 def workloads(scale: Scale) -> list[Workload]:

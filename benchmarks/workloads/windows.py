@@ -1,43 +1,42 @@
 """Pooling in plain JAX, as someone who wants it fast would write it."""
 
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.workloads.spec import Shape, Variants, also_checkpointed, widen, with_backward
+from benchmarks.workloads.baselines import also_checkpointed, widen, with_backward
+from benchmarks.workloads.inputs import Shape
+from benchmarks.workloads.spec import Variants
 
 _MOST_IN_A_PRODUCT = 512  # the side of a plane whose matrix is still a small constant
 
 
-@dataclasses.dataclass(frozen=True)
-class Windows:
-    """Square windows over neighbouring axes, each padded by `(low, high)`."""
+class Window(NamedTuple):
+    """The windows along an axis that is padded by `low` and `high`. `Window()` pools nothing."""
 
-    axes: tuple[int, ...]
-    size: int
-    stride: int
-    low: int
-    high: int
-
-    @property
-    def cells(self) -> int:
-        return self.size ** len(self.axes)
+    size: int = 1
+    stride: int = 1
+    low: int = 0
+    high: int = 0
+    dilation: int = 1  # only `cells` takes another
 
     def count(self, length: int) -> int:
-        return (length + self.low + self.high - self.size) // self.stride + 1
+        span = (self.size - 1) * self.dilation + 1
+        return (length + self.low + self.high - span) // self.stride + 1
 
-    def per_axis[T](self, rank: int, pooled: T, other: T) -> list[T]:
-        return [pooled if axis in self.axes else other for axis in range(rank)]
 
-    def corners(self, side: int) -> Iterator[tuple[int, ...]]:
-        return itertools.product(range(side), repeat=len(self.axes))
+type Windows = dict[int, Window]  # by axis. The axes are neighbours.
+
+
+def _area(windows: Windows) -> int:
+    return math.prod(window.size for window in windows.values())
 
 
 def _identity(kind: str, x: jax.Array) -> np.ndarray:
@@ -59,46 +58,35 @@ def _replace(shape: Shape, axes: Shape, sizes: list[int]) -> Shape:
 
 
 def by_reduce_window(kind: str, windows: Windows, x: jax.Array) -> jax.Array:
-    reduced = lax.reduce_window(
-        x,
-        _identity(kind, x),
-        lax.max if kind == "max" else lax.add,
-        windows.per_axis(x.ndim, windows.size, 1),
-        windows.per_axis(x.ndim, windows.stride, 1),
-        windows.per_axis(x.ndim, (windows.low, windows.high), (0, 0)),
-    )
-    return reduced if kind == "max" else reduced / windows.cells
+    sizes, strides, lows, highs, _ = zip(*[windows.get(i, Window()) for i in range(x.ndim)])
+    combine = lax.max if kind == "max" else lax.add
+    y = lax.reduce_window(x, _identity(kind, x), combine, sizes, strides, list(zip(lows, highs)))
+    return y if kind == "max" else y / _area(windows)
 
 
 def by_reshape(kind: str, windows: Windows, x: jax.Array) -> jax.Array:
     """For windows whose stride is their size."""
-    axes, size = windows.axes, windows.size
-    counts = [windows.count(x.shape[axis]) for axis in axes]
-    x = _reframe(x, _identity(kind, x), axes, [windows.low] * len(axes), [n * size for n in counts])
-    split = x.reshape(_replace(x.shape, axes, [side for n in counts for side in (n, size)]))
+    axes, lows = tuple(windows), [window.low for window in windows.values()]
+    pairs = [(window.count(x.shape[axis]), window.size) for axis, window in windows.items()]
+    x = _reframe(x, _identity(kind, x), axes, lows, list(map(math.prod, pairs)))
+    split = x.reshape(_replace(x.shape, axes, [side for pair in pairs for side in pair]))
     within = tuple(axes[0] + 2 * i + 1 for i in range(len(axes)))
     return split.max(within) if kind == "max" else split.mean(within)
 
 
-def _cells(kind: str, windows: Windows, x: jax.Array) -> list[jax.Array]:
-    """Each cell of every window, as a strided slice."""
-    padding = windows.per_axis(x.ndim, (windows.low, windows.high, 0), (0, 0, 0))
-    padded = lax.pad(x, _identity(kind, x), padding)
-    strides = windows.per_axis(x.ndim, windows.stride, 1)
-
-    def cell(corner: tuple[int, ...]) -> jax.Array:
-        starts, limits = [0] * x.ndim, list(x.shape)
-        for axis, start in zip(windows.axes, corner):
-            starts[axis] = start
-            limits[axis] = start + (windows.count(x.shape[axis]) - 1) * windows.stride + 1
-        return lax.slice(padded, starts, limits, strides)
-
-    return list(map(cell, windows.corners(windows.size)))
+def cells(kind: str, windows: Windows, x: jax.Array) -> list[jax.Array]:
+    """Returns, for each place in a window, that cell of every window as a strided slice."""
+    each = [windows.get(axis, Window()) for axis in range(x.ndim)]
+    padded = lax.pad(x, _identity(kind, x), [(window.low, window.high, 0) for window in each])
+    spans = [(window.count(side) - 1) * window.stride + 1 for window, side in zip(each, x.shape)]
+    corners = itertools.product(*[range(0, w.size * w.dilation, w.dilation) for w in each])
+    strides = [window.stride for window in each]
+    return [lax.slice(padded, at, np.add(at, spans).tolist(), strides) for at in corners]
 
 
 def _maximum_and_place(windows: Windows, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A running maximum, and the winner's place in its window, in a byte."""
-    best, *others = _cells("max", windows, x)
+    best, *others = cells("max", windows, x)
     place = jnp.zeros(best.shape, jnp.int8)
     for number, other in enumerate(others, 1):
         place, best = jnp.where(other > best, number, place), jnp.maximum(best, other)
@@ -110,10 +98,11 @@ def _gather_gradient(
 ) -> jax.Array:
     """Each input cell adds up the windows that hold it or, given `place`, that it won.
 
-    The input is seen as blocks of one stride, so the windows' values only shift and broadcast.
+    The windows must be square. The input is seen as blocks of one stride, so the windows' values
+    only shift and broadcast.
     """
-    axes, size, stride = windows.axes, windows.size, windows.stride
-    blocks = [-(-(shape[axis] + windows.low) // stride) for axis in axes]
+    axes, [(size, stride, low, _, _)] = tuple(windows), set(windows.values())
+    blocks = [-(-(shape[axis] + low) // stride) for axis in axes]
     split = _replace(shape, axes, [side for n in blocks for side in (n, stride)])
     within = [axes[0] + 2 * i + 1 for i in range(len(axes))]
 
@@ -122,7 +111,7 @@ def _gather_gradient(
         return jnp.expand_dims(moved, within)
 
     total = jnp.zeros(split, cotangent.dtype)
-    for shift in windows.corners(math.ceil(size / stride)):
+    for shift in itertools.product(range(math.ceil(size / stride)), repeat=len(axes)):
         counts, number = jnp.bool(True), jnp.int8(0)
         for axis, step in zip(within, shift):
             offset = lax.broadcasted_iota(jnp.int8, split, axis) + step * stride
@@ -131,7 +120,7 @@ def _gather_gradient(
             counts &= spread(place, shift) == number
         total += jnp.where(counts, spread(cotangent, shift), 0)
     merged = total.reshape(_replace(shape, axes, [n * stride for n in blocks]))
-    lows, lengths = [-windows.low] * len(axes), [shape[axis] for axis in axes]
+    lows, lengths = [-low] * len(axes), [shape[axis] for axis in axes]
     return _reframe(merged, np.zeros((), merged.dtype), axes, lows, lengths)
 
 
@@ -143,44 +132,49 @@ def by_gathering(kind: str, windows: Windows, x: jax.Array, slicing: bool = Fals
         if kind == "max":
             return _maximum_and_place(windows, x)
         if slicing:
-            return functools.reduce(jnp.add, _cells(kind, windows, x)) / windows.cells, None
+            return functools.reduce(jnp.add, cells(kind, windows, x)) / _area(windows), None
         return by_reduce_window(kind, windows, x), None
 
     def backward(place: jax.Array | None, cotangent: jax.Array) -> tuple[jax.Array]:
-        share = cotangent if kind == "max" else cotangent / windows.cells
+        share = cotangent if kind == "max" else cotangent / _area(windows)
         return (_gather_gradient(windows, shape, share, place),)
 
     return with_backward(forward, backward)(x)
 
 
 def axis_by_axis(kind: str, windows: Windows, x: jax.Array) -> jax.Array:
-    for axis in reversed(windows.axes):
-        x = by_gathering(kind, dataclasses.replace(windows, axes=(axis,)), x)
+    for axis in reversed(windows):
+        x = by_gathering(kind, {axis: windows[axis]}, x)
     return x
 
 
 def by_running_sums(windows: Windows, x: jax.Array) -> jax.Array:
     """Averages as differences of a cumulative sum, whose cost does not grow with the window."""
-    y, size = widen(x), windows.size
-    for axis in windows.axes:
-        edges = [(windows.low + 1, windows.high) if i == axis else (0, 0) for i in range(x.ndim)]
+    y = widen(x)
+    for axis, (size, stride, low, high, _) in windows.items():
+        edges = [(low + 1, high) if i == axis else (0, 0) for i in range(x.ndim)]
         sums = jnp.cumsum(jnp.pad(y, edges), axis)
-        part = functools.partial(lax.slice_in_dim, sums, stride=windows.stride, axis=axis)
+        part = functools.partial(lax.slice_in_dim, sums, stride=stride, axis=axis)
         y = (part(size, None) - part(0, -size)) / size
     return y.astype(x.dtype)
 
 
-def _adaptive_cells(size: int, out: int) -> np.ndarray:
-    """Whether each of `out` adaptive windows holds each position."""
-    o, i = np.arange(out)[:, None], np.arange(size)
-    return (i >= o * size // out) & (i < -(-(o + 1) * size // out))
+def adaptive_bounds(size: int, out: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where each of `out` adaptive windows starts along an axis, and where it ends."""
+    multiples = np.arange(out + 1, dtype=np.int32) * size
+    return multiples[:-1] // out, -(-multiples[1:] // out)
+
+
+def adaptive_weights(cells: Any, out: int) -> Any:
+    """Returns `[cells, out]`, whose product averages the windows. `cells` is an axis's `arange`."""
+    starts, ends = adaptive_bounds(len(cells), out)
+    return ((cells[:, None] >= starts) & (cells[:, None] < ends)) / (ends - starts)
 
 
 def adaptive_means(shape: Shape, axes: Shape, out: int) -> Variants:
     """For two spatial axes of one size."""
     batch, size, is_first = shape[0], shape[axes[0]], axes[0] == 2
-    inside = _adaptive_cells(size, out)
-    weights = inside / inside.sum(1, keepdims=True)
+    weights = adaptive_weights(np.arange(size), out).T
 
     def plain(x: jax.Array) -> jax.Array:
         if out == 1:
@@ -202,9 +196,8 @@ def adaptive_means(shape: Shape, axes: Shape, out: int) -> Variants:
 def _first_maximum(axis: int, out: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Adaptive windows along one axis: their maxima, and where along the axis those lie."""
     maxima, positions = [], []
-    for inside in _adaptive_cells(x.shape[axis], out):
-        start = int(inside.argmax())
-        window = lax.slice_in_dim(x, start, start + int(inside.sum()), axis=axis)
+    for start, end in np.transpose(adaptive_bounds(x.shape[axis], out)).tolist():
+        window = lax.slice_in_dim(x, start, end, axis=axis)
         maxima.append(window.max(axis))
         positions.append(start + window.argmax(axis))
     return jnp.stack(maxima, axis), jnp.stack(positions, axis)
