@@ -52,11 +52,11 @@ def _total(costs: Costs) -> int:
     return sum(size for _, size in costs)
 
 
-def _as_run(computation: list[Instruction], cost: Callable[[Instruction], Costs]) -> Costs:
+def _costs_as_run(computation: list[Instruction], cost: Callable[[Instruction], Costs]) -> Costs:
     found: Costs = []
     for instruction in computation:
         if instruction.opcode in ("async", "call", "conditional", "while"):
-            parts = [_as_run(called, cost) for called in instruction.called]
+            parts = [_costs_as_run(called, cost) for called in instruction.called]
             if instruction.opcode != "while":
                 found += max(parts, key=_total)
             elif (trips := instruction.trips) is None:
@@ -78,7 +78,7 @@ def kernels(program: Any, launches: Sequence[Any] = ()) -> Costs:
         label = "triton" if traffic.is_triton(kernel) else re.sub(r"[%.\d]", "", kernel.name)
         return [(label, traffic.moved(kernel, launches))]
 
-    return _as_run(hlo.entry(program), cost)
+    return _costs_as_run(hlo.entry(program), cost)
 
 
 def collectives(program: Any) -> Costs:
@@ -86,13 +86,13 @@ def collectives(program: Any) -> Costs:
 
     def cost(instruction: Instruction) -> Costs:
         if instruction.opcode == "fusion":
-            return _as_run(instruction.called[0], cost)
+            return _costs_as_run(instruction.called[0], cost)
         if instruction.opcode not in _COLLECTIVES:
             return []
         given = sum(operand.bytes for operand in instruction.operands)
         return [(instruction.opcode, max(given, instruction.bytes))]
 
-    return _as_run(hlo.entry(program), cost)
+    return _costs_as_run(hlo.entry(program), cost)
 
 
 def unknown_loops(program: Any) -> int:
@@ -126,7 +126,7 @@ def row(workload: Workload) -> Row:
 
 
 def _instructions(kernel: compiling.Kernel) -> int | None:
-    """Those that a thread runs at most; or None if the kernel has a loop."""
+    """Returns the most instructions that a thread runs, or None if the kernel has a loop."""
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

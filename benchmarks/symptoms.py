@@ -64,7 +64,7 @@ def _of_times(row: Row) -> list[Symptom]:
 
 
 def symptoms(row: Row) -> list[Symptom]:
-    """Those worth a look, worst first."""
+    """Returns the symptoms whose factor is at least `NOTABLE`, worst first."""
     if "failure" in row:
         return [Symptom(float("inf"), " ".join(row["failure"].split()))]
     found = _of_times(row) if "times" in row else _of_program(row)

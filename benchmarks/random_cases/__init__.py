@@ -30,21 +30,21 @@ class RandomCase(NamedTuple):
     generator: Generator
 
     def workload(self, times: float = 1, has_halves: bool = True) -> Workload:
-        """At `times` the usual size, without the variants that are not in the race."""
+        """Returns the case at `times` its usual size, without slow or optional baselines."""
         dice = Dice.seeded(f"{self.seed}.{self.number}", times, has_halves)
-        drawn = self.generator(dice, self.op)
-        left_out = {DETERMINISTIC, *drawn.slow, *drawn.optional}
+        made = self.generator(dice, self.op)
+        left_out = {DETERMINISTIC, *made.slow, *made.optional}
         return dataclasses.replace(
-            drawn,
-            name=f"{self.seed}.{self.number} {drawn.name}",
+            made,
+            name=f"{self.seed}.{self.number} {made.name}",
             group=self.op,
-            plain={name: f for name, f in drawn.plain.items() if name not in left_out},
-            reference=drawn.right_answer,
+            plain={name: f for name, f in made.plain.items() if name not in left_out},
+            reference=made.right_answer,
         )
 
 
 def cases_of(seed: int) -> list[RandomCase]:
-    """Every op. The families take turns, so that a run which is cut short has some of each."""
+    """Returns cases of every op. The families take turns, so a run cut short has some of each."""
     rng = random.Random(seed)
     placed = [
         (turn, rng.random(), op, generator)

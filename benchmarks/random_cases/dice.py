@@ -14,7 +14,7 @@ LITTLE, SHARE_OF_LITTLE = (2**10, 2**20), 0.1
 
 @dataclasses.dataclass
 class Dice:
-    """One seed makes the same choices at every size, except that no side exceeds its room."""
+    """A seed makes the same choices at every size, except that `elements` bounds each side."""
 
     rng: random.Random
     elements: int
@@ -39,7 +39,7 @@ class Dice:
         return items[int(self.rng.random() * len(items))]
 
     def between(self, low: float, high: float) -> int:
-        """Uniform in the logarithm."""
+        """Returns an integer whose logarithm is uniform between those of the bounds."""
         return max(round(low * (high / low) ** self.rng.random()), 1)
 
     def size(self, low: float, high: float) -> int:

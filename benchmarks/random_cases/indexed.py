@@ -27,7 +27,7 @@ def _segments(dice: Dice, op: str) -> Workload:
     name, shape = op.removeprefix("segment_"), _rows(dice)
     count = max(shape[0] // dice.between(2, 2000), 1)
     skew = dice.choice(["power law", "power law", "uniform", "one giant", "mostly empty"])
-    if name == "prod":  # of many rows would underflow
+    if name == "prod":  # a product of many rows would underflow
         count, skew = max(shape[0] // dice.between(2, 8), 1), "power law"
     forms = ["sorted", "unsorted", "lengths", "offsets"]
     given = dice.choice(["sorted", "sorted", "unsorted"] if name in segments.STATISTICS else forms)
@@ -81,13 +81,13 @@ def _equal_bags(dice: Dice, op: str) -> Workload:
 
 def _quantized_bags(dice: Dice, _op: str) -> Workload:
     (rows, width), bags, _ = _table(dice)
-    return recommenders.quantized_bags("", dice.choice([8, 4]), rows, width + width % 2, *bags)
+    return recommenders.quantized_bags(dice.choice([8, 4]), rows, width + width % 2, *bags)
 
 
 def _update(dice: Dice, op: str) -> Workload:
     """A table with few rows gets steps so large that float16 overflows."""
     shape, bags, skew = _table(dice)
-    return updates.table_step("", op, shape, bags, dice.wide_range_dtype, skew)
+    return updates.table_step(op, shape, bags, dice.wide_range_dtype, skew)
 
 
 _REDUCTIONS = ("sum", "sum", "mean", "max", "logsumexp", "softmax", *segments.STATISTICS)

@@ -85,11 +85,7 @@ def _linear_cross_entropy(dice: Dice, op: str) -> Workload:
 
     labels, plain = class_labels((rows,), classes, "half_ignored" in how), {"whole": whole}
     if "half_ignored" in how and options["reduction"] != "none":
-
-        def on_live_rows(x: jax.Array, kernel: jax.Array, given: jax.Array, bias: Any) -> jax.Array:
-            return fine_tuning.on_live_rows(partial(whole, bias=bias), labels)(x, kernel, given)
-
-        plain["whole, live rows"] = on_live_rows
+        plain["whole, live rows"] = fine_tuning.on_live_rows(whole, labels)
     stored = (classes, hidden) if "tied" in how else (hidden, classes)
     return Workload(
         f"{labelled(op, options | how)} {dice.dtype} {rows} x {hidden} x {classes}",

@@ -68,7 +68,7 @@ def _ours(size: Size, model: Function, table: Any, squares: Any, ids: jax.Array)
 def _plain(
     add_up: Function, size: Size, model: Function, table: Any, squares: Any, ids: jax.Array
 ) -> Arrays:
-    """All the tables share one array here too, which spares it 25 sorts."""
+    """The baseline also keeps all the tables in one array, which spares it 25 sorts."""
     ids = size.buffer.stored_row(ids + size.starts)
     gradient, dense = model([widen(table[i]).sum(1).astype(table.dtype) for i in _by_feature(ids)])
     features = np.repeat(np.arange(len(DLRM_BAGS), dtype=np.int32), DLRM_BAGS)

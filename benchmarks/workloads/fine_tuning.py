@@ -35,7 +35,7 @@ def _stats(logits: jax.Array, labels: jax.Array) -> jgo.TokenStats:
 
 
 def _variants(of_inputs: Function) -> Variants:
-    """`of_inputs(head, *inputs)` with each way to run a mean loss over the logits."""
+    """Returns `of_inputs(head, *inputs)` for each of `_HEADS`, the ways to run a mean loss."""
     return {name: partial(of_inputs, head) for name, head in _HEADS.items()}
 
 
@@ -74,12 +74,12 @@ def on_live_rows(head: Function, labels: Ids) -> Function:
     to the multiple of 8 that matrix products want. Our heads need no bound.
     """
 
-    def gathered(x: jax.Array, kernel: jax.Array, given: jax.Array) -> jax.Array:
+    def gathered(x: jax.Array, kernel: jax.Array, given: jax.Array, **bias: Any) -> jax.Array:
         bound = -(-int((labels.make() >= 0).sum()) // 8) * 8
         [live] = jnp.nonzero(given >= 0, size=bound, fill_value=len(x))
         options: Any = dict(mode="fill", indices_are_sorted=True, unique_indices=True)
         rows = x.at[live].get(fill_value=0, **options)
-        return head(rows, kernel, given.at[live].get(fill_value=-1, **options))
+        return head(rows, kernel, given.at[live].get(fill_value=-1, **options), **bias)
 
     return gathered
 

@@ -21,10 +21,11 @@ class Plain:
     """Calls `jax.ops`, and scatters in float32. With `is_sorted`, the edges go by receiver."""
 
     def __init__(self, graph: Graph, blocks: Any, is_sorted: bool = True) -> None:
-        self.graph, self.blocks = graph, blocks
+        self.graph = graph
         self.senders = graph.senders_by_receiver if is_sorted else graph.by_sender.ids
         self.receivers = graph.by_receiver.sorted_ids if is_sorted else graph.by_receiver.ids
         self.scatters = Scatters(graph.num_nodes, is_sorted, IN_BOUNDS)
+        self.edges = blocks and neighbours.Edges(*blocks, self.receivers, self.senders)
 
     def gather(self, x: jax.Array, end: str = "senders") -> jax.Array:
         return widen(x).at[getattr(self, end)].get(mode=IN_BOUNDS)
@@ -84,13 +85,13 @@ class RowMajorInBlocks(RowMajor):
     """Sums the neighbours in blocks of eight, in both passes."""
 
     def _sum(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        return _row_major(neighbours.aggregate(self.graph, self.blocks, x, _row_major(weights)))
+        return _row_major(neighbours.aggregate(self.edges, x, _row_major(weights)))
 
     def _float32_sum(self, x: jax.Array) -> jax.Array:
         return widen(self._sum(x))
 
     def _gatv2_scores(self, *arrays: jax.Array) -> jax.Array:
-        return _row_major(neighbours.gatv2_scores(self.graph, self.blocks, *arrays))
+        return _row_major(neighbours.gatv2_scores(self.edges, *arrays))
 
 
 class Flat(Plain):
@@ -118,11 +119,11 @@ class FlatInBlocks(Flat):
         return super().gather(widen(x), end)  # so that its gradient is added up in float32
 
     def aggregate(self, x: jax.Array, weights: Any = None, reduce: str = "sum") -> jax.Array:
-        sums = neighbours.aggregate(self.graph, self.blocks, x, weights)
+        sums = neighbours.aggregate(self.edges, x, weights)
         return sums if reduce == "sum" else sums / jnp.maximum(self.graph.degrees, 1)[:, None, None]
 
     def edge_dot(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
-        return neighbours.edge_dot(self.graph, self.blocks, queries, keys)
+        return neighbours.edge_dot(self.edges, queries, keys)
 
     def _gatv2_scores(self, *arrays: jax.Array) -> jax.Array:
-        return neighbours.gatv2_scores(self.graph, self.blocks, *arrays)
+        return neighbours.gatv2_scores(self.edges, *arrays)

@@ -95,7 +95,7 @@ def variants(classes: int) -> Variants:
     }
     heads: dict[str, tuple[Function, Function]] = {**whole, **chunked}
     found: Variants = {name: partial(head, loss) for name, (head, loss) in heads.items()}
-    if classes % CLASS_MULTIPLE:  # only the usual variants then stay as they are
+    if classes % CLASS_MULTIPLE:  # then only the usual variants also run without padding
         found = {name: found[name] for name in ("optax upcast", "optax", "masked")}
         found |= {f"{name}, padded": partial(_padded, *parts) for name, parts in heads.items()}
     found["masked, checkpoint"] = jax.checkpoint(found["masked"])

@@ -48,7 +48,8 @@ def by_hand(axis: int, targets: Function, picked: Function, ignores: bool = Fals
     """
 
     def forward(normaliser: Function, logits: jax.Array, labels: jax.Array) -> Any:
-        total, counts = normaliser(logits, axis), labels[:, None] >= 0 if ignores else None
+        total = normaliser(logits, axis)
+        counts = labels[:, None] >= 0 if ignores else None
         return (total - picked(logits, labels)).mean(where=counts), (logits, labels, total)
 
     def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
@@ -119,10 +120,7 @@ def _with_one_exponential(logits: jax.Array, targets: jax.Array) -> jax.Array:
     return loss(logits, targets)
 
 
-_SIGMOID: Variants = {
-    "jax": optax.sigmoid_binary_cross_entropy,
-    "custom_vjp": _with_one_exponential,
-}
+_SIGMOID = {"jax": optax.sigmoid_binary_cross_entropy, "custom_vjp": _with_one_exponential}
 POINTWISE: dict[str, Variants] = {
     "squared_error": {"jax": optax.squared_error},
     "l2_loss": {"jax": optax.l2_loss},

@@ -1,4 +1,4 @@
-"""A sum over each node's neighbours in plain JAX, with few atomic adds.
+"""Sums over each node's neighbours in plain JAX, with few atomic adds.
 
 `jax.ops.segment_sum` scatters one row for each edge, and its gradient scatters them again in an
 order that is not sorted. Here a node's edges are padded to blocks of eight. Each block is gathered
@@ -54,7 +54,7 @@ def both_directions(graph: Graph, is_weighted: bool) -> tuple[Blocks, Blocks]:
     )
 
 
-class _Edges(NamedTuple):
+class Edges(NamedTuple):
     """What a sum from senders to receivers needs. The two ends are in the order by receiver."""
 
     by_receiver: Blocks
@@ -62,8 +62,8 @@ class _Edges(NamedTuple):
     receivers: jax.Array
     senders: jax.Array
 
-    def reversed(self) -> "_Edges":
-        return _Edges(self.by_sender, self.by_receiver, self.senders, self.receivers)
+    def reversed(self) -> "Edges":
+        return Edges(self.by_sender, self.by_receiver, self.senders, self.receivers)
 
 
 # The gradients of `_sum` and `_dots` are `_sum` and `_dots` again, so a loss on forces, which takes
@@ -71,7 +71,7 @@ class _Edges(NamedTuple):
 
 
 @jax.custom_vjp
-def _sum(edges: _Edges, x: jax.Array, weights: jax.Array | None) -> jax.Array:
+def _sum(edges: Edges, x: jax.Array, weights: jax.Array | None) -> jax.Array:
     blocks = edges.by_receiver
 
     def message(place: int) -> jax.Array:
@@ -86,7 +86,7 @@ def _sum(edges: _Edges, x: jax.Array, weights: jax.Array | None) -> jax.Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _dots(heads: int, edges: _Edges, x: jax.Array, y: jax.Array) -> jax.Array:
+def _dots(heads: int, edges: Edges, x: jax.Array, y: jax.Array) -> jax.Array:
     """Returns, for each edge and head, the dot product of its sender's x and its receiver's y."""
     sent, received = x.at[edges.senders], y.at[edges.receivers]
     products = widen(sent.get(mode=IN_BOUNDS)) * received.get(mode=IN_BOUNDS)
@@ -110,30 +110,22 @@ _sum.defvjp(lambda *args: (_sum(*args), args), _sum_backward)
 _dots.defvjp(lambda heads, *args: (_dots(heads, *args), args), _dots_backward)
 
 
-def _edges(graph: Graph, blocks: tuple[Blocks, Blocks]) -> _Edges:
-    return _Edges(*blocks, graph.by_receiver.sorted_ids, graph.senders_by_receiver)
-
-
 def _flat(x: jax.Array) -> jax.Array:
     """Gathers and scatters with two axes are faster."""
     return x.reshape(len(x), -1)
 
 
-def aggregate(
-    graph: Graph, blocks: tuple[Blocks, Blocks], x: jax.Array, weights: jax.Array | None = None
-) -> jax.Array:
+def aggregate(edges: Edges, x: jax.Array, weights: jax.Array | None) -> jax.Array:
     """Returns the sum of each node's senders' rows of `x`, which is `[nodes, ...]`.
 
     `weights` is `[edges, x.shape[1]]`, in the order by receiver.
     """
-    return _sum(_edges(graph, blocks), _flat(x), weights).reshape(x.shape)
+    return _sum(edges, _flat(x), weights).reshape(x.shape)
 
 
-def edge_dot(
-    graph: Graph, blocks: tuple[Blocks, Blocks], queries: jax.Array, keys: jax.Array
-) -> jax.Array:
+def edge_dot(edges: Edges, queries: jax.Array, keys: jax.Array) -> jax.Array:
     """Returns `[edges, heads]` dot products, in the order by receiver, of `[nodes, heads, n]`."""
-    return _dots(keys.shape[1], _edges(graph, blocks), _flat(keys), _flat(queries))
+    return _dots(keys.shape[1], edges, _flat(keys), _flat(queries))
 
 
 def _rows(x: jax.Array, ids: jax.Array, mode: str = "clip") -> jax.Array:
@@ -142,7 +134,7 @@ def _rows(x: jax.Array, ids: jax.Array, mode: str = "clip") -> jax.Array:
 
 
 @jax.custom_vjp
-def gatv2_scores(graph: Graph, blocks: Any, received: Any, sent: Any, vector: Any) -> jax.Array:
+def gatv2_scores(edges: Edges, received: Any, sent: Any, vector: Any) -> jax.Array:
     """Returns `[edges, heads]`, in the order by receiver, for `[nodes, heads, width]` features.
 
     Neither pass stores an array of edges x width. XLA fuses the forward pass into one reduction,
@@ -150,8 +142,8 @@ def gatv2_scores(graph: Graph, blocks: Any, received: Any, sent: Any, vector: An
     """
 
     def of_both_ends(of_receivers: jax.Array, of_senders: jax.Array) -> jax.Array:
-        rows = _rows(of_receivers, graph.by_receiver.sorted_ids, IN_BOUNDS)
-        return rows + _rows(of_senders, graph.senders_by_receiver, IN_BOUNDS)
+        rows = _rows(of_receivers, edges.receivers, IN_BOUNDS)
+        return rows + _rows(of_senders, edges.senders, IN_BOUNDS)
 
     # XLA stores the sums of features if they are used twice. So the leaky ReLU is written as a
     # multiple of the ReLU, plus a linear term that each node computes for itself.
@@ -161,7 +153,7 @@ def gatv2_scores(graph: Graph, blocks: Any, received: Any, sent: Any, vector: An
 
 
 def _gatv2_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
-    _, (by_receiver, by_sender), received, sent, vector = saved
+    (by_receiver, by_sender, _, _), received, sent, vector = saved
 
     def sums(blocks: Any, own: jax.Array, other: jax.Array) -> jax.Array:
         """Returns each node's sum of its edges' cotangents times the leaky ReLU's slopes."""
@@ -178,7 +170,7 @@ def _gatv2_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None,
     # The leaky ReLU is its slope times its argument, so the vector needs no pass over the edges.
     of_vector = (at_receivers * received).sum(0) + (at_senders * sent).sum(0)
     gradients = at_receivers * vector, at_senders * vector, of_vector
-    return None, None, *[gradient.astype(vector.dtype) for gradient in gradients]
+    return None, *[gradient.astype(vector.dtype) for gradient in gradients]
 
 
 gatv2_scores.defvjp(lambda *args: (gatv2_scores(*args), args), _gatv2_backward)

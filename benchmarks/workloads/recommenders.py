@@ -32,7 +32,7 @@ def dlrm(rows: tuple[int, ...], dtype: object, optimizer: Optimizer | None = Non
 
 
 def through_a_model(pooled: list[jax.Array]) -> jax.Array:
-    """The gradient of `[batch, features, width]`, from a model that XLA cannot fuse with."""
+    """Returns a gradient `[batch, features, width]`, as from a model that XLA cannot fuse with."""
     return jax.lax.optimization_barrier(jnp.stack(pooled, 1))
 
 
@@ -91,7 +91,7 @@ def sums_by_row(make_rows: Callable[[], np.ndarray]) -> Variants:
     }
 
 
-def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag: int) -> Workload:
+def quantized_bags(bits: int, rows: int, width: int, bags: int, bag: int) -> Workload:
     numbers = np.dtype(np.float32 if bits == 8 else np.float16)
     codes = width * bits // 8
     stored = rows, codes + 2 * numbers.itemsize  # bytes: the codes, a scale and a bias
@@ -119,7 +119,7 @@ def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag:
 
     return Workload(
         f"embedding_bag, {bits}-bit [{rows}, {width}], {bags} bags of {bag}",
-        group,
+        GROUP,
         lambda table, ids: jgo.embedding_bag(jgo.QuantizedRows.from_bytes(table, bits), ids),
         {"gather, decode": by_rows, "bias apart": bias_apart},
         (Ids(stored, make_table, np.uint8), table_ids((bags, bag), rows)),
@@ -128,4 +128,4 @@ def quantized_bags(group: str, bits: int, rows: int, width: int, bags: int, bag:
 
 def workloads(scale: Scale) -> list[Workload]:
     sizes = scale.batch(2**22), 128, scale.batch(65536), 32
-    return [quantized_bags(GROUP, bits, *sizes) for bits in (8, 4)]
+    return [quantized_bags(bits, *sizes) for bits in (8, 4)]

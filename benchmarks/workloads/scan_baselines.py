@@ -12,6 +12,8 @@ from jax import lax
 from benchmarks.workloads.baselines import widen, with_backward
 from benchmarks.workloads.spec import Function
 
+UNROLL, CHECKPOINT_STEPS = 8, 64
+
 # The recurrence. Its arrays are [batch, length, channels].
 
 
@@ -24,18 +26,18 @@ def associative(a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.associative_scan(_compose, (gates, widen(b)), axis=1)[1].astype(b.dtype)
 
 
-def _looped(a: jax.Array, b: jax.Array, reverse: bool = False, unroll: int = 1) -> jax.Array:
+def _looped(a: jax.Array, b: jax.Array, reverse: bool = False) -> jax.Array:
     def step(h: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
         h = now[0] * h + now[1]
         return h, h.astype(b.dtype)
 
     steps = a.swapaxes(0, 1), b.swapaxes(0, 1)
     first = widen(jnp.zeros_like(b[:, 0]))
-    return lax.scan(step, first, steps, reverse=reverse, unroll=unroll)[1].swapaxes(0, 1)
+    return lax.scan(step, first, steps, reverse=reverse, unroll=UNROLL)[1].swapaxes(0, 1)
 
 
 def _shifted(x: jax.Array, reverse: bool) -> jax.Array:
-    """Each step gets the value of the step before it, and the first gets 0."""
+    """Gives each step the value of the step before it, and the first step 0."""
     edges = [(0, 0, 0), (-1, 1, 0) if reverse else (1, -1, 0), *[(0, 0, 0)] * (x.ndim - 2)]
     return lax.pad(x, jnp.zeros((), x.dtype), edges)
 
@@ -52,8 +54,8 @@ def _from_blocks(steps: list[jax.Array], length: int) -> jax.Array:
     return x.reshape(len(x), -1, *x.shape[3:])[:, :length]
 
 
-def _blocked(a: jax.Array, b: jax.Array, reverse: bool = False, size: int = 16) -> jax.Array:
-    """Unrolled blocks side by side, each from the state that a scan of their maps gives it."""
+def _blocked(a: jax.Array, b: jax.Array, reverse: bool = False, size: int = UNROLL) -> jax.Array:
+    """Runs unrolled blocks in parallel. A scan over the blocks gives each its starting state."""
     size = min(size, b.shape[1])
     steps = list(zip(_in_blocks(a, size), _in_blocks(b, size)))[:: -1 if reverse else 1]
     h, states = jnp.zeros((), steps[0][1].dtype), []
@@ -82,12 +84,7 @@ def _with_adjoint(scan: Function) -> Function:
     return lambda a, b: function(jnp.broadcast_to(a, b.shape), b)
 
 
-def blocked(size: int) -> Function:
-    return _with_adjoint(functools.partial(_blocked, size=size))
-
-
-def looped(unroll: int) -> Function:
-    return _with_adjoint(functools.partial(_looped, unroll=unroll))
+blocked, looped = _with_adjoint(_blocked), _with_adjoint(_looped)
 
 
 # The selective scan, as functions of (u, dt, A, B, C, D) that return y.
@@ -98,32 +95,29 @@ def _advance(A: jax.Array, h: Any, u: jax.Array, dt: jax.Array, B: jax.Array) ->
     return jnp.exp(dt[..., None, :] * A.T) * h + (dt * u)[..., None, :] * B[..., None]
 
 
-def selective_looped(size: int, unroll: int) -> Function:
+def selective_looped(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.Array:
     """A `scan` over checkpointed chunks, each a `scan` over its steps."""
 
-    def scan(u: jax.Array, dt: jax.Array, A: jax.Array, B: Any, C: Any, D: Any) -> jax.Array:
-        def step(h: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
-            u_now, dt_now, B_now, C_now = map(widen, now)
-            h = _advance(A, h, u_now, dt_now, B_now)
-            return h, ((h * C_now[..., None]).sum(-2) + D * u_now).astype(u.dtype)
+    def step(h: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
+        u_now, dt_now, B_now, C_now = map(widen, now)
+        h = _advance(A, h, u_now, dt_now, B_now)
+        return h, ((h * C_now[..., None]).sum(-2) + D * u_now).astype(u.dtype)
 
-        def in_chunks(x: jax.Array) -> jax.Array:
-            x = jnp.pad(x.swapaxes(0, 1), [(0, -x.shape[1] % size), (0, 0), (0, 0)])
-            return x.reshape(-1, size, *x.shape[1:])
+    def in_chunks(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x.swapaxes(0, 1), [(0, -x.shape[1] % CHECKPOINT_STEPS), (0, 0), (0, 0)])
+        return x.reshape(-1, CHECKPOINT_STEPS, *x.shape[1:])
 
-        chunk = jax.checkpoint(lambda h, steps: lax.scan(step, h, steps, unroll=unroll))
-        first = jnp.zeros((len(u), *A.T.shape), A.dtype)
-        y = lax.scan(chunk, first, [in_chunks(x) for x in (u, dt, B, C)])[1]
-        return y.reshape(-1, *y.shape[2:]).swapaxes(0, 1)[:, : u.shape[1]]
-
-    return scan
+    chunk = jax.checkpoint(lambda h, steps: lax.scan(step, h, steps))
+    first = jnp.zeros((len(u), *A.T.shape), A.dtype)
+    y = lax.scan(chunk, first, [in_chunks(x) for x in (u, dt, B, C)])[1]
+    return y.reshape(-1, *y.shape[2:]).swapaxes(0, 1)[:, : u.shape[1]]
 
 
-def selective_blocked(longest: int) -> Function:
-    """Unrolled chunks side by side, each from the state that a scan of their maps gives it."""
+def selective_blocked(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.Array:
+    """Runs unrolled chunks in parallel. A scan over the chunks gives each its starting state."""
 
     def in_chunks(x: jax.Array) -> list[jax.Array]:
-        return _in_blocks(x, min(longest, math.isqrt(x.shape[1])))
+        return _in_blocks(x, min(UNROLL, math.isqrt(x.shape[1])))
 
     @jax.checkpoint
     def maps(u: jax.Array, dt: jax.Array, A: jax.Array, B: jax.Array) -> tuple[Any, Any]:
@@ -140,11 +134,8 @@ def selective_blocked(longest: int) -> Function:
             found.append(((h * C_now[..., None]).sum(-2) + D * now[0]).astype(u.dtype))
         return _from_blocks(found, u.shape[1])
 
-    def scan(u: jax.Array, dt: jax.Array, A: jax.Array, B: Any, C: Any, D: Any) -> jax.Array:
-        entering = _shifted(blocked(8)(*maps(u, dt, A, B)), reverse=False)
-        return outputs(entering, u, dt, A, B, C, D)
-
-    return scan
+    entering = _shifted(blocked(*maps(u, dt, A, B)), reverse=False)
+    return outputs(entering, u, dt, A, B, C, D)
 
 
 def selective_by_mosaic(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.Array:

@@ -17,8 +17,8 @@ _LONGEST_LOOP = 2**14  # past this, a loop over the steps is no contender on a G
 
 
 def _recurrences(length: int) -> dict[str, Function]:
-    looped = {"scan, custom_vjp": baselines.looped(8)} if length <= _LONGEST_LOOP else {}
-    return {"jax": baselines.associative, "blocks, custom_vjp": baselines.blocked(8), **looped}
+    looped = {"scan, custom_vjp": baselines.looped} if length <= _LONGEST_LOOP else {}
+    return {"jax": baselines.associative, "blocks, custom_vjp": baselines.blocked, **looped}
 
 
 def recurrence(shape: Shape, dtype: str, gates: Shape | None = None) -> Workload:
@@ -52,8 +52,8 @@ def our_selective_scan(u: Any, dt: Any, A: Any, B: Any, C: Any, D: Any) -> jax.A
 
 
 SELECTIVE_SCANS = {
-    "jax": baselines.selective_looped(64, 1),
-    "chunks in parallel": baselines.selective_blocked(8),
+    "jax": baselines.selective_looped,
+    "chunks in parallel": baselines.selective_blocked,
 }
 
 

@@ -37,12 +37,12 @@ class Workload:
     name: str
     group: str
     ours: Function
-    plain: Variants  # the first is also the float64 reference
+    plain: Variants  # the baselines
     inputs: tuple[Floats | Ids, ...]
     # The least bytes that the backward pass must read besides the cotangent, as a multiple of
     # the float inputs' bytes and of the result's. None where there is no simple bound.
     rereads: tuple[float, float] | None = None
-    reference: Function | None = None
+    reference: Function | None = None  # to run in float64, if not the first baseline
     updates: int = 0  # forward only, and the results replace this many donated first inputs
     peer: dict[str, Any] | None = None  # what `peers.py` needs to run the same thing
     slow: tuple[str, ...] = ()  # variants that can take seconds a call on a GPU
@@ -64,7 +64,9 @@ class Workload:
         `outer` is the code that is the same for ours and for each baseline, such as a model.
         """
         plain: Variants = {name: partial(outer, f) for name, f in self.plain.items()}
-        return dataclasses.replace(self, ours=partial(outer, self.ours), plain=plain)
+        reference = self.reference and partial(outer, self.reference)
+        ours = partial(outer, self.ours)
+        return dataclasses.replace(self, ours=ours, plain=plain, reference=reference)
 
 
 def of_op(

@@ -23,10 +23,10 @@ def _mapped(scale: Scale) -> list[Workload]:
     half, mean_loss = scale.half, partial(jgo.cross_entropy, reduction="mean")
     scores = scale.batch(2**16), 4, scale.width(512)
     logits = scale.batch(64), scale.side(64), scale.width(32000)
-    of_loss = losses.CROSS_ENTROPY_VARIANTS, half, logits, table_ids(logits[:2], logits[2])
+    variants, inputs = losses.CROSS_ENTROPY_VARIANTS, (logits, table_ids(logits[:2], logits[2]))
     unmapped = [
         of_op(GROUP, "vmap of softmax", jgo.softmax, softmaxes.variants("softmax"), half, scores),
-        of_op(GROUP, "vmap of cross_entropy", mean_loss, *of_loss, rereads=None),
+        of_op(GROUP, "vmap of cross_entropy", mean_loss, variants, half, *inputs, rereads=None),
     ]
     return [each.inside(lambda op, *inputs: jax.vmap(op)(*inputs)) for each in unmapped]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jaxgpuops as jgo
 from benchmarks.workloads import recommenders
 from benchmarks.workloads.baselines import widen
-from benchmarks.workloads.inputs import Floats, table_ids
+from benchmarks.workloads.inputs import Floats, Shape, table_ids
 from benchmarks.workloads.recommenders import EPS, GROUP, LEARNING_RATE
 from benchmarks.workloads.scales import Scale
 from benchmarks.workloads.spec import Function, Workload
@@ -86,14 +86,7 @@ def _by_distinct_rows(add_up: Function, state: Arrays, ids: jax.Array) -> Arrays
     return after | {"rows": table.at[used].add(steps, **promises)}
 
 
-def table_step(
-    group: str,
-    name: str,
-    shape: tuple[int, int],
-    bags: tuple[int, int],
-    dtype: str,
-    skew: str = "zipf",
-) -> Workload:
+def table_step(name: str, shape: Shape, bags: Shape, dtype: str, skew: str = "zipf") -> Workload:
     """`name` is one of `OPTIMIZERS`, and `bags` the shape of the ids."""
     module, optimizer = name.split(".")
     moments, is_rowwise = OPTIMIZERS[name]
@@ -119,7 +112,7 @@ def table_step(
         ours = partial(with_a_collection, getattr(jgo.tables, optimizer)(LEARNING_RATE))
     return Workload(
         f"{name} {dtype}{list(shape)}, {bags[0]} bags of {bags[1]}, {skew}",
-        group,
+        GROUP,
         ours,
         plain,
         (*[specs[name] for name in names], ids),
@@ -132,4 +125,4 @@ def workloads(scale: Scale) -> list[Workload]:
     """SGD is among the training steps, and the collection's row-wise Adagrad in DLRM's rows."""
     shape, bags = scale.matrix(2**21, 128), (scale.batch(32768), 32)
     names = ("tables.adagrad", "tables.adam", "tables.rowwise_adam", "sparse.adagrad")
-    return [table_step(GROUP, name, shape, bags, scale.half) for name in names]
+    return [table_step(name, shape, bags, scale.half) for name in names]
