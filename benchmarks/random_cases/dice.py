@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks.workloads.spec import Shape
+from benchmarks.workloads.inputs import Shape
 
 USUAL = (2**25, 3 * 2**25)  # elements in a case's largest array: some hundreds of µs on an H100
 LITTLE, SHARE_OF_LITTLE = (2**10, 2**20), 0.1
@@ -14,7 +14,7 @@ LITTLE, SHARE_OF_LITTLE = (2**10, 2**20), 0.1
 
 @dataclasses.dataclass
 class Dice:
-    """One seed makes the same choices at every size, except that no side exceeds its room."""
+    """A seed makes the same choices at every size, except that `elements` bounds each side."""
 
     rng: random.Random
     elements: int
@@ -27,6 +27,11 @@ class Dice:
         dtype = dice.choice(["bf16", "bf16", "f16", "f32", "f32"])
         return cls(dice.rng, max(round(usual * times), LITTLE[0]), dtype if has_halves else "f32")
 
+    @property
+    def wide_range_dtype(self) -> str:
+        """The case's dtype, but bfloat16 for float16, where values would overflow or vanish."""
+        return "bf16" if self.dtype == "f16" else self.dtype
+
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
 
@@ -34,7 +39,7 @@ class Dice:
         return items[int(self.rng.random() * len(items))]
 
     def between(self, low: float, high: float) -> int:
-        """Uniform in the logarithm."""
+        """Returns an integer whose logarithm is uniform between those of the bounds."""
         return max(round(low * (high / low) ** self.rng.random()), 1)
 
     def size(self, low: float, high: float) -> int:
