@@ -5,6 +5,7 @@ from jaxgpuops._core import table as _table
 from jaxgpuops._core.table import use_implementation
 from jaxgpuops._engines.embeddings.quantized import QuantizedRows
 from jaxgpuops._engines.segments.locating import Segments
+from jaxgpuops._flax import intercept_depth as _intercept_depth  # noqa: F401  (made before any jit)
 from jaxgpuops._ops.activations.functions import (
     elu,
     gated,
