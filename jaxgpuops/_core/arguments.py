@@ -27,16 +27,42 @@ _INT32 = np.iinfo(np.int32)
 _ID_ARGUMENTS = frozenset(("indices", "labels", "location", "rows"))
 
 
+def _is_variable(value: Any) -> bool:
+    """Whether a value stands for an array, as a variable of Keras or of Flax NNX does."""
+    return not isinstance(value, jax.Array | type) and hasattr(value, "__jax_array__")
+
+
+def _has_variables(tree: Any) -> bool:
+    return any(map(_is_variable, jax.tree.leaves(tree, is_leaf=_is_variable)))
+
+
+def _read(tree: Any) -> Any:
+    """Returns `tree` with each variable's present value in its place.
+
+    That must happen outside jit, which refuses a Keras variable, and whose cache would not see
+    that a static one has changed.
+    """
+    if not _has_variables(tree):
+        return tree
+    return jax.tree.map(
+        lambda leaf: leaf.__jax_array__() if _is_variable(leaf) else leaf,
+        tree,
+        is_leaf=_is_variable,
+    )
+
+
 def _is_frozen(value: Any) -> bool:
     if value is None or isinstance(value, str | int | float):
         return True
     if isinstance(value, tuple):
         return all(map(_is_frozen, value))
-    return not isinstance(value, list | np.ndarray | jax.Array)
+    return not (isinstance(value, list | np.ndarray | jax.Array) or _is_variable(value))
 
 
 def frozen(op: str, name: str, value: Any) -> Any:
     """Returns a static argument in hashable form: lists and arrays become tuples or numbers."""
+    if _is_variable(value):
+        value = _read(value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{op}: {name}={value} is traced, but it must be known at compile time. "
@@ -90,7 +116,7 @@ def _explain_refusal(op: str, known: Sequence[str], static: Collection[str], giv
             nearest = difflib.get_close_matches(name, known, 1)
             remedy = f"Did you mean {nearest[0]}?" if nearest else f"Pass some of {list(known)}."
             raise TypeError(f"{op}: there is no argument {name!r}. {remedy}") from None
-        for leaf in () if name in static else jax.tree.leaves(value):
+        for leaf in () if name in static else jax.tree.leaves(_read(value)):
             if isinstance(leaf, numbers.Number | np.generic | np.ndarray | jax.Array):
                 continue
             remedy = "Pass an array or a number."
@@ -105,7 +131,7 @@ def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
     """Jits a public function, so that an eager call runs its checks once for each signature.
 
     `static` names the static arguments, besides `implementation`. The wrapper also makes those
-    hashable, and keeps 64-bit NumPy ids from wrapping around.
+    hashable, reads a framework's variables, and keeps 64-bit NumPy ids from wrapping around.
     """
 
     def decorate(function: F) -> F:
@@ -120,13 +146,16 @@ def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
                 return value is not None and type(value) is not int
             if name in static_names:
                 return not _is_frozen(value)
-            if name not in _ID_ARGUMENTS or value is None or isinstance(value, jax.Array):
+            if value is None or isinstance(value, jax.Array):
                 return False
-            return any(map(_would_wrap, jax.tree.leaves(value)))
+            if _has_variables(value):
+                return True
+            return name in _ID_ARGUMENTS and any(map(_would_wrap, jax.tree.leaves(value)))
 
         def prepared(op: str, bound: inspect.BoundArguments) -> Any:
-            for name in bound.arguments.keys() & static_names:
-                bound.arguments[name] = frozen(op, name, bound.arguments[name])
+            for name, value in bound.arguments.items():
+                is_static = name in static_names
+                bound.arguments[name] = frozen(op, name, value) if is_static else _read(value)
             _check_ignore_index(op, bound.arguments.get("ignore_index"))
             ids = [bound.arguments.get(name) for name in _ID_ARGUMENTS]
             if any(map(_would_wrap, jax.tree.leaves(ids))):
