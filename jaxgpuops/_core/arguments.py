@@ -29,18 +29,18 @@ _ID_ARGUMENTS = frozenset(("indices", "labels", "location", "rows"))
 
 def _is_variable(value: Any) -> bool:
     """Whether a value stands for an array, as a variable of Keras or of Flax NNX does."""
-    return not isinstance(value, jax.Array | type) and hasattr(value, "__jax_array__")
+    return hasattr(type(value), "__jax_array__") and not isinstance(value, jax.Array)
 
 
 def _has_variables(tree: Any) -> bool:
     return any(map(_is_variable, jax.tree.leaves(tree, is_leaf=_is_variable)))
 
 
-def _read(tree: Any) -> Any:
+def read_variables(tree: Any) -> Any:
     """Returns `tree` with each variable's present value in its place.
 
     That must happen outside jit, which refuses a Keras variable, and whose cache would not see
-    that a static one has changed.
+    that a static one has changed. `public` does it, so only code that runs before that needs to.
     """
     if not _has_variables(tree):
         return tree
@@ -62,7 +62,7 @@ def _is_frozen(value: Any) -> bool:
 def frozen(op: str, name: str, value: Any) -> Any:
     """Returns a static argument in hashable form: lists and arrays become tuples or numbers."""
     if _is_variable(value):
-        value = _read(value)
+        value = read_variables(value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{op}: {name}={value} is traced, but it must be known at compile time. "
@@ -116,7 +116,7 @@ def _explain_refusal(op: str, known: Sequence[str], static: Collection[str], giv
             nearest = difflib.get_close_matches(name, known, 1)
             remedy = f"Did you mean {nearest[0]}?" if nearest else f"Pass some of {list(known)}."
             raise TypeError(f"{op}: there is no argument {name!r}. {remedy}") from None
-        for leaf in () if name in static else jax.tree.leaves(_read(value)):
+        for leaf in () if name in static else jax.tree.leaves(read_variables(value)):
             if isinstance(leaf, numbers.Number | np.generic | np.ndarray | jax.Array):
                 continue
             remedy = "Pass an array or a number."
@@ -155,7 +155,9 @@ def public[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
         def prepared(op: str, bound: inspect.BoundArguments) -> Any:
             for name, value in bound.arguments.items():
                 is_static = name in static_names
-                bound.arguments[name] = frozen(op, name, value) if is_static else _read(value)
+                bound.arguments[name] = (
+                    frozen(op, name, value) if is_static else read_variables(value)
+                )
             _check_ignore_index(op, bound.arguments.get("ignore_index"))
             ids = [bound.arguments.get(name) for name in _ID_ARGUMENTS]
             if any(map(_would_wrap, jax.tree.leaves(ids))):
