@@ -165,6 +165,7 @@ def job_fields(segments: Segments) -> dict[str, Any]:
 
 
 def _count_from_ids(op: str, segment_ids: Any) -> int:
+    segment_ids = arguments.read_variables(segment_ids)
     if isinstance(segment_ids, jax.core.Tracer):
         raise ValueError(
             f"{op}: num_segments=None, but segment_ids is traced, so the result's size is not "

@@ -112,6 +112,7 @@ def logits_dtype(op: str, asked: DTypeLike | None, x: jax.Array) -> Any:
 
 def known_or_traced(value: Any) -> tuple[Any, jax.Array | None]:
     """Returns an option's (static, traced) parts: `(value, None)`, or `(1.0, array)`."""
+    value = arguments.read_variables(value)
     return (1.0, value) if isinstance(value, jax.Array) else (value, None)
 
 

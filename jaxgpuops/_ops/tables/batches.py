@@ -57,6 +57,7 @@ def _as_int32(op: str, name: str, ids: Any) -> Any:
 
 def _checked_bags(op: str, given: Any) -> Bags:
     """Checks one feature's input."""
+    given = arguments.read_variables(given)
     if type(given) is tuple and any(map(np.ndim, given)):
         raise TypeError(
             f"{op}: got a tuple of {len(given)} arrays. Pass one array of ids, or "

@@ -143,6 +143,7 @@ def from_arrays(schema: Schema, arrays: Mapping[str, Any]) -> State:
     """Returns a new state with the given tables."""
     op = "Collection.from_arrays"
     batches.check_names(op, "arrays", arrays, "table", list(schema.tables))
+    arrays = arguments.read_variables(dict(arrays))
     given: dict[str, Any] = {
         name: a if isinstance(a, jax.Array) else np.asarray(a) for name, a in arrays.items()
     }

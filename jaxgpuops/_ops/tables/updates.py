@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core.arguments import public, wide
+from jaxgpuops._core.arguments import public, read_variables, wide
 from jaxgpuops._engines.segments import rounding
 from jaxgpuops._engines.segments.jobs import DROPPED
 from jaxgpuops._ops.tables import batches, passes, routing, uses
@@ -182,6 +182,7 @@ def update(
     bags = batches.checked(_OP, batch, names)
     frozen = [name for name in names if schema.features[name].table not in optimizers]
     batches.check_names(_OP, "gradients", gradients, "feature", names, optional=frozen)
+    state, skip, max_norm = read_variables((state, skip, max_norm))
     _check_options(skip, max_norm)
     # A schedule runs here, since the jitted update would keep what it gave when it was traced.
     rates = [optimizer.learning_rate for optimizer in _distinct(list(optimizers.values()))]
