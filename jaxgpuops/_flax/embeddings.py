@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core import arguments
+from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import FLOATS, nominal_size
 from jaxgpuops._flax.unsupported import Unsupported, check_dtypes
 from jaxgpuops._ops.embeddings.functions import embedding_lookup
@@ -24,8 +24,13 @@ def check_options(layer: Any) -> None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _rows(table: jax.Array, ids: jax.Array, dtype: np.dtype, out_sharding: Any) -> jax.Array:
-    """`table.astype(dtype)[ids]`. XLA cannot fuse the cast into a kernel, so the less is cast."""
-    if nominal_size(table.shape[:1]) <= nominal_size(ids.shape):
+    """Returns `table.astype(dtype)[ids]`, and casts the table or the rows, whichever is smaller.
+
+    XLA cannot fuse a cast into the kernel. On a mesh, each device may hold just a share of the
+    table, and yet exchange all the rows.
+    """
+    devices = max(meshes.mesh_of([jax.typeof(table)]).size, 1)
+    if nominal_size(table.shape[:1]) <= devices * nominal_size(ids.shape):
         table = table.astype(dtype)
     return embedding_lookup(table, ids, out_sharding=out_sharding).astype(dtype)
 
