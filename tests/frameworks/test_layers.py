@@ -164,8 +164,10 @@ def test_negative_ids_count_from_the_end_and_others_outside_have_no_gradient(fra
 
 
 def test_small_ids_index_a_large_table():
-    theirs, ours, params = pair("nnx", "Embed", IDS, rows=300)
-    assert_same(theirs, ours, params, np.int8([-128, -1, 127]))
+    """NumPy is the oracle, since `jnp.take` overflows here in jax 0.11."""
+    _, ours, params = pair("nnx", "Embed", IDS, rows=300)
+    ids = np.int8([-128, -1, 127])
+    assert_close(ours(params, ids), params["embedding"][...][ids], 0)
 
 
 def test_a_float16_table_adds_up_small_gradients_in_the_layers_dtype():

@@ -63,7 +63,9 @@ LIFTED = {
 }
 
 
-@pytest.mark.parametrize("name", LIFTED)
+@pytest.mark.parametrize(
+    "name", [pytest.param("jit", marks=pytest.mark.slow), "scan of remat", "vmap"]
+)
 def test_lifted_transforms(name):
     model = Model(LIFTED[name])
     variables, ours = variables_of(model, IDS), intercepted(model.apply)

@@ -165,7 +165,9 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name", ["scan of remat", pytest.param("ensemble", marks=pytest.mark.slow), "shared parameters"]
+)
 def test_transforms(name):
     make, apply, x = TRANSFORMS[name]
     models = with_copy(make())
