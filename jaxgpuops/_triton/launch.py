@@ -128,7 +128,7 @@ def launch(kernel: Any, grid: int, *, warps: Any = 4, stages: Any = 1, **argumen
         elif isinstance(value, jax.Array):
             inputs[name] = value
         else:
-            constants[name] = value
+            constants[name] = _interned(value)
     spec = _Launch(
         kernel,
         grid,
@@ -140,6 +140,23 @@ def launch(kernel: Any, grid: int, *, warps: Any = 4, stages: Any = 1, **argumen
         tuple(constants.items()),
     )
     return dict(zip(outputs, _launch.bind(*inputs.values(), spec=spec)))
+
+
+def _interned(constant: Any) -> Any:
+    """Returns one object for all equal plans that hold NaN, and any other constant as it is.
+
+    From Python 3.13 on, such a dataclass equals no copy of itself. jax-triton would then miss its
+    cache, and compile the kernel again for every program, and under a mesh for every layer.
+    """
+    fields = dataclasses.fields(constant) if dataclasses.is_dataclass(type(constant)) else ()
+    values = {field.name: getattr(constant, field.name) for field in fields if field.init}
+    has_nan = any(isinstance(value, float) and math.isnan(value) for value in values.values())
+    return _plan(type(constant), **values) if has_nan else constant
+
+
+@functools.lru_cache(maxsize=1024, typed=True)  # its keys are tuples, in which a NaN equals itself
+def _plan(kind: type, /, **values: Any) -> Any:
+    return kind(**values)
 
 
 _launch = jax_private.primitive("jaxgpuops_launch")
