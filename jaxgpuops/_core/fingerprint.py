@@ -8,7 +8,7 @@ import functools
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,12 +58,8 @@ def _without_addresses(text: str) -> bytes:
     return re.sub(r" at 0x[0-9a-f]+", "", text).encode()
 
 
-def of_pass(call: Call, target: Target, whole: Any, arrays: Sequence[jax.Array]) -> str:
-    """Hashes a pass's settings, its functions' source, and the jaxpr of `whole`.
-
-    `whole` is a jitted function that runs the pass on the unsplit `arrays`.
-    """
-    jaxpr = whole.trace(*arrays).jaxpr
+def of_pass(call: Call, target: Target, jaxpr: Any) -> str:
+    """Hashes a pass's settings, its functions' source, and its jaxpr for the unsplit arrays."""
     what = (call, call.options, call.signature, call.operands, call.wanted)
     settings = (*what, call.tuning, call.config, target)
     digest = hashlib.sha256(_package())

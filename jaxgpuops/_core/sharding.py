@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgpuops._core import axes, fingerprint, jax_private, meshes
@@ -198,7 +199,8 @@ def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
     """Returns the pass as a `custom_partitioning`, since only XLA knows an automatic split."""
     left, types = jax_private.unpartitioned_axes(context, mesh), context.avals_in
 
-    def partition(_mesh: Any, inputs: Sequence[Any], _outputs: Any) -> tuple[Any, ...]:
+    @functools.cache  # XLA asks for each layer, and JAX traces the same `local` only once
+    def partition(*inputs: Any) -> tuple[Any, ...]:
         placed = [
             a.update(sharding=NamedSharding(left, jax_private.spec_on(left, a))) for a in inputs
         ]
@@ -224,14 +226,16 @@ def _automatic(call: Call, target: Target, context: Any, mesh: Any) -> Function:
         )
 
     inputs, outputs = _labels(call, types)
-    # custom_partitioning takes constants only inside a jit.
-    whole = jax.jit(functools.partial(call.run, target, Share()))
-    placeholder = custom_partitioning(lambda *arrays: whole(*arrays))
     rule = SdyShardingRule(mappings("input", inputs), mappings("output", outputs))
-    placeholder.def_partition(partition, sharding_rule=rule, decode_shardings=False)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
-        with set_xla_metadata(jaxgpuops=fingerprint.of_pass(call, target, whole, arrays)):
+        whole = jax.make_jaxpr(functools.partial(call.run, target, Share()))(*arrays)
+        # custom_partitioning takes constants only inside a jit.
+        placeholder = custom_partitioning(lambda *given: jax.jit(jaxpr_as_fun(whole))(*given))
+        placeholder.def_partition(
+            lambda _mesh, given, _: partition(*given), sharding_rule=rule, decode_shardings=False
+        )
+        with set_xla_metadata(jaxgpuops=fingerprint.of_pass(call, target, whole)):
             return placeholder(*arrays)
 
     return function
