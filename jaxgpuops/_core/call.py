@@ -221,7 +221,8 @@ class Call:
                     "agree."
                 )
         if missing := tuple(key for key in self.wanted if key not in found):
-            rest = functools.partial(self.but(wanted=missing)._in_jnp, share)
+            # Under an automatic mesh each layer lowers this code, and the jit keeps one trace.
+            rest = jax.jit(functools.partial(self.but(wanted=missing)._in_jnp, share), inline=True)
             types = [jax.core.ShapedArray(expected[k].shape, expected[k].dtype) for k in missing]
             code = opaque.Code(repr(self), rest, tuple(types), self.implementation)
             found |= dict(zip(missing, opaque.bind(code, *arrays)))
