@@ -151,11 +151,11 @@ def _interned(constant: Any) -> Any:
     fields = dataclasses.fields(constant) if dataclasses.is_dataclass(type(constant)) else ()
     values = {field.name: getattr(constant, field.name) for field in fields if field.init}
     has_nan = any(isinstance(value, float) and math.isnan(value) for value in values.values())
-    return _plan(type(constant), **values) if has_nan else constant
+    return _plan(constant.__class__, **values) if has_nan else constant
 
 
 @functools.lru_cache(maxsize=1024, typed=True)  # its keys are tuples, in which a NaN equals itself
-def _plan(kind: type, /, **values: Any) -> Any:
+def _plan(kind: Any, /, **values: Any) -> Any:
     return kind(**values)
 
 
