@@ -1,8 +1,4 @@
-"""Gives a value two forms: one to differentiate, and one that a CPU computes quickly.
-
-On a CPU, XLA sums a formula without storing it only if it has no `where` and no `clip`, and shares
-no part with a gradient. Such a form seldom has the right derivatives at every point.
-"""
+"""Gives a value two forms: one that JAX differentiates, and a faster one that XLA computes."""
 
 from collections.abc import Sequence
 from typing import Any

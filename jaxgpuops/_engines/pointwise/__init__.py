@@ -2,6 +2,7 @@
 
 `formula.py` says what an op computes, and `op.py` makes the op. Its passes are in `reference.py`
 for jnp, and in `passes.py` for the kernel, which `plans.py`, `spaces.py` and `tiles.py` launch.
+`cpu.py` is for the few formulas that a CPU computes faster in another form.
 """
 
 from jaxgpuops._engines.pointwise.formula import AVERAGED, BIASED, GATED, PLAIN, WEIGHTED, Formula

@@ -30,25 +30,17 @@ class Activation:
 
 
 _ALL = [
-    Activation("tanh", Formula(scalars.tanh, _kernels.tanh, _kernels.tanh_gradient)),
-    Activation("sigmoid", Formula(scalars.sigmoid, _kernels.sigmoid, _kernels.sigmoid_gradient)),
+    Activation("tanh", Formula(scalars.tanh, _kernels.tanh)),
+    Activation("sigmoid", Formula(scalars.sigmoid, _kernels.sigmoid)),
+    Activation("relu", Formula(jax.nn.relu, _kernels.relu, from_result=True)),
+    Activation("silu", Formula(scalars.silu, _kernels.silu)),
+    Activation("softplus", Formula(scalars.softplus, _kernels.softplus)),
+    Activation("elu", Formula(scalars.elu, _kernels.elu), {"alpha": 1.0}),
     Activation(
-        "relu", Formula(jax.nn.relu, _kernels.relu, _kernels.relu_gradient, from_result=True)
+        "leaky_relu", Formula(scalars.leaky_relu, _kernels.leaky_relu), {"negative_slope": 0.01}
     ),
-    Activation("silu", Formula(scalars.silu, _kernels.silu, _kernels.silu_gradient)),
-    Activation(
-        "softplus", Formula(scalars.softplus, _kernels.softplus, _kernels.softplus_gradient)
-    ),
-    Activation("elu", Formula(scalars.elu, _kernels.elu, _kernels.elu_gradient), {"alpha": 1.0}),
-    Activation(
-        "leaky_relu",
-        Formula(scalars.leaky_relu, _kernels.leaky_relu, _kernels.leaky_relu_gradient),
-        {"negative_slope": 0.01},
-    ),
-    Activation("gelu", Formula(scalars.gelu, _kernels.gelu, _kernels.gelu_gradient)),
-    Activation(
-        "exact_gelu", Formula(scalars.exact_gelu, _kernels.exact_gelu, _kernels.exact_gelu_gradient)
-    ),
+    Activation("gelu", Formula(scalars.gelu, _kernels.gelu)),
+    Activation("exact_gelu", Formula(scalars.exact_gelu, _kernels.exact_gelu)),
 ]
 ACTIVATIONS = {activation.name: activation for activation in _ALL}
 

@@ -28,8 +28,8 @@ class Formula:
 
     Attributes:
       function: The function in jnp.
-      value: The function in Triton.
-      gradient: The Triton function from the cotangent and the operands to the operands' gradients.
+      value: The function in Triton, with its `gradient` beside it.
+      cpu: The value of `function` in a form that a CPU computes faster. It needs no derivatives.
       reads: For each operand, those that its gradient depends on. By default, all.
       unread: Operands that give only their shape.
       from_result: Whether the gradient comes out right with the result in place of the input.
@@ -39,12 +39,17 @@ class Formula:
 
     function: Callable[..., jax.Array]
     value: Lazy
-    gradient: Lazy
+    cpu: Callable[..., jax.Array] | None = None
     reads: Mapping[str, Collection[str]] | None = None
     unread: Collection[str] = ()
     from_result: bool = False
     saturates: bool = False
     linear_in: tuple[str, ...] = ()
+
+    @property
+    def gradient(self) -> Lazy:
+        """The Triton function `<value>_gradient`: (cotangent, operands) to their gradients."""
+        return Lazy(self.value.module, f"{self.value.name}_gradient")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,12 +148,12 @@ class Use:
     """
 
     formula: Formula
-    form: Form
     names: tuple[str, ...]
     dtype: np.dtype
     summed: tuple[int, ...]
-    divisor: Any
-    one_pass: tuple[str, ...]
+    form: Form = PLAIN
+    divisor: Any = 1
+    one_pass: tuple[str, ...] = ()
     averaged: Averaged | None = None
 
     @property

@@ -14,16 +14,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxgpuops._core import axes
-from jaxgpuops._engines.pointwise import reference, saturation
-from jaxgpuops._engines.pointwise.formula import (
-    PLAIN,
-    Arrays,
-    Averaged,
-    Form,
-    Formula,
-    Use,
-    full_shape,
-)
+from jaxgpuops._engines.pointwise import cpu, reference, saturation
+from jaxgpuops._engines.pointwise.formula import Arrays, Formula, Use, full_shape
 from jaxgpuops._triton.layouts import Channels, follows_convolutions
 from jaxgpuops.extend import LazyModule, Saved, define_op_over
 
@@ -128,6 +120,7 @@ class Pointwise:
             _backward,
             reference,
             _passes,
+            cpu if formula and formula.cpu else None,
             axes=_signature,
             saves=_saves,
             linear_in=formula.linear_in if formula else (),
@@ -158,11 +151,8 @@ class Pointwise:
         dtype: DTypeLike,
         implementation: str | None,
         formula: Formula | None = None,
-        form: Form = PLAIN,
         summed: Sequence[int] = (),
-        divisor: Any = 1,
-        one_pass: tuple[str, ...] = (),
-        averaged: Averaged | None = None,
+        **options: Any,
     ) -> jax.Array:
         """Applies the op to operands in the order that the form takes. `Use` has the options."""
         try:
@@ -175,14 +165,6 @@ class Pointwise:
             ) from None
         formula = formula or self.formula
         assert formula is not None
-        use = Use(
-            formula=formula,
-            form=form,
-            names=tuple(operands),
-            dtype=jnp.dtype(dtype),
-            summed=tuple(axis % rank - rank for axis in summed),  # vmap adds axes at the front
-            divisor=divisor,
-            one_pass=one_pass,
-            averaged=averaged,
-        )
+        from_the_end = tuple(axis % rank - rank for axis in summed)  # vmap adds axes at the front
+        use = Use(formula, tuple(operands), jnp.dtype(dtype), from_the_end, **options)
         return self._op(**operands, use=use, implementation=implementation)

@@ -14,8 +14,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._engines.fast_value import with_fast_value
-
 type Scalar = Callable[[jax.Array], jax.Array]
 
 _GELU_LINEAR = math.sqrt(8 / math.pi)
@@ -24,7 +22,6 @@ _GELU_CUBIC = _GELU_LINEAR * 0.044715
 # Stopping x there keeps inf * 0 out of the products with a gate or its slope.
 _FAR = 1000.0
 _LEAST_LOG = -100.0
-_LAST_POWER = 13  # of the series for atanh, whose argument is at most 1/3
 _LIFT = 2.0**24  # makes every subnormal float32 normal
 
 
@@ -43,7 +40,7 @@ def _bounded(x: jax.Array) -> jax.Array:
     return jnp.clip(x, -_FAR, _FAR)
 
 
-def unless_cancelled(weight: jax.Array, value: jax.Array) -> jax.Array:
+def _unless_cancelled(weight: jax.Array, value: jax.Array) -> jax.Array:
     """Returns `value`, or 0 where it is infinite and its weight is 0. NaN stays NaN."""
     return jnp.where((weight == 0) & (jnp.abs(value) == jnp.inf), 0, value)
 
@@ -66,45 +63,10 @@ def tanh(x: jax.Array) -> jax.Array:
     return lax.tanh(x)
 
 
-def softplus_minus_relu(x: jax.Array) -> jax.Array:
-    """Returns `log1p(exp(-|x|))`.
-
-    A CPU takes `log1p` one element at a time, so in float32 the fast value is a series.
-    """
-    correction = jnp.log1p(jnp.exp(-jnp.abs(x)))
-    if x.dtype != jnp.float32:
-        return correction
-    decay = jnp.exp(jnp.minimum(x, -x))
-    ratio = 2 / (2 + decay)  # log1p(d) is 2 * atanh(d / (2 + d))
-    square, series = jnp.square(0.5 * decay * ratio), jnp.float32(1 / _LAST_POWER)
-    for power in range(_LAST_POWER - 2, 0, -2):
-        series = series * square + 1 / power
-    return with_fast_value(correction, decay * ratio * series)
-
-
 @_with_slope(sigmoid)
 def softplus(x: jax.Array) -> jax.Array:
     """Returns `log(1 + exp(x))`, without overflow."""
-    return jnp.where(x < 0, 0, x) + softplus_minus_relu(x)
-
-
-@jax.custom_jvp
-def surprises(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns `-log(sigmoid(x))` and `-log(1 - sigmoid(x))`, from one logarithm."""
-    correction = softplus_minus_relu(x)
-    return jnp.where(x < 0, -x, 0) + correction, jnp.where(x < 0, 0, x) + correction
-
-
-@surprises.defjvp
-def _surprises_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
-    [x], [dx] = primals, tangents
-    decay = jnp.exp(-jnp.abs(x))
-    larger = 1 / (1 + decay)
-    no = with_fast_value(sigmoid(-x), jnp.where(x < 0, larger, decay * larger))
-    yes = with_fast_value(sigmoid(x), jnp.where(x < 0, decay * larger, larger))
-    return surprises(x), (-dx * no, dx * yes)
+    return jnp.where(x < 0, 0, x) + jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 
 @jax.custom_jvp
@@ -139,9 +101,7 @@ def _gelu_slope(x: jax.Array) -> jax.Array:
 @_with_slope(_gelu_slope)
 def gelu(x: jax.Array) -> jax.Array:
     """Returns the tanh approximation of gelu, written as `x * sigmoid(a * x + b * x**3)`."""
-    above = jnp.maximum(x, -_FAR)
-    quick = above / (1 + jnp.exp(x * (-_GELU_LINEAR - _GELU_CUBIC * x * x)))
-    return with_fast_value(above * sigmoid(_gelu_logit(_bounded(x))), quick)
+    return jnp.maximum(x, -_FAR) * sigmoid(_gelu_logit(_bounded(x)))
 
 
 def _normal_below(x: jax.Array) -> jax.Array:
@@ -173,7 +133,7 @@ def elu(x: jax.Array, alpha: jax.Array) -> jax.Array:
 def leaky_relu(x: jax.Array, slope: jax.Array) -> jax.Array:
     """Returns `x` where `x >= 0`, and otherwise `slope * x`. A slope of 0 cancels -inf."""
     below = jnp.where(x >= 0, 0, x)
-    return jnp.where(x >= 0, x, slope * unless_cancelled(slope, below))
+    return jnp.where(x >= 0, x, slope * _unless_cancelled(slope, below))
 
 
 @jax.custom_jvp

@@ -6,13 +6,13 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
-from jaxgpuops._engines.pointwise import BIASED, GATED, PLAIN, Pointwise
+from jaxgpuops._engines.pointwise import BIASED, GATED, PLAIN
 from jaxgpuops._engines.pointwise.activations import Activation, activation_named
 from jaxgpuops._ops.activations import passes
 
 
 def _activate(
-    op: Pointwise,
+    op: str,
     x: ArrayLike,
     *,
     bias: ArrayLike | None,
@@ -24,21 +24,21 @@ def _activate(
     operands = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
     if bias is not None:
         why = "one value for each entry of x's last axis"
-        added = arguments.as_bias(op.name, bias)
-        arguments.same_shape(op.name, "bias", added, operands["x"].shape[-1:], why)
+        added = arguments.as_bias(op, bias)
+        arguments.same_shape(op, "bias", added, operands["x"].shape[-1:], why)
     # A parameter that is a Python float, as the defaults are, has no say in the dtype.
     typed = [
         operand
         for name, operand in operands.items()
         if not (name in parameters and operand.weak_type and arguments.is_float(operand.dtype))
     ]
-    dtype = arguments.promoted(op.name, *typed, integers=op is passes.relu)
+    dtype = arguments.promoted(op, *typed, integers=op == "relu")
     if dtype == jnp.bool_:
         dtype = jnp.dtype(jnp.int32)
     if arguments.is_float(dtype) and not arguments.is_float(operands["x"].dtype):
         operands["x"] = operands["x"].astype(dtype)
     form = PLAIN if bias is None else BIASED
-    result = op(operands, dtype=dtype, form=form, implementation=implementation)
+    result = passes.BY_NAME[op](operands, dtype=dtype, form=form, implementation=implementation)
     return arguments.weak_like(result, *typed)
 
 
@@ -53,7 +53,7 @@ def tanh(
       [[0. 1.]
        [0. 1.]]
     """
-    return _activate(passes.tanh, x, bias=bias, implementation=implementation)
+    return _activate("tanh", x, bias=bias, implementation=implementation)
 
 
 @public()
@@ -61,7 +61,7 @@ def sigmoid(
     x: ArrayLike, *, bias: ArrayLike | None = None, implementation: str | None = None
 ) -> jax.Array:
     """`1 / (1 + exp(-x))`, of `x + bias`."""
-    return _activate(passes.sigmoid, x, bias=bias, implementation=implementation)
+    return _activate("sigmoid", x, bias=bias, implementation=implementation)
 
 
 @public()
@@ -69,7 +69,7 @@ def relu(
     x: ArrayLike, *, bias: ArrayLike | None = None, implementation: str | None = None
 ) -> jax.Array:
     """`max(x, 0)`, of `x + bias`. The slope at 0 is 0, and NaN stays NaN."""
-    return _activate(passes.relu, x, bias=bias, implementation=implementation)
+    return _activate("relu", x, bias=bias, implementation=implementation)
 
 
 @public()
@@ -77,7 +77,7 @@ def silu(
     x: ArrayLike, *, bias: ArrayLike | None = None, implementation: str | None = None
 ) -> jax.Array:
     """`x * sigmoid(x)`, of `x + bias`. `swish` is the same function."""
-    return _activate(passes.silu, x, bias=bias, implementation=implementation)
+    return _activate("silu", x, bias=bias, implementation=implementation)
 
 
 swish = silu
@@ -88,7 +88,7 @@ def softplus(
     x: ArrayLike, *, bias: ArrayLike | None = None, implementation: str | None = None
 ) -> jax.Array:
     """`log(1 + exp(x))`, of `x + bias`."""
-    return _activate(passes.softplus, x, bias=bias, implementation=implementation)
+    return _activate("softplus", x, bias=bias, implementation=implementation)
 
 
 @public()
@@ -100,7 +100,7 @@ def elu(
     implementation: str | None = None,
 ) -> jax.Array:
     """`x if x > 0 else alpha * (exp(x) - 1)`, of `x + bias`. `alpha` may be a learned array."""
-    return _activate(passes.elu, x, bias=bias, implementation=implementation, alpha=alpha)
+    return _activate("elu", x, bias=bias, implementation=implementation, alpha=alpha)
 
 
 @public("approximate")
@@ -113,7 +113,7 @@ def gelu(
 ) -> jax.Array:
     """`x` times the normal distribution function, or its tanh approximation, of `x + bias`."""
     arguments.one_of("gelu", "approximate", approximate, (True, False))
-    op = passes.gelu if approximate else passes.exact_gelu
+    op = "gelu" if approximate else "exact_gelu"
     return _activate(op, x, bias=bias, implementation=implementation)
 
 
@@ -127,11 +127,7 @@ def leaky_relu(
 ) -> jax.Array:
     """`x if x >= 0 else negative_slope * x`, of `x + bias`. The slope may be a learned array."""
     return _activate(
-        passes.leaky_relu,
-        x,
-        bias=bias,
-        implementation=implementation,
-        negative_slope=negative_slope,
+        "leaky_relu", x, bias=bias, implementation=implementation, negative_slope=negative_slope
     )
 
 

@@ -1,5 +1,6 @@
 """The activations' ops: one pointwise op for each formula, and the two forms of `gated`."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,42 +14,26 @@ from jaxgpuops.extend import LazyModule, Saved, define_op
 _plans = LazyModule("jaxgpuops._ops.activations.plans")
 
 
-def _op(name: str) -> Pointwise:
-    return Pointwise(name, ACTIVATIONS[name].formula)
-
-
-tanh = _op("tanh")
-sigmoid = _op("sigmoid")
-relu = _op("relu")
-silu = _op("silu")
-softplus = _op("softplus")
-elu = _op("elu")
-leaky_relu = _op("leaky_relu")
-gelu = _op("gelu")
-exact_gelu = _op("exact_gelu")
+BY_NAME = {name: Pointwise(name, each.formula) for name, each in ACTIVATIONS.items()}
 gated = Pointwise("gated")
 
 
 # `gated_halves` is `gated` on one array `[..., 2, columns]`, which holds the gate and then `up`.
 
 
+def _gated_halves(halves: jax.Array, *, activation: Activation) -> jax.Array:
+    return _gate(activation, halves[..., 0, :], halves[..., 1, :])
+
+
 def _gate(activation: Activation, gate: jax.Array, up: jax.Array) -> jax.Array:
     return (activation(arguments.widen(gate)) * arguments.widen(up)).astype(gate.dtype)
-
-
-def _halves(halves: jax.Array) -> list[jax.Array]:
-    return [halves[..., 0, :], halves[..., 1, :]]
-
-
-def _gated_halves(halves: jax.Array, *, activation: Activation) -> jax.Array:
-    return _gate(activation, *_halves(halves))
 
 
 def _gated_halves_backward(
     cotangent: jax.Array, _outputs: Any, halves: jax.Array, *, activation: Activation
 ) -> dict[str, jax.Array]:
     """Stacks the two gradients, where JAX would pad each and add them."""
-    _, pullback = jax.vjp(lambda *both: _gate(activation, *both), *_halves(halves))
+    _, pullback = jax.vjp(partial(_gate, activation), halves[..., 0, :], halves[..., 1, :])
     return {"halves": jnp.stack(pullback(cotangent), -2)}
 
 

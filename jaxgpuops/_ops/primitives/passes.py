@@ -30,73 +30,37 @@ declare_settings("matmul", "round_a_first_from", "round_b_first_from", "pad_from
 # As `Formula.reads`, this says that the gradients depend on no operand.
 _NOTHING = {"x": (), "y": ()}
 
-abs = Pointwise("abs", Formula(jnp.abs, _kernels.abs, _kernels.abs_gradient))
-add = Pointwise(
-    "add",
-    Formula(jnp.add, _kernels.add, _kernels.add_gradient, reads=_NOTHING, linear_in=("x, y",)),
-)
-cos = Pointwise("cos", Formula(jnp.cos, _kernels.cos, _kernels.cos_gradient))
+abs = Pointwise("abs", Formula(jnp.abs, _kernels.abs))
+add = Pointwise("add", Formula(jnp.add, _kernels.add, reads=_NOTHING, linear_in=("x, y",)))
+cos = Pointwise("cos", Formula(jnp.cos, _kernels.cos))
 divide = Pointwise(
     "divide",
-    Formula(
-        jnp.divide,
-        _kernels.divide,
-        _kernels.divide_gradient,
-        reads={"x": ["y"], "y": ["x", "y"]},
-        linear_in=("x",),
-    ),
+    Formula(jnp.divide, _kernels.divide, reads={"x": ["y"], "y": ["x", "y"]}, linear_in=("x",)),
 )
-exp = Pointwise("exp", Formula(jnp.exp, _kernels.exp, _kernels.exp_gradient))
+exp = Pointwise("exp", Formula(jnp.exp, _kernels.exp))
 multiply = Pointwise(
     "multiply",
-    Formula(
-        jnp.multiply,
-        _kernels.multiply,
-        _kernels.multiply_gradient,
-        reads={"x": ["y"], "y": ["x"]},
-        linear_in=("x", "y"),
-    ),
+    Formula(jnp.multiply, _kernels.multiply, reads={"x": ["y"], "y": ["x"]}, linear_in=("x", "y")),
 )
 negative = Pointwise(
-    "negative",
-    Formula(
-        jnp.negative,
-        _kernels.negative,
-        _kernels.negative_gradient,
-        reads=_NOTHING,
-        linear_in=("x",),
-    ),
+    "negative", Formula(jnp.negative, _kernels.negative, reads=_NOTHING, linear_in=("x",))
 )
-rsqrt = Pointwise("rsqrt", Formula(lax.rsqrt, _kernels.rsqrt, _kernels.rsqrt_gradient))
-sign = Pointwise("sign", Formula(jnp.sign, _kernels.sign, _kernels.sign_gradient, reads=_NOTHING))
-sin = Pointwise("sin", Formula(jnp.sin, _kernels.sin, _kernels.sin_gradient))
-sqrt = Pointwise("sqrt", Formula(jnp.sqrt, _kernels.sqrt, _kernels.sqrt_gradient))
-square = Pointwise("square", Formula(jnp.square, _kernels.square, _kernels.square_gradient))
+rsqrt = Pointwise("rsqrt", Formula(lax.rsqrt, _kernels.rsqrt))
+sign = Pointwise("sign", Formula(jnp.sign, _kernels.sign, reads=_NOTHING))
+sin = Pointwise("sin", Formula(jnp.sin, _kernels.sin))
+sqrt = Pointwise("sqrt", Formula(jnp.sqrt, _kernels.sqrt))
+square = Pointwise("square", Formula(jnp.square, _kernels.square))
 subtract = Pointwise(
-    "subtract",
-    Formula(
-        jnp.subtract,
-        _kernels.subtract,
-        _kernels.subtract_gradient,
-        reads=_NOTHING,
-        linear_in=("x, y",),
-    ),
+    "subtract", Formula(jnp.subtract, _kernels.subtract, reads=_NOTHING, linear_in=("x, y",))
 )
 
 # Shapes
 
 # `template` is an unread operand of the result's shape, so vmap and sharding need no special rule.
 _REPEAT = Formula(
-    lambda x, _template: x,
-    _kernels.first,
-    _kernels.first_gradient,
-    reads=_NOTHING,
-    unread=["template"],
-    linear_in=("x",),
+    lambda x, _template: x, _kernels.first, reads=_NOTHING, unread=["template"], linear_in=("x",)
 )
-_IDENTITY = Formula(
-    lambda x: x, _kernels.identity, _kernels.identity_gradient, reads=_NOTHING, linear_in=("x",)
-)
+_IDENTITY = Formula(lambda x: x, _kernels.identity, reads=_NOTHING, linear_in=("x",))
 broadcast_to = Pointwise("broadcast_to", _REPEAT)
 full = Pointwise("full", _REPEAT)
 sum = Pointwise("sum", _IDENTITY)
