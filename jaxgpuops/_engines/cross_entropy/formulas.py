@@ -123,8 +123,7 @@ def _exponential_stats(job: Job) -> Stats:
         return reference.exponential_stats(job, _logits(job), _shifted)
     row_max = reference.max_of(job, _logits(job))
     own, others = _terms_apart(job, row_max)
-    unused = jnp.zeros_like(row_max)
-    return Stats(row_max, others.sum(job.axis) + (own - 1), unused, unused)
+    return Stats.of(row_max=row_max, sumexp_minus_one=others.sum(job.axis) + (own - 1))
 
 
 def _gather(job: Job) -> Stats:
@@ -156,10 +155,8 @@ def _logit_slopes(job: Job, stats: Stats) -> jax.Array:
     In this form the two do not cancel where one class dominates.
     """
     options = job.options
-    sumexp_minus_one, weight = (
-        job.along(stats.defined_sumexp_minus_one),
-        job.along(stats.total_weight),
-    )
+    sumexp_minus_one = job.along(stats.defined_sumexp_minus_one)
+    weight = job.along(stats.total_weight)
     scale = 1 / (1 + sumexp_minus_one)
 
     def of_terms(terms: jax.Array, target: Any) -> jax.Array:

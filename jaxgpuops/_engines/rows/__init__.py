@@ -5,13 +5,14 @@ the row's parts, and computes a new row from them ("emits" it). A `RowFormula` s
 and emitted; the engine knows no formula by name.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from jaxgpuops._core import axes
 from jaxgpuops._engines.rows import reference
 from jaxgpuops._engines.rows.jobs import Job, Stats, Sweep
 from jaxgpuops._engines.rows.shards import CLASSES
-from jaxgpuops.extend import LazyModule, declare_settings
+from jaxgpuops.extend import LazyModule, declare_settings, define_op_over
 
 # The launch settings of `plans.py`: for rows that one program holds, and for longer ones, which are
 # cut into chunks.
@@ -35,6 +36,8 @@ def _cpu_sweep(job: Job, stats: Stats | None = None, emits: bool = True) -> Any:
 JNP = Backend(reference.sweep, on_gpu=False, is_differentiated=True)
 CPU = Backend(_cpu_sweep, on_gpu=False)
 KERNELS = Backend(LazyModule("jaxgpuops._engines.rows.plans").sweep, on_gpu=True)
+# Defines an op whose two passes take one of these backends as their first argument.
+define_op = functools.partial(define_op_over, reference=JNP, kernels=KERNELS, cpu=CPU)
 
 
 def terms(axis: int) -> tuple[str, str]:

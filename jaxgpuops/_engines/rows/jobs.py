@@ -32,6 +32,12 @@ class Stats(NamedTuple):
     argmax: jax.Array | None = None  # the first column of the maximum, if the formula finds it
     summary: jax.Array | None = None  # the row's result in x's dtype, if a kernel has written it
 
+    @classmethod
+    def of(cls, **gathered: jax.Array) -> "Stats":
+        """Returns the given statistics, with zeros for the rest of `GATHERED`."""
+        zeros = jnp.zeros_like(next(iter(gathered.values())))
+        return cls(**dict.fromkeys(GATHERED, zeros) | gathered)
+
     @property
     def total(self) -> jax.Array:
         """The sum of exponentials, `sum(exp(x - shift(row_max)))`."""

@@ -288,14 +288,6 @@ def _streamed(job: Job, extent: _Extent) -> RowPlan | None:
     return _plan(job, extent, "turning", cut) if turns else None
 
 
-def _gathering(job: Job, extent: _Extent, emits: bool) -> RowPlan:
-    return _plan(job, extent, "gather", _whole_rows(job, extent, emits) or _chunks(extent))
-
-
-def _emitting(job: Job, extent: _Extent) -> RowPlan:
-    return _plan(job, extent, "emit", _chunks(extent))
-
-
 def _launch(job: Job, plan: RowPlan, stats: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     """The kernel's outputs by name, and the emitted rows if the mode has any."""
     emits = plan.mode != "gather"
@@ -364,8 +356,10 @@ def sweep(
     if stats is None:
         in_one_launch = emits and not job.split_over
         plan = (resident(job) or _streamed(job, extent)) if in_one_launch else None
-        stats, out = _gather(job, plan or _gathering(job, extent, emits))
+        if plan is None:
+            plan = _plan(job, extent, "gather", _whole_rows(job, extent, emits) or _chunks(extent))
+        stats, out = _gather(job, plan)
     if emits and out is None:
         given = {name: getattr(stats, name) for name in _gathered(job.formula)}
-        _, out = _launch(job, _emitting(job, extent), given)
+        _, out = _launch(job, _plan(job, extent, "emit", _chunks(extent)), given)
     return stats, out

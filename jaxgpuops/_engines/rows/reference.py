@@ -93,7 +93,7 @@ def exponential_stats(
         sumexp_minus_one = jnp.where(
             is_dominated, exact + zero_with_derivative(sumexp_minus_one), sumexp_minus_one
         )
-    return Stats(row_max, sumexp_minus_one, jnp.zeros_like(row_max), jnp.zeros_like(row_max))
+    return Stats.of(row_max=row_max, sumexp_minus_one=sumexp_minus_one)
 
 
 def _merged(

@@ -21,7 +21,7 @@ from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import GATHERED, Job, Stats
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven, on_this_device
 from jaxgpuops._triton.layouts import classes_follow_convolutions
-from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
+from jaxgpuops.extend import LazyModule, Saved, declare_settings
 
 type Arrays = dict[str, Any]
 
@@ -137,13 +137,4 @@ def _saves(*, one_pass: bool, **_: Any) -> Saved:
     )
 
 
-cross_entropy = define_op_over(
-    "cross_entropy",
-    _forward,
-    _backward,
-    rows.JNP,
-    rows.KERNELS,
-    rows.CPU,
-    axes=_signature,
-    saves=_saves,
-)
+cross_entropy = rows.define_op("cross_entropy", _forward, _backward, axes=_signature, saves=_saves)

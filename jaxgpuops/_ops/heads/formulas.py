@@ -91,15 +91,10 @@ def _rebase_tokens(part: Stats, row_max: jax.Array) -> jax.Array:
 
 def _slopes(job: Job, stats: Stats) -> dict[str, jax.Array]:
     """Returns the derivative of each token statistic by the scaled logits."""
-    shifted, sumexp_minus_one = (
-        shifted_logits(job, stats.row_max),
-        job.along(stats.defined_sumexp_minus_one),
-    )
-    terms, inverse, target = (
-        jnp.exp(shifted),
-        1 / (1 + sumexp_minus_one),
-        is_label(job).astype(sumexp_minus_one.dtype),
-    )
+    shifted = shifted_logits(job, stats.row_max)
+    sumexp_minus_one = job.along(stats.defined_sumexp_minus_one)
+    terms, inverse = jnp.exp(shifted), 1 / (1 + sumexp_minus_one)
+    target = is_label(job).astype(terms.dtype)
     return {
         "log_prob": (target - terms) * inverse + target * (sumexp_minus_one * inverse),
         "logsumexp": terms * inverse,
@@ -217,9 +212,7 @@ def _sides(job: Job) -> tuple[_Side, _Side, jax.Array]:
 
 def _gather_divergence(job: Job) -> Stats:
     student, _, terms = _sides(job)
-    divergence = terms.sum(job.axis)
-    unused = jnp.zeros_like(divergence)
-    return Stats(unused, unused, divergence, student.pulls.sum(job.axis))
+    return Stats.of(weighted_sum=terms.sum(job.axis), total_weight=student.pulls.sum(job.axis))
 
 
 def _divergence_slopes(job: Job, stats: Stats) -> jax.Array:

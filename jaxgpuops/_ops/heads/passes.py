@@ -34,7 +34,7 @@ from jaxgpuops._ops.heads.formulas import DIFFERENTIABLE_STATS
 from jaxgpuops._ops.heads.losses import Arrays, Chunk, cotangent_of
 from jaxgpuops._ops.heads.routing import LOG_PROB_ALONE
 from jaxgpuops._ops.heads.tokens import TokenLoss, TokenStats
-from jaxgpuops.extend import Op, Saved, define_op_over
+from jaxgpuops.extend import Op, Saved
 
 _ROW, _SCALAR = axes.BATCH, ""
 _STATS = TokenStats._fields
@@ -254,13 +254,10 @@ def _define(head: _Head) -> Op:
             found[name] = found[name].sum(tuple(range(1, len(shape))))
         return found
 
-    op = define_op_over(
+    op = rows.define_op(
         head.name,
         partial(_forward, head),
         partial(_backward, head),
-        rows.JNP,
-        rows.KERNELS,
-        rows.CPU,
         axes=partial(_signature, head),
         saves=partial(_saves, head),
         results=head.results,

@@ -19,9 +19,10 @@ from jaxgpuops._core.call import Vmapped
 from jaxgpuops._engines.chunks import loops, plans
 from jaxgpuops._engines.chunks.loops import Arrays, Found
 from jaxgpuops._engines.pointwise.activations import Activation
+from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import Job
 from jaxgpuops._ops.lattices import formulas
-from jaxgpuops._ops.lattices.backends import Backend
+from jaxgpuops._ops.lattices.reference import JointInput
 from jaxgpuops._ops.lattices.transcripts import Transcripts
 
 _INPUTS = frozenset(("encoded", "predicted"))
@@ -36,6 +37,7 @@ class Joint:
     """
 
     backend: Backend
+    lattices: Any  # the module `reference` or `plans`
     activation: Activation
     blank: int
     precision: Any
@@ -101,12 +103,13 @@ class Joint:
     def _dot(self, subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
         return jnp.einsum(subscripts, a, b, precision=self.precision, preferred_element_type=dtype)
 
-    def _inputs(self, layer: Arrays, rows: Arrays) -> tuple[Any, ...]:
-        return layer["encoded"], layer["predicted"], rows["cells"], rows["counts"], self.activation
+    def _input(self, layer: Arrays, rows: Arrays) -> JointInput:
+        arrays = layer["encoded"], layer["predicted"], rows["cells"], rows["counts"]
+        return JointInput(*arrays, self.activation)
 
     def _logits(self, layer: Arrays, rows: Arrays) -> tuple[jax.Array, Job]:
         """Returns a chunk's hidden rows, and the job for its logits."""
-        hidden = self.backend.lattices.joint_hidden(*self._inputs(layer, rows))
+        hidden = self.lattices.joint_hidden(self._input(layer, rows))
         logits = self._dot("rh,hc->rc", hidden, layer["kernel"])
         return hidden, formulas.job_of(logits, self.blank, layer.get("bias"), overwrites=True)
 
@@ -127,8 +130,8 @@ class Joint:
     def _add(self, layer: Arrays, places: jax.Array, sums: Arrays, terms: Arrays) -> Arrays:
         found = {name: total + terms[name] for name, total in sums.items() if name not in _INPUTS}
         if of_inputs := {name: total for name, total in sums.items() if name in _INPUTS}:
-            add = self.backend.lattices.add_joint_gradients
-            found |= add(of_inputs, *self._inputs(layer, terms), terms["hidden"], places)
+            add = self.lattices.add_joint_gradients
+            found |= add(of_inputs, self._input(layer, terms), terms["hidden"], places)
         return found
 
 

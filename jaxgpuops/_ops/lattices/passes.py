@@ -1,4 +1,4 @@
-"""The ops of the sequence losses, with each pass written once for all three backends.
+"""The ops of the sequence losses, with each pass written once for the row engine's backends.
 
 A forward pass turns logits into the scores of a lattice's arcs, and sums over its paths. If a
 gradient is wanted it also saves each arc's occupancy: the probability that a path takes it. The
@@ -20,20 +20,31 @@ from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import widen
 from jaxgpuops._core.call import Vmapped
 from jaxgpuops._core.numerics import chain, product
+from jaxgpuops._engines import rows
+from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import Stats
-from jaxgpuops._ops.lattices import formulas
-from jaxgpuops._ops.lattices.backends import CPU, JNP, KERNELS, Backend
+from jaxgpuops._ops.lattices import formulas, reference
 from jaxgpuops._ops.lattices.joint import Joint
 from jaxgpuops._ops.lattices.transcripts import Transcripts
-from jaxgpuops.extend import Op, define_op_over
+from jaxgpuops.extend import LazyModule, Op, declare_settings
 
 type Arrays = dict[str, Any]
+
+_plans = LazyModule("jaxgpuops._ops.lattices.plans")
+declare_settings("lattice", "states", "unroll", "warps", "tile")
+declare_settings("joint", "tile", "block")
+declare_settings("joint_gradient", "tile", "warps", "programs")
 
 _EXAMPLE, _ROWS, _TABLE = axes.BATCH, f"{axes.BATCH} _", f"{axes.BATCH} _ _"
 _TRANSCRIPTS = {"transcripts": _EXAMPLE, "transcripts.labels": _ROWS}
 _ARCS = ("blank_occupancy", "label_occupancy")
 _STATS = ("row_max", "sumexp_minus_one")  # of the rows of logits
 _SHARED = ("kernel", "bias")  # the arrays that have no batch axes
+
+
+def _lattices(backend: Backend) -> Any:
+    """Returns the module that walks the lattices: `plans` on a GPU, and else `reference`."""
+    return _plans if backend.on_gpu else reference
 
 
 def _with_one_batch_axis(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
@@ -119,7 +130,7 @@ def _ctc_gradient(
     job = formulas.job_of(logits, blank, row_factors=of_frames, result_dtype=dtype)
     stats, gradient = backend.sweep(job)
     arrays = gradient, logits, stats, of_frames, occupancy
-    return backend.lattices.ctc_label_gradients(*arrays, transcripts, blank)
+    return _lattices(backend).ctc_label_gradients(*arrays, transcripts, blank)
 
 
 def _ctc_forward(
@@ -133,7 +144,7 @@ def _ctc_forward(
 ) -> Arrays:
     logits, row_max, normaliser = _frames(backend, logits, transcripts, blank)
     for_grad = "occupancy" in wanted or backend.is_differentiated
-    total, occupancy = backend.lattices.ctc_sums(logits, row_max, transcripts, blank, for_grad)
+    total, occupancy = _lattices(backend).ctc_sums(logits, row_max, transcripts, blank, for_grad)
     loss = normaliser - total
     if backend.is_differentiated:
         factors = _factors(None, loss)
@@ -174,11 +185,9 @@ def _align_forward(
 ) -> Arrays:
     logits, row_max, normaliser = _frames(backend, logits, transcripts, blank)
     fixed = lax.stop_gradient(logits)
-    best, tokens = backend.lattices.ctc_best_path(fixed, row_max, transcripts, blank)
-    log_prob, has_frame = (
-        best - lax.stop_gradient(normaliser),
-        transcripts.has_frame(logits.shape[1]),
-    )
+    best, tokens = _lattices(backend).ctc_best_path(fixed, row_max, transcripts, blank)
+    log_prob = best - lax.stop_gradient(normaliser)
+    has_frame = transcripts.has_frame(logits.shape[1])
     tokens = jnp.where(has_frame & (log_prob > -jnp.inf)[:, None], tokens, -1)
     if backend.is_differentiated:
         weights = jnp.where(has_frame, _factors(None, -log_prob)[:, None], 0)
@@ -211,7 +220,7 @@ def _of_scores(
 ) -> Arrays:
     """Returns the transducer's outputs, from the scores of each cell's blank and label."""
     for_grad = not wanted.isdisjoint(_ARCS) or backend.is_differentiated
-    total, *occupancy = backend.lattices.transducer_sums(*scores, transcripts, for_grad)
+    total, *occupancy = _lattices(backend).transducer_sums(*scores, transcripts, for_grad)
     loss = jnp.where(transcripts.is_valid, 0 - total, jnp.nan)
     return dict(loss=loss, **dict(zip(_ARCS, occupancy)))
 
@@ -264,14 +273,13 @@ def _transducer_backward(
 ) -> Arrays:
     job, labels = _cell_logits(backend, logits, transcripts, blank)
     weights = _arc_weights(cotangent, outputs, transcripts)
-    row_max, sumexp_minus_one = (outputs[name] for name in _STATS)
-    stats = Stats(row_max, sumexp_minus_one, *[jnp.zeros_like(row_max)] * 2)
+    stats = Stats.of(**{name: outputs[name] for name in _STATS})
     return dict(logits=formulas.gradient(backend.sweep, job, labels, weights, stats))
 
 
 def _joint(backend: Backend, inputs: Arrays) -> Joint:
     options = (inputs[name] for name in ("activation", "blank", "precision", "vmapped"))
-    return Joint(backend, *options)
+    return Joint(backend, _lattices(backend), *options)
 
 
 def _without_nan(inputs: Arrays) -> Arrays:
@@ -326,15 +334,8 @@ def _linear_backward(
 def _define(
     name: str, forward: Any, backward: Any, arguments: dict[str, str], outputs: dict[str, str]
 ) -> Op:
-    return define_op_over(
-        name,
-        _with_one_batch_axis(forward),
-        _with_one_batch_axis(backward),
-        JNP,
-        KERNELS,
-        CPU,
-        axes=axes.signature(arguments | _TRANSCRIPTS, outputs),
-    )
+    passes = _with_one_batch_axis(forward), _with_one_batch_axis(backward)
+    return rows.define_op(name, *passes, axes=axes.signature(arguments | _TRANSCRIPTS, outputs))
 
 
 _OF_TRANSDUCER = dict(loss=_EXAMPLE) | dict.fromkeys(_ARCS, _TABLE)

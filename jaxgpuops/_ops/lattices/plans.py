@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._engines.pointwise.activations import Activation
 from jaxgpuops._engines.rows.jobs import Stats
 from jaxgpuops._kernels.lattices import ctc, joint, transducer
+from jaxgpuops._ops.lattices.reference import JointInput
 from jaxgpuops._ops.lattices.transcripts import Transcripts
 from jaxgpuops._triton import tiling
 from jaxgpuops._triton.tiling import cdiv, ceil_pow2, floor_pow2
@@ -241,10 +241,9 @@ class Joint:
         return cdiv(self.width, self.block)
 
 
-def _joint(
-    encoded: jax.Array, predicted: jax.Array, rows: int, activation: Activation, tile: int
-) -> Joint:
+def _joint(given: JointInput, tile: int) -> Joint:
     """Plans tiles of about `tile` elements."""
+    encoded, predicted, rows = given.encoded, given.predicted, len(given.cells)
     (examples, frames, width), states = encoded.shape, predicted.shape[1]
     block = tiling.block(width, min(setting("joint.block", _JOINT_BLOCK), tile))
     return Joint(
@@ -252,7 +251,7 @@ def _joint(
         states=states,
         width=width,
         rows=rows,
-        parameter=next(iter(activation.defaults.values()), None),
+        parameter=next(iter(given.activation.defaults.values()), None),
         tile=floor_pow2(tile // block),
         block=block,
         programs=0,
@@ -260,42 +259,28 @@ def _joint(
     )
 
 
-def joint_hidden(
-    encoded: jax.Array,
-    predicted: jax.Array,
-    cells: jax.Array,
-    counts: jax.Array,
-    activation: Activation,
-) -> jax.Array:
+def joint_hidden(given: JointInput) -> jax.Array:
     """As `reference.joint_hidden`."""
-    plan = _joint(encoded, predicted, len(cells), activation, setting("joint.tile", _HIDDEN_TILE))
+    plan = _joint(given, setting("joint.tile", _HIDDEN_TILE))
     return launch(
         joint.joint_hidden,
         cdiv(plan.rows, plan.tile) * plan.blocks,
-        encoded=encoded,
-        predicted=predicted,
-        cells=cells,
-        counts=counts,
-        hidden=jax.ShapeDtypeStruct((plan.rows, plan.width), encoded.dtype),
+        encoded=given.encoded,
+        predicted=given.predicted,
+        cells=given.cells,
+        counts=given.counts,
+        hidden=jax.ShapeDtypeStruct((plan.rows, plan.width), given.encoded.dtype),
         J=plan,
-        ACTIVATION=activation.formula.value.load(),
+        ACTIVATION=given.activation.formula.value.load(),
     )["hidden"]
 
 
 def add_joint_gradients(
-    gradients: dict[str, jax.Array],
-    encoded: jax.Array,
-    predicted: jax.Array,
-    cells: jax.Array,
-    counts: jax.Array,
-    activation: Activation,
-    cotangent: jax.Array,
-    places: jax.Array,
+    gradients: dict[str, jax.Array], given: JointInput, cotangent: jax.Array, places: jax.Array
 ) -> dict[str, jax.Array]:
     """As `reference.add_joint_gradients`, for a chunk of cells that are consecutive in `places`."""
-    plan = _joint(
-        encoded, predicted, len(cells), activation, setting("joint_gradient.tile", _GRADIENT_TILE)
-    )
+    encoded, predicted, cells, _, activation = given
+    plan = _joint(given, setting("joint_gradient.tile", _GRADIENT_TILE))
     warps = setting("joint_gradient.warps", 1)
     bounds = jnp.stack([cells[0], cells.max()])
 

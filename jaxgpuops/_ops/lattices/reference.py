@@ -8,7 +8,7 @@ Every array has one batch axis. `plans.py` has the same functions on a GPU.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -217,49 +217,43 @@ def transducer_sums(
     return _with_occupancy(total_of, blank_scores, label_scores)
 
 
-# The input of a transducer's output layer, for a chunk of cells. Cells are numbered in the order
-# of [batch, frames, states], and `counts` is false for a row that only fills the chunk.
+# The fused transducer's hidden layer.
 
 
-def _joint_input(
-    encoded: jax.Array, predicted: jax.Array, cells: jax.Array, counts: jax.Array
-) -> tuple[jax.Array, Pair, Pair]:
+class JointInput(NamedTuple):
+    """What `activation(encoded + predicted)` is made from, for a chunk of cells."""
+
+    encoded: jax.Array
+    predicted: jax.Array
+    cells: jax.Array  # their numbers, in the order of [batch, frames, states]
+    counts: jax.Array  # false for a row that only fills the chunk
+    activation: Activation
+
+
+def _summed(given: JointInput) -> tuple[jax.Array, dict[str, Pair]]:
     """Returns `encoded + predicted` for each cell, and its index in each of the two."""
-    frames, states = encoded.shape[1], predicted.shape[1]
+    frames, states, cells = given.encoded.shape[1], given.predicted.shape[1], given.cells
     example, frame, state = cells // (frames * states), cells // states % frames, cells % states
-    x = widen(encoded).at[example, frame].get(mode="promise_in_bounds")
-    x += widen(predicted).at[example, state].get(mode="promise_in_bounds")
-    return jnp.where(counts[:, None], x, 0), (example, frame), (example, state)
+    x = widen(given.encoded).at[example, frame].get(mode="promise_in_bounds")
+    x += widen(given.predicted).at[example, state].get(mode="promise_in_bounds")
+    index = dict(encoded=(example, frame), predicted=(example, state))
+    return jnp.where(given.counts[:, None], x, 0), index
 
 
-def joint_hidden(
-    encoded: jax.Array,
-    predicted: jax.Array,
-    cells: jax.Array,
-    counts: jax.Array,
-    activation: Activation,
-) -> jax.Array:
+def joint_hidden(given: JointInput) -> jax.Array:
     """Returns `activation(encoded + predicted)` for each cell, as [cells, hidden]."""
-    return activation(_joint_input(encoded, predicted, cells, counts)[0]).astype(encoded.dtype)
+    return given.activation(_summed(given)[0]).astype(given.encoded.dtype)
 
 
 def add_joint_gradients(
-    gradients: dict[str, jax.Array],
-    encoded: jax.Array,
-    predicted: jax.Array,
-    cells: jax.Array,
-    counts: jax.Array,
-    activation: Activation,
-    cotangent: jax.Array,
-    places: jax.Array,
+    gradients: dict[str, jax.Array], given: JointInput, cotangent: jax.Array, places: jax.Array
 ) -> dict[str, jax.Array]:
     """Adds what the `cotangent` of `joint_hidden` gives to `gradients`, by the argument's name.
 
     Only the kernels need `places`, which numbers the cells that are in any chunk.
     """
-    x, *indices = _joint_input(encoded, predicted, cells, counts)
-    [terms] = jax.vjp(activation, x)[1](widen(cotangent))
-    index = dict(zip(("encoded", "predicted"), indices))
+    x, index = _summed(given)
+    [terms] = jax.vjp(given.activation, x)[1](widen(cotangent))
     return {
         name: total.at[index[name]].add(terms, mode="promise_in_bounds")
         for name, total in gradients.items()

@@ -105,8 +105,7 @@ def _gather_softmax_gradient(job: Job) -> Stats:
         total_weight = y.sum(job.axis)
     else:
         total_weight = jnp.ones_like(weighted_sum) / lax.axis_size(job.split_over)
-    unused = jnp.zeros_like(weighted_sum)
-    return Stats(unused, unused, weighted_sum, total_weight)
+    return Stats.of(weighted_sum=weighted_sum, total_weight=total_weight)
 
 
 def _softmax_gradient(job: Job, stats: Stats) -> jax.Array:
@@ -172,9 +171,7 @@ def _log_softmax_gradient(job: Job, stats: Stats) -> jax.Array:
 
 
 def _gather_cotangent(job: Job) -> Stats:
-    total_weight = _cotangent(job).sum(job.axis)
-    unused = jnp.zeros_like(total_weight)
-    return Stats(unused, unused, unused, total_weight)
+    return Stats.of(total_weight=_cotangent(job).sum(job.axis))
 
 
 def _gradient_from_logs(job: Job, stats: Stats) -> jax.Array:

@@ -5,6 +5,7 @@ end. A pass is written once, and gets the engine's `backend` as an argument. If 
 `mesh_axes` and `uneven` describe that split, and `on_this_device` puts it into the job.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from jaxgpuops._engines.rows.jobs import Job, RowFormula, Stats
 from jaxgpuops._engines.rows.shards import Uneven, on_this_device
 from jaxgpuops._ops.softmax import formulas
 from jaxgpuops._triton.layouts import classes_follow_convolutions
-from jaxgpuops.extend import Saved, define_op_over
+from jaxgpuops.extend import Saved
 
 type Arrays = dict[str, Any]
 
@@ -42,24 +43,27 @@ def _normalise(
 
 
 @classes_follow_convolutions
-def _softmax_backward(
+def _normalise_backward(
+    job_of: Callable[..., Job],
     backend: Backend,
     cotangent: jax.Array,
     outputs: Arrays,
-    x: jax.Array,
-    where: jax.Array | None,
     *,
-    axis: int,
     mesh_axes: MeshAxes,
     uneven: Uneven,
+    **arguments: Any,
 ) -> Arrays:
-    if (y := outputs["y"]) is None:
-        job = Job(x, formulas.RECOMPUTED_GRADIENT, axis, paired=cotangent, where=where)
-    else:
-        saved = formulas.SavedSoftmax(was_masked=where is not None, is_rounded=y.dtype.itemsize < 4)
-        job = Job(y, formulas.SOFTMAX_GRADIENT, axis, paired=cotangent, options=saved)
+    """`job_of` makes the gradient's job from the result `y`, or from `x` if `y` was not saved."""
+    job = job_of(outputs["y"], **arguments).but(paired=cotangent)
     _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven))
     return {"x": dx}
+
+
+def _softmax_gradient(y: jax.Array | None, x: jax.Array, where: Any, axis: int) -> Job:
+    if y is None:
+        return Job(x, formulas.RECOMPUTED_GRADIENT, axis, where=where)
+    saved = formulas.SavedSoftmax(was_masked=where is not None, is_rounded=y.dtype.itemsize < 4)
+    return Job(y, formulas.SOFTMAX_GRADIENT, axis, options=saved)
 
 
 def _softmax_saves(x: jax.ShapeDtypeStruct, *, axis: int, **_: Any) -> Saved:
@@ -71,24 +75,10 @@ def _softmax_saves(x: jax.ShapeDtypeStruct, *, axis: int, **_: Any) -> Saved:
     )
 
 
-@classes_follow_convolutions
-def _log_softmax_backward(
-    backend: Backend,
-    cotangent: jax.Array,
-    outputs: Arrays,
-    x: jax.Array,
-    where: jax.Array | None,
-    *,
-    axis: int,
-    mesh_axes: MeshAxes,
-    uneven: Uneven,
-) -> Arrays:
-    if (y := outputs["y"]) is None:
-        job = Job(x, formulas.LOG_SOFTMAX_GRADIENT, axis, paired=cotangent, where=where)
-    else:
-        job = Job(y, formulas.GRADIENT_FROM_LOGS, axis, paired=cotangent, where=where)
-    _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven))
-    return {"x": dx}
+def _log_softmax_gradient(y: jax.Array | None, x: jax.Array, where: Any, axis: int) -> Job:
+    if y is None:
+        return Job(x, formulas.LOG_SOFTMAX_GRADIENT, axis, where=where)
+    return Job(y, formulas.GRADIENT_FROM_LOGS, axis, where=where)
 
 
 def _log_softmax_saves(x: jax.ShapeDtypeStruct, **_: Any) -> Saved:
@@ -119,8 +109,7 @@ def _logsumexp_backward(
     uneven: Uneven,
 ) -> Arrays:
     job = Job(x, formulas.LOGSUMEXP, axis, row_factors=cotangent)
-    unused = jnp.zeros_like(outputs["row_max"])
-    stats = Stats(outputs["row_max"], outputs["sumexp_minus_one"], unused, unused)
+    stats = Stats.of(row_max=outputs["row_max"], sumexp_minus_one=outputs["sumexp_minus_one"])
     _, dx = backend.sweep(on_this_device(job, mesh_axes, uneven), stats)
     return {"x": dx}
 
@@ -135,33 +124,24 @@ def _rows_to_stats(*, axis: int, **_: Any) -> str:
     return axes.signature({"x": full}, {"y": row, "row_max": row, "sumexp_minus_one": row})
 
 
-softmax = define_op_over(
+softmax = rows.define_op(
     "softmax",
     partial(_normalise, formulas.SOFTMAX),
-    _softmax_backward,
-    rows.JNP,
-    rows.KERNELS,
-    rows.CPU,
+    partial(_normalise_backward, _softmax_gradient),
     axes=_rows_to_rows,
     saves=_softmax_saves,
 )
-log_softmax = define_op_over(
+log_softmax = rows.define_op(
     "log_softmax",
     partial(_normalise, formulas.LOG_SOFTMAX),
-    _log_softmax_backward,
-    rows.JNP,
-    rows.KERNELS,
-    rows.CPU,
+    partial(_normalise_backward, _log_softmax_gradient),
     axes=_rows_to_rows,
     saves=_log_softmax_saves,
 )
-logsumexp = define_op_over(
+logsumexp = rows.define_op(
     "logsumexp",
     _logsumexp_forward,
     _logsumexp_backward,
-    rows.JNP,
-    rows.KERNELS,
-    rows.CPU,
     axes=_rows_to_stats,
     saves=Saved(args=["x"], outputs=["row_max", "sumexp_minus_one"]),
 )
