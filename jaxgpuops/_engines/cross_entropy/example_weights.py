@@ -106,20 +106,20 @@ def weigh(
     op: str,
     shape: tuple[int, ...],
     dtype: Any,
-    *,
-    labels: jax.Array | None,
     loss: LossOptions,
     reduction: str,
-    ignore_index: int | None,
     weights: ArrayLike | None,
-    class_weights: ArrayLike | None,
-    implementation: str | None,
+    *,
+    labels: jax.Array | None = None,
+    ignore_index: int | None = None,
+    class_weights: ArrayLike | None = None,
+    implementation: str | None = None,
     traced_smoothing: jax.Array | None = None,
 ) -> ExampleWeights:
     """Checks the weights, and returns the `ExampleWeights` of examples of `shape`, in `dtype`.
 
-    With `traced_smoothing`, `loss.smoothing` must be 1: the class weights that are returned carry
-    the traced value.
+    `implementation` is for looking up the class weights. With `traced_smoothing`, `loss.smoothing`
+    must be 1: the class weights that are returned carry the traced value.
     """
     arguments.one_of(op, "reduction", reduction, REDUCTIONS)
     factors = jnp.ones(shape, dtype)

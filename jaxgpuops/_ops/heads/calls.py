@@ -29,6 +29,11 @@ _STATIC = ("op", "num_classes", "softcap", "tables")
 _STATS = TokenStats._fields
 
 
+def _weigh(op: str, x: jax.Array, *others: Any, **named: Any) -> example_weights.ExampleWeights:
+    """Calls `example_weights.weigh` with one example for each row of `x`."""
+    return example_weights.weigh(op, x.shape[:-1], wide(x.dtype), *others, **named)
+
+
 @public(
     *_STATIC,
     "reduction",
@@ -71,15 +76,14 @@ def cross_entropy(
         )
     if traced_z_loss is not None:
         traced_z_loss = operands.scalar(op, "z_loss", traced_z_loss, hidden, lambda v: v >= 0)
-    weighed = example_weights.weigh(
+    weighed = _weigh(
         op,
-        ids.shape,
-        wide(hidden.dtype),
+        hidden,
+        options,
+        reduction,
+        weights,
         labels=ids,
-        loss=options,
-        reduction=reduction,
         ignore_index=ignore_index,
-        weights=weights,
         class_weights=classes.without_padding(class_weights),
         implementation=implementation,
         traced_smoothing=traced_smoothing,
@@ -126,30 +130,21 @@ def of_tokens(
     arrays = operands.layer(op, x, kernel, bias)
     ids, hidden = operands.labels(op, labels, arrays, may_be_several=True), arrays["x"]
     classes = padding.Classes.of(op, num_classes, arrays)
-    checked = example_weights.options(op, classes.real, 0, 0, softcap)
     of_rows, several = ids, ids.ndim == hidden.ndim
     if several:
         ids, of_rows = operands.several_labels(ids, classes.real, ignore_index)
-    weighed = example_weights.weigh(
-        op,
-        of_rows.shape,
-        wide(hidden.dtype),
-        labels=of_rows,
-        loss=checked,
-        reduction=reduction,
-        ignore_index=DROPPED if several else ignore_index,
-        weights=weights,
-        class_weights=None,
-        implementation=implementation,
+        ignore_index = DROPPED
+    checked = example_weights.options(op, classes.real, 0, 0, softcap)
+    weighed = _weigh(
+        op, hidden, checked, reduction, weights, labels=of_rows, ignore_index=ignore_index
     )
     scale = operands.scale(op, temperature, hidden)
     arrays |= dict(labels=ids if several else weighed.labels, factors=weighed.factors, scale=scale)
     options: Arrays = dict(
-        options=HeadOptions(softcap=checked.softcap),
+        options=HeadOptions(checked.softcap),
         num_classes=classes.option,
         several=several,
         reduces=reduction != "none",
-        logits_dtype=wide(hidden.dtype),
         tables=tables,
         implementation=implementation,
     )
@@ -201,18 +196,7 @@ def kl_divergence(
         arrays["teacher_bias"] = classes.with_padding(teacher_bias.astype(wide(x.dtype)))
     checked = example_weights.options(op, classes.real, 0, 0, softcap)
     teacher_softcap = example_weights.checked_softcap(op, "teacher_softcap", teacher_softcap)
-    weighed = example_weights.weigh(
-        op,
-        x.shape[:-1],
-        wide(x.dtype),
-        labels=None,
-        loss=checked,
-        reduction=reduction,
-        ignore_index=None,
-        weights=weights,
-        class_weights=None,
-        implementation=implementation,
-    )
+    weighed = _weigh(op, x, checked, reduction, weights)
     return operands.call(
         passes.kl_divergence,
         arrays | dict(factors=weighed.factors, scale=operands.scale(op, temperature, x)),
@@ -220,7 +204,6 @@ def kl_divergence(
         options=HeadOptions(checked.softcap, float(beta), teacher_softcap),
         num_classes=classes.option,
         reduces=reduction != "none",
-        logits_dtype=wide(x.dtype),
         tables=tables,
         implementation=implementation,
     )["loss"]

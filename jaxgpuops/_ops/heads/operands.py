@@ -143,6 +143,7 @@ def call(
     op: Op, arrays: Arrays, names: tuple[str, ...], *, tables: tuple[str, ...], **options: Any
 ) -> Arrays:
     """Calls a head's op, and returns the results `names` by name, split as the rows of `x` are."""
+    options.setdefault("logits_dtype", wide(arrays["x"].dtype))
     values = op(
         **arrays | {name: arrays[name].T for name in tables},
         **options,

@@ -65,8 +65,9 @@ def _with_classes(array: jax.Array, classes: int) -> jax.Array:
         return array
     type_ = jax.typeof(array)
     *others, split = type_.sharding.spec
-    names = (split,) if isinstance(split, str) else split or ()
-    divides = classes % math.prod(type_.sharding.mesh.shape[name] for name in names) == 0
+    divides = (
+        classes % math.prod(type_.sharding.mesh.shape[name] for name in jax.tree.leaves(split)) == 0
+    )
     placed = type_.sharding.update(spec=jax.P(*others, split if divides else None))
     result = type_.update(shape=(*array.shape[:-1], classes), sharding=placed)
     return meshes.left_to_xla(lambda a: [resized(a, a.ndim - 1, classes)], [result])(array)[0]

@@ -67,23 +67,29 @@ def _gradient_of(name: str) -> str:
     return f"{name}_gradient"
 
 
-def _work(head: _Head, backend: Backend, inputs: Arrays, wanted: Set[str], share: Arrays) -> Work:
-    terms = head.terms(**inputs)
-    options = {name: value for name, value in inputs.items() if name not in terms}
-    return Work(backend, head.of_logits, terms, wanted, options, **share)
+def _as_pass(function: Callable[..., Arrays], head: _Head) -> Callable[..., Arrays]:
+    """Makes a pass of `function(head, work, inputs, *leading)`, by describing its `Work`."""
+
+    def run(
+        backend: Backend,
+        *leading: Any,
+        wanted: Set[str],
+        mesh_axes: MeshAxes,
+        uneven: Uneven,
+        vmapped: Vmapped,
+        **inputs: Any,
+    ) -> Arrays:
+        terms = head.terms(**inputs)
+        options = {name: value for name, value in inputs.items() if name not in terms}
+        work = Work(backend, head.of_logits, terms, wanted, options, mesh_axes, uneven, vmapped)
+        return function(head, work, inputs, *leading)
+
+    return run
 
 
-def _run(
-    head: _Head,
-    backend: Backend,
-    inputs: Arrays,
-    cotangents: Arrays,
-    wanted: Set[str],
-    **share: Any,
-) -> Arrays:
+def _run(head: _Head, work: Work, inputs: Arrays, cotangents: Arrays, wanted: Set[str]) -> Arrays:
     """The wanted values and gradients, from the cotangents of each row's loss and statistics."""
-    terms = head.terms(**inputs)
-    arrays = {name: inputs[name] for name in terms.keys() - {"factors"} if inputs[name] is not None}
+    arrays = {n: inputs[n] for n in work.terms.keys() - {"factors"} if inputs[n] is not None}
     sizes = losses.row_sizes(list(cotangents.values()), inputs["factors"].ndim)
     arrays["is_needed"] = jnp.stack([size != 0 for size in sizes]).any(0)
     moving, lift = wanted & {"logits", *arrays}, None
@@ -92,7 +98,7 @@ def _run(
     arrays |= {name: c if lift is None else c * lift for name, c in cotangents.items()}
     weighs = "factors" in wanted
     wanted = wanted - {"factors"} | ({"unweighted"} if weighs else set())
-    found = _work(head, backend, inputs, wanted, share).run(dict(sorted(arrays.items())), weighs)
+    found = dataclasses.replace(work, wanted=wanted).run(dict(sorted(arrays.items())), weighs)
     return found if lift is None else found | {name: found[name] / lift for name in moving}
 
 
@@ -132,25 +138,15 @@ def _of_statistics(inputs: Arrays, given: Arrays) -> Arrays:
     return cotangents
 
 
-def _forward(
-    head: _Head,
-    backend: Backend,
-    *,
-    wanted: Set[str],
-    mesh_axes: MeshAxes,
-    uneven: Uneven,
-    vmapped: Vmapped,
-    **inputs: Any,
-) -> Arrays:
-    factors = inputs["factors"]
-    moving = {name for name in ("logits", *head.terms(**inputs)) if _gradient_of(name) in wanted}
+def _forward(head: _Head, work: Work, inputs: Arrays) -> Arrays:
+    factors, wanted = inputs["factors"], work.wanted
+    moving = {name for name in ("logits", *work.terms) if _gradient_of(name) in wanted}
     reported = {*wanted & set(_STATS), *["log_prob"] * (LOG_PROB_ALONE in wanted)}
     values = {*reported, *["unweighted"] * ("loss" in wanted)}
-    share: Arrays = dict(mesh_axes=mesh_axes, uneven=uneven, vmapped=vmapped)
     cotangents = {"factors": factors}
     if moving:  # they are the gradients of the first result's sum
         cotangents |= _of_statistics(inputs, {head.results[0]: jnp.ones_like(factors)})
-    found = _run(head, backend, inputs, cotangents, moving | values, **share)
+    found = _run(head, work, inputs, cotangents, moving | values)
     found["factors"] = found.get("unweighted")
     like = inputs | {"logits": inputs["x"]}
     outputs = {_gradient_of(name): found[name].astype(held_dtype(like[name])) for name in moving}
@@ -169,29 +165,17 @@ def _forward(
     return outputs
 
 
-def _backward(
-    head: _Head,
-    backend: Backend,
-    cotangent: Any,
-    outputs: Arrays,
-    *,
-    wanted: Set[str],
-    mesh_axes: MeshAxes,
-    uneven: Uneven,
-    vmapped: Vmapped,
-    **inputs: Any,
-) -> Arrays:
+def _backward(head: _Head, work: Work, inputs: Arrays, cotangent: Any, outputs: Arrays) -> Arrays:
     given = cotangent if isinstance(cotangent, dict) else {"loss": cotangent}
-    factors, of_loss = inputs["factors"], given.get("loss")
-    share: Arrays = dict(mesh_axes=mesh_axes, uneven=uneven, vmapped=vmapped)
+    factors, of_loss, wanted = inputs["factors"], given.get("loss"), work.wanted
     dlogits = None if of_loss is None else outputs.get(_gradient_of("logits"))
     is_saved = dlogits is not None  # then only the kernel's gradient is wanted
     cotangents = {} if of_loss is None or is_saved else {"factors": times(factors, of_loss)}
     cotangents |= _of_statistics(inputs, given)
     moving = wanted - {"factors"} if of_loss is None else wanted
-    found = _run(head, backend, inputs, cotangents, moving, **share) if cotangents else {}
+    found = _run(head, work, inputs, cotangents, moving) if cotangents else {}
     if dlogits is not None:
-        of_the_loss = _kernel_gradient(_work(head, backend, inputs, wanted, share), inputs, dlogits)
+        of_the_loss = _kernel_gradient(work, inputs, dlogits)
         found["kernel"] = found.get("kernel", 0) + chain(given["loss"], of_the_loss)
     if "factors" in wanted:
         is_zero = of_loss is None
@@ -256,8 +240,8 @@ def _define(head: _Head) -> Op:
 
     op = rows.define_op(
         head.name,
-        partial(_forward, head),
-        partial(_backward, head),
+        _as_pass(_forward, head),
+        _as_pass(_backward, head),
         axes=partial(_signature, head),
         saves=partial(_saves, head),
         results=head.results,
