@@ -139,11 +139,9 @@ class GroupNormPlan:
         if is_channels_last and plan.chunks > 1 and slab.width % line and channels > line:
             lined = plan._in_lines(line, tile)._in_one_launch(read, tile)
             if lined.mode == "streamed":
-                return dataclasses.replace(lined, warps=lined._warps(held))
+                warps = tiling.warps_for(lined.tile_positions * lined.block, held)
+                return dataclasses.replace(lined, warps=warps)
         return plan._in_one_launch(read, tile)
-
-    def _warps(self, held: int) -> int:
-        return tiling.warps_for(self.tile_positions * self.block, held)
 
     def _in_lines(self, line: int, tile: int) -> "GroupNormPlan":
         """Returns the plan with chunks one cache line wide, in slabs of whole groups and lines."""

@@ -72,7 +72,8 @@ def _channels(*, norm: Norm, x: jax.Array, mesh_axes: MeshAxes, **_others: Any) 
 
 @follows_convolutions(_channels)
 def _forward(backend: Any, *, norm: Norm, mesh_axes: MeshAxes, **arrays: Any) -> Arrays:
-    return backend.forward(norm, Sets.of(norm, arrays["x"], mesh_axes), **arrays)
+    parameters = {name: arrays.pop(name) for name in PARAMETERS}
+    return backend.forward(norm, Sets.of(norm, arrays["x"], mesh_axes), parameters, **arrays)
 
 
 @follows_convolutions(_channels)
@@ -101,11 +102,9 @@ def _backward(
     gradients = backend.backward(
         norm,
         sets,
+        {name: arrays[name] for name in PARAMETERS},
         parameters,
         x=outputs.get("total", arrays["x"]),
-        scale=arrays["scale"],
-        bias=arrays["bias"],
-        shift=arrays["shift"],
         mean=outputs.get("mean"),
         inverse=outputs["inverse"],
         dy=cotangents["y"],

@@ -48,20 +48,16 @@ def _of_chunks(plan: Any, of_sets: Any, *names: str) -> Arrays:
 
 
 def forward(
-    norm: Norm,
-    sets: Sets,
-    *,
-    x: jax.Array,
-    residual: jax.Array | None,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    shift: jax.Array | None,
+    norm: Norm, sets: Sets, parameters: Arrays, x: jax.Array, residual: jax.Array | None
 ) -> Arrays:
     """Returns `y`, each set's `mean` and `inverse` deviation, and with a residual the `total`."""
-    parameters: Arrays = {"scale": scale, "bias": bias, "shift": shift}
     plan = _plan(norm, sets, {"x": x, "residual": residual}, parameters, is_backward=False)
     of_sets = jax.ShapeDtypeStruct(norm.sets_shape(x.shape), plan.dtype)
-    gathering = {"x": x, "shift": shift, **_of_chunks(plan, of_sets, "counts", "means", "squares")}
+    gathering = {
+        "x": x,
+        "shift": parameters["shift"],
+        **_of_chunks(plan, of_sets, "counts", "means", "squares"),
+    }
     if residual is not None:
         gathering |= {"residual": residual, "total": like(x, jnp.result_type(x, residual))}
     emitting: Arrays = parameters | {"y": like(x, norm.dtype)}
@@ -104,12 +100,10 @@ def _parameter_sums(
 def backward(
     norm: Norm,
     sets: Sets,
+    parameters: Arrays,
     wanted: Collection[str],
     *,
     x: jax.Array,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    shift: jax.Array | None,
     mean: jax.Array | None,
     inverse: jax.Array,
     dy: jax.Array,
@@ -117,10 +111,9 @@ def backward(
     inputs: Arrays,
 ) -> Arrays:
     """Returns the gradients of `inputs` and the wanted parameters, as `reference.backward` does."""
-    given: Arrays = {"scale": scale, "bias": bias, "shift": shift}
     # The bias is read only to find the activation's input again.
-    read = given if norm.activation is not None else given | {"bias": None}
-    moving = {name: given[name] for name in wanted}
+    read = parameters if norm.activation is not None else parameters | {"bias": None}
+    moving = {name: parameters[name] for name in wanted}
     large = {"x": x, "dy": dy, "d_total": d_total}
     plan = _plan(norm, sets, large, read | moving, is_backward=True)
     saved = read | {"x": x, "mean": mean, "inverse": inverse, "dy": dy}
@@ -150,7 +143,7 @@ def backward(
         if names := [name for name in wanted if totals[name].shape == shape != written[name].shape]:
             sums = pointwise.totals([gradients[n] for n in names], [totals[n] for n in names])
             gradients |= dict(zip(names, sums))
-    gradients = {name: total.reshape(given[name].shape) for name, total in gradients.items()}
+    gradients = {name: total.reshape(parameters[name].shape) for name, total in gradients.items()}
     for name, array in inputs.items():
         dx = found[by_dtype[dtypes[name]]]
         gradients[name] = dx if array.shape == x.shape else pointwise.total(dx, like(array))

@@ -4,7 +4,7 @@ A set is the values that are normalised together: a row, or a group of an exampl
 Forward, `normed = (x - mean) * inverse`, with `inverse = 1 / sqrt(variance + epsilon)`. Backward,
 with `slope` the cotangent of `normed`, `dx = (slope - drift - normed * stretch) * inverse`, where
 the drift is the set's mean of `slope` and the stretch its mean of `slope * normed`. RMS norm has no
-mean and no drift.
+mean and no drift. `parameters` has `scale`, `bias` and `shift` by name, each of which may be None.
 """
 
 from collections.abc import Collection
@@ -43,8 +43,8 @@ def _scaled(norm: Norm, array: jax.Array, scale: jax.Array | None) -> jax.Array:
     return array if scale is None else array * (_along(norm, scale, array) + norm.scale_offset)
 
 
-def _affine(norm: Norm, normed: jax.Array, scale: Any, bias: Any) -> jax.Array:
-    scaled = _scaled(norm, normed, scale)
+def _affine(norm: Norm, normed: jax.Array, parameters: Arrays) -> jax.Array:
+    scaled, bias = _scaled(norm, normed, parameters["scale"]), parameters["bias"]
     return scaled if bias is None else scaled + _along(norm, bias, scaled)
 
 
@@ -81,22 +81,15 @@ def _normalised_tangents(norm: Norm, sets: Sets, primals: Any, tangents: Any) ->
 
 
 def forward(
-    norm: Norm,
-    sets: Sets,
-    *,
-    x: jax.Array,
-    residual: jax.Array | None,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    shift: jax.Array | None,
+    norm: Norm, sets: Sets, parameters: Arrays, x: jax.Array, residual: jax.Array | None
 ) -> Arrays:
     """Returns `y`, `total = x + residual`, and each set's `inverse` and any `mean`."""
     if residual is not None and residual.shape != x.shape:  # its gradient is a sum in float32
         residual = summing.broadcast(widen(residual), x.shape).astype(residual.dtype)
     total = x if residual is None else x + residual
-    normed, mean, inverse = _normalised(norm, sets, _shifted(norm, total, shift))
+    normed, mean, inverse = _normalised(norm, sets, _shifted(norm, total, parameters["shift"]))
     found = {"total": total} | ({"mean": mean.squeeze(norm.within)} if norm.is_centred else {})
-    y = _affine(norm, normed, scale, bias)
+    y = _affine(norm, normed, parameters)
     if norm.activation is not None:
         y = norm.activation(y)
     y = y.astype(x.dtype if norm.dtype is None else norm.dtype)
@@ -106,12 +99,10 @@ def forward(
 def backward(
     norm: Norm,
     sets: Sets,
+    parameters: Arrays,
     wanted: Collection[str],
     *,
     x: jax.Array,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    shift: jax.Array | None,
     mean: jax.Array | None,
     inverse: jax.Array,
     dy: jax.Array,
@@ -125,10 +116,10 @@ def backward(
     The parameters' gradients are over this device's part of the arrays.
     """
     inverse, cotangent = jnp.expand_dims(inverse, norm.within), dy.astype(inverse.dtype)
-    values = _shifted(norm, x, shift)
+    values, scale = _shifted(norm, x, parameters["shift"]), parameters["scale"]
     normed = (values if mean is None else values - jnp.expand_dims(mean, norm.within)) * inverse
     if norm.activation is not None:
-        [cotangent] = jax.vjp(norm.activation, _affine(norm, normed, scale, bias))[1](cotangent)
+        [cotangent] = jax.vjp(norm.activation, _affine(norm, normed, parameters))[1](cotangent)
     terms = {
         "scale": _over_positions(norm, cotangent * normed),
         "bias": _over_positions(norm, cotangent),
@@ -147,7 +138,6 @@ def backward(
     gradients = {
         name: summed_to(dx, like.shape).astype(like.dtype) for name, like in inputs.items()
     }
-    parameters: Arrays = {"scale": scale, "bias": bias, "shift": shift}
     for name in wanted:
         total = summed_to(terms[name], _along(norm, parameters[name], dx).shape)
         gradients[name] = total.reshape(parameters[name].shape)

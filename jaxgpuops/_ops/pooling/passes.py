@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jaxgpuops._core import axes
+from jaxgpuops._core.arguments import widen
 from jaxgpuops._ops.pooling import cpu, reference, unpool_reference
 from jaxgpuops._ops.pooling.cpu import unpooling
 from jaxgpuops._ops.pooling.geometry import Geometry, spatial_dims
@@ -58,46 +59,28 @@ def _max_pool(backend: Any, *, wanted: Collection[str], **named: Any) -> Arrays:
 
 
 @follows_convolutions(_pooled_channels)
-def _max_pool_backward(
+def _avg_pool(backend: Any, **named: Any) -> Arrays:
+    return {"y": backend.avg_pool(**named)}
+
+
+@follows_convolutions(_pooled_channels)
+def _pool_backward(
     backend: Any,
     dy: jax.Array,
     outputs: Arrays,
     *,
     x: jax.Array,
     blend: jax.Array | None,
-    geometry: Geometry,
-    alpha: float,
     beta: float,
     wanted: Collection[str],
+    **options: Any,
 ) -> Arrays:
-    gradients = {"blend": reference.blend_gradient(dy, blend, beta)}
-    if "x" in wanted:
-        place = outputs["place"]
-        gradients["x"] = backend.max_pool_backward(dy, place, x, geometry=geometry, alpha=alpha)
-    return gradients
-
-
-@follows_convolutions(_pooled_channels)
-def _avg_pool(backend: Any, **named: Any) -> Arrays:
-    return {"y": backend.avg_pool(**named)}
-
-
-@follows_convolutions(_pooled_channels)
-def _avg_pool_backward(
-    backend: Any,
-    dy: jax.Array,
-    _outputs: Arrays,
-    *,
-    x: jax.Array,
-    blend: jax.Array | None,
-    geometry: Geometry,
-    alpha: float,
-    beta: float,
-    wanted: Collection[str],
-) -> Arrays:
-    gradients = {"blend": reference.blend_gradient(dy, blend, beta)}
-    if "x" in wanted:
-        gradients["x"] = backend.avg_pool_backward(dy, x, geometry=geometry, alpha=alpha)
+    """The backward pass of both pools. Of `x`, a backend reads only the shape and dtype."""
+    gradients = {} if blend is None else {"blend": (beta * widen(dy)).astype(blend.dtype)}
+    if "x" in wanted and "place" in outputs:
+        gradients["x"] = backend.max_pool_backward(dy, x, place=outputs["place"], **options)
+    elif "x" in wanted:
+        gradients["x"] = backend.avg_pool_backward(dy, x, **options)
     return gradients
 
 
@@ -125,7 +108,7 @@ def _max_unpool_backward(
 max_pool = define_op_over(
     "max_pool",
     _max_pool,
-    _max_pool_backward,
+    _pool_backward,
     reference,
     _plans,
     cpu,
@@ -135,7 +118,7 @@ max_pool = define_op_over(
 avg_pool = define_op_over(
     "avg_pool",
     _avg_pool,
-    _avg_pool_backward,
+    _pool_backward,
     reference,
     _plans,
     cpu,

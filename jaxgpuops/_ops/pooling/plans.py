@@ -7,6 +7,7 @@ the window that earlier stages have pooled.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -83,6 +84,7 @@ def _stages(x: jax.Array, geometry: Geometry, *, is_forward: bool, **options: An
 def _forward(
     x: jax.Array, blend: jax.Array | None, *, is_max: bool, with_place: bool, **options: Any
 ) -> tuple[jax.Array, jax.Array | None]:
+    """Returns `alpha * pooled + beta * blend`, and if asked, each maximum's place in its window."""
     between = x.dtype if is_max else wide(x.dtype)
     every = _stages(x, is_forward=True, between=between, is_max=is_max, **options)
     pooled, places = x, None
@@ -101,10 +103,9 @@ def _forward(
     return pooled, places
 
 
-def _backward(dy: jax.Array, places: jax.Array | None, x: jax.Array, **options: Any) -> jax.Array:
-    every = _stages(
-        x, is_forward=False, between=wide(x.dtype), is_max=places is not None, **options
-    )
+def _backward(dy: jax.Array, x: jax.Array, place: Any = None, **options: Any) -> jax.Array:
+    """Returns the gradient of `x`: of a max pool given each maximum's `place`, else of a mean."""
+    every = _stages(x, is_forward=False, between=wide(x.dtype), is_max=place is not None, **options)
     for stage in reversed(every):
         is_first, shape = stage is every[0], stage.input_shape
         inner_places = jax.ShapeDtypeStruct(shape, stage.inner_place_dtype)
@@ -112,26 +113,12 @@ def _backward(dy: jax.Array, places: jax.Array | None, x: jax.Array, **options: 
         found = plans.backward(
             stage.pool,
             dy=dy,
-            places=places,
+            places=place,
             dx=jax.ShapeDtypeStruct(shape, x.dtype if is_first else wide(x.dtype)),
-            inner_places=None if is_first or places is None else inner_places,
+            inner_places=None if is_first or place is None else inner_places,
         )
-        dy, places = found["dx"], found.get("inner_places")
+        dy, place = found["dx"], found.get("inner_places")
     return dy
-
-
-def max_pool(
-    x: jax.Array, blend: jax.Array | None, *, with_place: bool = True, **options: Any
-) -> tuple[jax.Array, jax.Array | None]:
-    """Returns `alpha * max + beta * blend`, and if asked, each maximum's place in its window."""
-    return _forward(x, blend, is_max=True, with_place=with_place, **options)
-
-
-def max_pool_backward(
-    dy: jax.Array, place: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
-) -> jax.Array:
-    """Returns the gradient of `x`, of which only the shape and dtype are read."""
-    return _backward(dy, place, x, geometry=geometry, alpha=alpha)
 
 
 def avg_pool(x: jax.Array, blend: jax.Array | None, **options: Any) -> jax.Array:
@@ -139,8 +126,5 @@ def avg_pool(x: jax.Array, blend: jax.Array | None, **options: Any) -> jax.Array
     return _forward(x, blend, is_max=False, with_place=False, **options)[0]
 
 
-def avg_pool_backward(
-    dy: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
-) -> jax.Array:
-    """Returns the gradient of `x`, of which only the shape and dtype are read."""
-    return _backward(dy, None, x, geometry=geometry, alpha=alpha)
+max_pool = functools.partial(_forward, is_max=True)
+max_pool_backward = avg_pool_backward = _backward

@@ -27,7 +27,7 @@ def max_pool(
     geometry: Geometry,
     alpha: float,
     beta: float,
-    with_place: bool = True,
+    with_place: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns `alpha * max + beta * blend`, and if asked, each maximum's place in its window."""
     shape = geometry.pooled_shape(x.shape)
@@ -60,7 +60,7 @@ def max_along(
 
 
 def max_pool_backward(
-    dy: jax.Array, place: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
+    dy: jax.Array, x: jax.Array, *, place: jax.Array, geometry: Geometry, alpha: float
 ) -> jax.Array:
     """Returns the gradient of `x`: each window's `alpha * dy`, added at its maximum's place."""
     if x.size == 0:
@@ -144,11 +144,6 @@ def blended(pooled: jax.Array, blend: jax.Array | None, alpha: float, beta: floa
     """Returns `alpha * pooled + beta * blend`. Integers stay integers if nothing scales them."""
     pooled = pooled if alpha == 1 else alpha * widen(pooled)
     return pooled if blend is None else pooled + beta * widen(blend)
-
-
-def blend_gradient(dy: jax.Array, blend: jax.Array | None, beta: float) -> jax.Array | None:
-    """Returns `beta * dy`, the gradient of `blend`, or None if there is no `blend`."""
-    return None if blend is None else (beta * widen(dy)).astype(blend.dtype)
 
 
 def windows(x: jax.Array, axis: Axis, dim: int, fill: Any) -> jax.Array:

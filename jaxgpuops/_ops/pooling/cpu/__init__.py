@@ -34,7 +34,7 @@ def max_pool(
 
 
 def max_pool_backward(
-    dy: jax.Array, place: jax.Array, x: jax.Array, *, geometry: Geometry, alpha: float
+    dy: jax.Array, x: jax.Array, *, place: jax.Array, geometry: Geometry, alpha: float
 ) -> jax.Array:
     """Returns the gradient of `x`, of which only the shape and dtype are read."""
     dy, place = _stored((dy, place))
@@ -42,7 +42,7 @@ def max_pool_backward(
     has_rows = planes(x.shape, geometry.dims).channels >= _LEAST_CHANNELS
     if (is_regular or has_rows) and gathering.fits(geometry.by_dim):
         return gathering.gathered(alpha * widen(dy), place, geometry.by_dim).astype(x.dtype)
-    return reference.max_pool_backward(dy, place, x, geometry=geometry, alpha=alpha)
+    return reference.max_pool_backward(dy, x, place=place, geometry=geometry, alpha=alpha)
 
 
 def avg_pool(
