@@ -112,8 +112,11 @@ def _define(
         ids, bad = local.segments.ids, local.segments.bad
         return Faults(gather_indices=ids) if by_row else Faults(ids, bad=bad)
 
-    def checked_forward(local: _LocalRows, *, weights: Any, **rest: Any) -> Arrays:
-        outputs = forward(local, weights=weights, **rest)
+    def checked_forward(
+        backend: Backend, *, weights: Any, wanted: Collection[str], mesh_axes: MeshAxes, **rows: Any
+    ) -> Arrays:
+        local = _LocalRows(backend, **rows, mesh_axes=mesh_axes)
+        outputs = forward(local, weights=weights, wanted=wanted)
         if local.segments.bad is None:
             return outputs
         arguments = {"data": local.x, "weights": weights if weights is None else flat(weights)}
@@ -122,9 +125,17 @@ def _define(
         return {**outputs, **local.shaped(result=result)}
 
     def checked_backward(
-        local: _LocalRows, cotangent: jax.Array, *saved: Any, **rest: Any
+        backend: Backend,
+        cotangent: jax.Array,
+        outputs: Arrays,
+        *,
+        wanted: Collection[str],
+        mesh_axes: MeshAxes,
+        weights: Any,
+        **rows: Any,
     ) -> Arrays:
-        gradients = backward(local, cotangent, *saved, **rest)
+        local = _LocalRows(backend, **rows, mesh_axes=mesh_axes)
+        gradients = backward(local, cotangent, outputs, weights=weights, wanted=wanted)
         if local.segments.bad is None:
             return gradients
         evidence = flat(cotangent), faults_of(local)
@@ -133,23 +144,7 @@ def _define(
             for name, g in gradients.items()
         }
 
-    def on_local_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(
-            backend: Backend,
-            *leading: Any,
-            data: jax.Array,
-            segments: Segments,
-            weights: jax.Array | None,
-            wanted: Collection[str],
-            mesh_axes: MeshAxes,
-        ) -> Arrays:
-            local = _LocalRows(backend, data, segments, mesh_axes)
-            return function(local, *leading, weights=weights, wanted=wanted)
-
-        return run
-
-    passes = on_local_rows(checked_forward), on_local_rows(checked_backward)
-    return define_op_over(name, *passes, JNP, KERNELS, CPU, **options)
+    return define_op_over(name, checked_forward, checked_backward, JNP, KERNELS, CPU, **options)
 
 
 # Sums and means.
@@ -357,12 +352,22 @@ ARGMAX = _define(
 )
 
 
+def softmax(
+    backend: Backend, segments: Segments, x: jax.Array, over: Over, divisors: Any = None
+) -> jax.Array:
+    """Returns the softmax within each segment of one device's `[rows, width]`.
+
+    `divisors`, if given, maps each segment's sum of exponentials to what its rows are divided by.
+    """
+    job = Reduce(reductions.LOGSUMEXP, readers.ROWS, x, dtype=wide(x.dtype), **job_fields(segments))
+    maxima, totals, _sizes = shards.reduce(backend, job, over)
+    arrays = dict(x=x, maxima=maxima, divisors=divisors(totals) if divisors else totals)
+    shares = Spread(spreads.SHARES, segments.ids, x.shape[1], x.dtype, **arrays, marks_invalid=True)
+    return tangents.softmax(backend.spread(shares), x, segments.ids, maxima)
+
+
 def _softmax(local: _LocalRows, **_: Any) -> Arrays:
-    x, (maxima, totals, _sizes) = local.x, local.reduce(reductions.LOGSUMEXP, wide(local.dtype))
-    result = local.spread(
-        spreads.SHARES, dtype=x.dtype, divisors=totals, maxima=maxima, x=x, marks_invalid=True
-    )
-    result = tangents.softmax(result, x, local.segments.ids, maxima)
+    result = softmax(local.backend, local.segments, local.x, local.over)
     return local.shaped(result=result.astype(local.dtype))
 
 

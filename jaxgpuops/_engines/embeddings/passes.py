@@ -64,20 +64,21 @@ def local_indices(table: jax.Array, indices: jax.Array, mesh_axes: MeshAxes) -> 
     return shards.local_rows(indices.ravel(), table.shape[0], mesh_axes.get(TABLE, ()))
 
 
+def looked_up(backend: Backend, table: jax.Array, ids: jax.Array, over: Over = ()) -> jax.Array:
+    """Returns `table[ids]` for a `[rows, width]` table: 0 if an id is DROPPED, and NaN if INVALID.
+
+    The table's rows may be split over the mesh axes `over`, with `ids` renumbered for this device.
+    """
+    job = Spread(spreads.COPY, ids, table.shape[1], table.dtype, source=table, marks_invalid=True)
+    rows = shards.summed(backend.spread(job), over)
+    return backend.tied(rows, Faults(gather_indices=ids), [(table, faults.last_row())])
+
+
 def _lookup(
     backend: Backend, *, table: jax.Array, indices: jax.Array, mesh_axes: MeshAxes
 ) -> jax.Array:
-    source, gather_indices = flat(table), local_indices(table, indices, mesh_axes)
-    job = Spread(
-        spreads.COPY,
-        gather_indices,
-        source.shape[1],
-        table.dtype,
-        source=source,
-        marks_invalid=True,
-    )
-    rows = shards.summed(backend.spread(job), mesh_axes.get(TABLE, ()))
-    rows = backend.tied(rows, Faults(gather_indices=gather_indices), [(source, faults.last_row())])
+    ids = local_indices(table, indices, mesh_axes)
+    rows = looked_up(backend, flat(table), ids, mesh_axes.get(TABLE, ()))
     return rows.reshape(*indices.shape, *table.shape[1:])
 
 

@@ -25,16 +25,7 @@ from jaxgpuops._core.lazy import Lazy
 from jaxgpuops._core.numerics import below, chain, shift
 from jaxgpuops._core.table import REFERENCE
 from jaxgpuops._engines.segment_ops import softmax_gradient
-from jaxgpuops._engines.segments import (
-    CPU,
-    JNP,
-    KERNELS,
-    readers,
-    reductions,
-    shards,
-    slopes,
-    spreads,
-)
+from jaxgpuops._engines.segments import JNP, readers, reductions, shards, slopes, spreads
 from jaxgpuops._engines.segments.indexing import take
 from jaxgpuops._engines.segments.jobs import (
     INVALID,
@@ -55,7 +46,7 @@ from jaxgpuops._engines.segments.sorting import ENTRIES
 from jaxgpuops._ops.graph import edges, passes
 from jaxgpuops._ops.graph.softmax import EDGE_SOFTMAX, divisors
 from jaxgpuops._ops.graph.structure import Graph
-from jaxgpuops.extend import LazyModule, Op, Saved, define_op_over
+from jaxgpuops.extend import LazyModule, Saved
 
 type Arrays = Mapping[str, Any]
 
@@ -335,21 +326,31 @@ def _in_ops(
     return mean_in_ops(graph, _scores(score, joined, factor, bias), values, dtype, implementation)
 
 
-def gradients_of(
-    in_ops: Callable[..., jax.Array],
-    cotangent: jax.Array,
-    _outputs: Any,
-    *,
-    wanted: Collection[str],
-    **arguments: Any,
-) -> Arrays:
-    """An op's `backward_in_ops`, given its forward pass written with other ops."""
-    moving = {name: arguments[name] for name in sorted(wanted)}
-    result, pullback = jax.vjp(lambda moved: in_ops(**arguments | moved), moving)
-    return pullback(meshes.placed_like(cotangent, jax.typeof(result)))[0]
+def define(name: str, in_ops: Callable[..., jax.Array], **options: Any) -> Callable[..., jax.Array]:
+    """Defines an attention op with the `options` of `define_op_over`, and returns its function.
+
+    `in_ops` is the forward pass written with other ops. Forward mode and higher derivatives come
+    from it. It also runs under "xla", where JAX differentiates the code itself.
+    """
+
+    def backward_in_ops(
+        cotangent: jax.Array, _outputs: Any, *, wanted: Collection[str], **arguments: Any
+    ) -> Arrays:
+        moving = {name: arguments[name] for name in sorted(wanted)}
+        result, pullback = jax.vjp(lambda moved: in_ops(**arguments | moved), moving)
+        return pullback(meshes.placed_like(cotangent, jax.typeof(result)))[0]
+
+    op = passes.define_op(name, backward_in_ops=backward_in_ops, **options)
+
+    def attend(*, implementation: str | None, **arguments: Any) -> jax.Array:
+        if op.backends.select(implementation) == REFERENCE:
+            return in_ops(implementation=REFERENCE, **arguments)
+        return op(implementation=implementation, **arguments)
+
+    return attend
 
 
-def _define(name: str, score: Score) -> Op:
+def _with_score(name: str, score: Score) -> Callable[..., jax.Array]:
     def signature(values: jax.Array, **_: Any) -> str:
         heads = axes.numbered("f", values.ndim - 2)
         inputs = passes.GRAPH | dict.fromkeys(_SIDES, f"_ {heads} {score.own_axes}")
@@ -357,29 +358,15 @@ def _define(name: str, score: Score) -> Op:
         statistics = dict.fromkeys(["maxima", "masses"], f"_ {heads}")
         return axes.signature(inputs, {"result": f"_ {heads} _"} | statistics)
 
-    return define_op_over(
+    return define(
         name,
-        functools.partial(_forward, score),
-        functools.partial(_backward, score),
-        JNP,
-        KERNELS,
-        CPU,
+        functools.partial(_in_ops, score),
+        forward=functools.partial(_forward, score),
+        backward=functools.partial(_backward, score),
         axes=signature,
         saves=Saved(["graph", *_SIDES, "values", "factor", "bias"], ["maxima", "masses"]),
-        backward_in_ops=functools.partial(gradients_of, functools.partial(_in_ops, score)),
     )
 
 
-_OPS = {PRODUCTS: _define("attention", PRODUCTS), SUMS: _define("additive_attention", SUMS)}
-
-
-def attend(score: Score, implementation: str | None, **arguments: Any) -> jax.Array:
-    """Returns each node's attention over its senders' values, with the given `Score`.
-
-    Under "xla" JAX differentiates the code itself, so it runs the three other ops, whose code is
-    written for that.
-    """
-    op = _OPS[score]
-    if op.backends.select(implementation) == REFERENCE:
-        return _in_ops(score, implementation=REFERENCE, **arguments)
-    return op(implementation=implementation, **arguments)
+by_products = _with_score("attention", PRODUCTS)
+by_sums = _with_score("additive_attention", SUMS)

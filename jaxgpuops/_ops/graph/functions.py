@@ -1,6 +1,7 @@
 """Gathers, aggregations and attention over a graph's edges."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -224,7 +225,7 @@ def _in_the_best_order(graph: Graph, *of_edges: jax.Array | None) -> Graph:
 
 def _attend(
     op: str,
-    score: attentions.Score,
+    attend: Callable[..., jax.Array],
     graph: Graph,
     operands: tuple[jax.Array, jax.Array],
     factor: jax.Array,
@@ -240,7 +241,7 @@ def _attend(
     dtype = arguments.promoted(op, *operands, values, *[] if bias is None else [bias])
     queries, keys, values = _ready(dtype, *operands, values)
     arrays = dict(queries=queries, keys=keys, values=values, factor=factor.astype(wide(dtype)))
-    return attentions.attend(score, implementation, graph=graph, bias=bias, dtype=dtype, **arrays)
+    return attend(graph=graph, bias=bias, dtype=dtype, implementation=implementation, **arrays)
 
 
 def _scalar(op: str, name: str, value: ArrayLike) -> jax.Array:
@@ -289,8 +290,8 @@ def attention(
     graph = _checked(op, graph, mask)
     queries, keys = _queries_and_keys(op, graph, queries, keys)
     factor = _scalar(op, "scale", max(queries.shape[-1], 1) ** -0.5 if scale is None else scale)
-    score, heads = attentions.PRODUCTS, queries.shape[1:-1]
-    return _attend(op, score, graph, (queries, keys), factor, heads, values, bias, implementation)
+    attend, heads = attentions.by_products, queries.shape[1:-1]
+    return _attend(op, attend, graph, (queries, keys), factor, heads, values, bias, implementation)
 
 
 @public()
@@ -331,8 +332,8 @@ def additive_attention(
     shape = (graph.num_senders, *heads)
     arguments.same_shape(op, "sender_scores", sender_scores, shape, "one for each sender and head")
     slope = _scalar(op, "negative_slope", negative_slope)
-    score, operands = attentions.SUMS, (receiver_scores, sender_scores)
-    return _attend(op, score, graph, operands, slope, heads, values, bias, implementation)
+    attend, operands = attentions.by_sums, (receiver_scores, sender_scores)
+    return _attend(op, attend, graph, operands, slope, heads, values, bias, implementation)
 
 
 @public()
@@ -402,7 +403,7 @@ def gatv2_attention(
     dtype = arguments.promoted(op, *arrays.values(), *[] if bias is None else [bias])
     ready = dict(zip(arrays, _ready(dtype, *arrays.values())))
     return gatv2.attend(
-        implementation,
+        implementation=implementation,
         graph=_in_the_best_order(graph, bias, arrays.get("edge_features")),
         slope=_scalar(op, "negative_slope", negative_slope).astype(wide(dtype)),
         bias=bias,

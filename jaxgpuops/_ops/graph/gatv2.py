@@ -26,7 +26,6 @@ from jax import lax
 from jaxgpuops._core import axes, meshes
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._core.table import REFERENCE
 from jaxgpuops._engines.segments import CPU, JNP, KERNELS, reductions, shards
 from jaxgpuops._engines.segments.jobs import (
     Backend,
@@ -42,7 +41,7 @@ from jaxgpuops._engines.segments.sorting import ENTRIES
 from jaxgpuops._ops.graph import attention, edges, passes
 from jaxgpuops._ops.graph import gatv2_reference as reference
 from jaxgpuops._ops.graph.structure import Graph
-from jaxgpuops.extend import LazyModule, Saved, define_op_over
+from jaxgpuops.extend import LazyModule, Saved
 
 type Arrays = Mapping[str, Any]
 
@@ -262,33 +261,18 @@ def _signature(vector: jax.Array, **_: Any) -> str:
     return axes.signature(inputs, {"result": f"_ {heads} _"} | saved)
 
 
-_GATV2 = define_op_over(
+_NODES = ("receiver_features", "sender_features", "values")
+attend = attention.define(
     "gatv2_attention",
-    _forward,
-    _backward,
-    _in_jnp(JNP, lambda function, of_edges, _width: jax.vmap(function)(of_edges)),
-    _Engine(KERNELS, _attend_by_kernels, KERNELS.reduce),
-    _in_jnp(CPU, _in_chunks),
+    _in_ops,
+    forward=_forward,
+    backward=_backward,
+    reference=_in_jnp(JNP, lambda function, of_edges, _width: jax.vmap(function)(of_edges)),
+    kernels=_Engine(KERNELS, _attend_by_kernels, KERNELS.reduce),
+    cpu=_in_jnp(CPU, _in_chunks),
     axes=_signature,
     saves=Saved(
-        [
-            "graph",
-            "receiver_features",
-            "sender_features",
-            "vector",
-            "values",
-            "edge_features",
-            "slope",
-            "bias",
-        ],
+        ["graph", *_NODES, "vector", "edge_features", "slope", "bias"],
         ["maxima", "masses", "scores"],
     ),
-    backward_in_ops=functools.partial(attention.gradients_of, _in_ops),
 )
-
-
-def attend(implementation: str | None, **arguments: Any) -> jax.Array:
-    """Returns GATv2's attention. Under "xla" it runs other ops, as `attention.attend` does."""
-    if _GATV2.backends.select(implementation) == REFERENCE:
-        return _in_ops(implementation=REFERENCE, **arguments)
-    return _GATV2(implementation=implementation, **arguments)

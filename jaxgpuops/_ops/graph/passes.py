@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide, widen
 from jaxgpuops._core.call import MeshAxes
+from jaxgpuops._engines.embeddings.passes import looked_up
 from jaxgpuops._engines.segments import (
     CPU,
     JNP,
@@ -26,7 +27,6 @@ from jaxgpuops._engines.segments import (
     reductions,
     shards,
     slopes,
-    spreads,
     variances,
 )
 from jaxgpuops._engines.segments.jobs import (
@@ -37,7 +37,6 @@ from jaxgpuops._engines.segments.jobs import (
     Reduce,
     Reduction,
     Slope,
-    Spread,
     State,
     flat,
     flat_weights,
@@ -53,6 +52,8 @@ type Arrays = Mapping[str, Any]
 type Degrees = Callable[[], jax.Array]  # under a mask they must be counted, so only on demand
 
 GRAPH = {"graph": ENTRIES, "graph.degrees": "_", "graph.out_degrees": "_"}
+# Defines an op whose two passes take a backend of the segment engine as their first argument.
+define_op = functools.partial(define_op_over, reference=JNP, kernels=KERNELS, cpu=CPU)
 
 
 def _node_gradient(
@@ -74,12 +75,8 @@ def gather(
     backend: Backend, *, x: jax.Array, segments: Segments, mask: jax.Array | None
 ) -> jax.Array:
     """Returns `x[segments.ids]`: 0 for padding and for a masked edge, and NaN for a bad id."""
-    source, ids = flat(x), edges.kept(segments.ids, mask)
-    job = Spread(spreads.COPY, ids, source.shape[1], x.dtype, source=source, marks_invalid=True)
-    rows = backend.tied(
-        backend.spread(job), Faults(gather_indices=ids), [(source, faults.last_row())]
-    )
-    return rows.reshape(*ids.shape, *x.shape[1:])
+    ids = edges.kept(segments.ids, mask)
+    return looked_up(backend, flat(x), ids).reshape(*ids.shape, *x.shape[1:])
 
 
 def gather_backward(
@@ -108,13 +105,10 @@ def _gather_signature(x: jax.Array, **_: Any) -> str:
     return axes.signature(inputs, {"result": f"{ENTRIES} {features}"})
 
 
-GATHER = define_op_over(
+GATHER = define_op(
     "graph_gather",
     gather,
     gather_backward,
-    JNP,
-    KERNELS,
-    CPU,
     axes=_gather_signature,
     saves=Saved(["segments", "mask"]),
     linear_in=["x"],
@@ -175,13 +169,10 @@ def _edge_dot_signature(queries: jax.Array, **_: Any) -> str:
     return axes.signature(GRAPH | nodes, {"result": f"{ENTRIES} {heads}"})
 
 
-EDGE_DOT = define_op_over(
+EDGE_DOT = define_op(
     "edge_dot",
     edge_dot,
     edge_dot_backward,
-    JNP,
-    KERNELS,
-    CPU,
     axes=_edge_dot_signature,
     saves=Saved(["graph", "queries", "keys"]),
     linear_in=["queries", "keys"],
@@ -332,9 +323,7 @@ def _define_aggregate(name: str, how: Aggregation) -> Op:
 
     def signature(x: jax.Array, weights: jax.Array | None, **_: Any) -> str:
         nodes = "_ " + axes.numbered("f", x.ndim - 1)
-        of_edges = (
-            f"{ENTRIES} {axes.numbered('f', jnp.ndim(weights) - 1 if weights is not None else 0)}"
-        )
+        of_edges = ENTRIES + " " + axes.numbered("f", 0 if weights is None else weights.ndim - 1)
         outputs = dict.fromkeys(["result", *how.saves], nodes)
         return axes.signature(GRAPH | {"x": nodes, "weights": of_edges}, outputs)
 
@@ -342,13 +331,10 @@ def _define_aggregate(name: str, how: Aggregation) -> Op:
         needs_x = "weights" in wanted or not is_linear
         return Saved(["graph", "weights", *["x"] * needs_x], how.saves)
 
-    return define_op_over(
+    return define_op(
         f"aggregate_{name}",
         functools.partial(_aggregate, how),
         functools.partial(_aggregate_backward, how),
-        JNP,
-        KERNELS,
-        CPU,
         axes=signature,
         saves=saves,
         linear_in=["x", "weights"] * is_linear,

@@ -11,24 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes
-from jaxgpuops._engines.segment_ops import SOFTMAX, softmax_gradient
-from jaxgpuops._engines.segments import (
-    CPU,
-    JNP,
-    KERNELS,
-    readers,
-    reductions,
-    shards,
-    spreads,
-    tangents,
-)
-from jaxgpuops._engines.segments.jobs import Backend, Reduce, Spread, flat
-from jaxgpuops._engines.segments.locating import Segments, job_fields
+from jaxgpuops._engines.segment_ops import SOFTMAX, softmax, softmax_gradient
+from jaxgpuops._engines.segments.jobs import Backend, flat
+from jaxgpuops._engines.segments.locating import Segments
 from jaxgpuops._engines.segments.sorting import ENTRIES
-from jaxgpuops._ops.graph import edges
-from jaxgpuops.extend import Saved, define_op_over
+from jaxgpuops._ops.graph import edges, passes
+from jaxgpuops.extend import Saved
 
 type Arrays = Mapping[str, Any]
 
@@ -48,12 +37,7 @@ def _forward(
 ) -> jax.Array:
     over = mesh_axes.get(ENTRIES, ())
     x, segments = backend.for_several_uses(flat(scores)), edges.grouped(segments, mask, over)
-    job = Reduce(reductions.LOGSUMEXP, readers.ROWS, x, dtype=wide(x.dtype), **job_fields(segments))
-    maxima, masses, _ = shards.reduce(backend, job, over)
-    arrays: Arrays = dict(x=x, maxima=maxima, divisors=divisors(masses), marks_invalid=True)
-    weights = backend.spread(Spread(spreads.SHARES, segments.ids, x.shape[1], x.dtype, **arrays))
-    weights = tangents.softmax(weights, x, segments.ids, maxima)
-    return weights.astype(scores.dtype).reshape(scores.shape)
+    return softmax(backend, segments, x, over, divisors).astype(scores.dtype).reshape(scores.shape)
 
 
 def _backward(
@@ -89,13 +73,10 @@ def _signature(scores: jax.Array, **_: Any) -> str:
     return axes.signature(inputs, {"result": of_edges})
 
 
-EDGE_SOFTMAX = define_op_over(
+EDGE_SOFTMAX = passes.define_op(
     "edge_softmax",
     _forward,
     _backward,
-    JNP,
-    KERNELS,
-    CPU,
     axes=_signature,
     saves=Saved(["segments", "mask"], ["result"]),
     backward_in_ops=_backward_in_ops,
