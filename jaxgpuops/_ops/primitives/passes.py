@@ -18,7 +18,6 @@ from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op
 
 _kernels = LazyModule("jaxgpuops._kernels.primitives.arithmetic")
 _plans = LazyModule("jaxgpuops._ops.primitives.plans")
-_product_plans = LazyModule("jaxgpuops._ops.primitives.product_plans")
 
 declare_settings("creation", "tile")
 for _kernel in ("matmul", "deep_matmul"):
@@ -134,19 +133,12 @@ def _matmul_of_all_examples(
     return matmul(**operands, precision=precision, implementation=implementation)
 
 
-def _matmul_backward(
-    cotangent: jax.Array, _outputs: Any, *, wanted: Collection[str], **named: Any
-) -> dict[str, jax.Array]:
-    gradients = {"a": _product_plans.a_gradient, "b": _product_plans.b_gradient}
-    return {name: of(cotangent, **named) for name, of in gradients.items() if name in wanted}
-
-
 matmul = define_op(
     "matmul",
     _matmul_reference,
     axes=_matmul_signature,
-    forward=_product_plans.forward,
-    backward=_matmul_backward,
+    forward="jaxgpuops._ops.primitives.product_plans:forward",
+    backward="jaxgpuops._ops.primitives.product_plans:backward",
     saves=_matmul_saves,
     linear_in=["a", "b"],
     vmap=_matmul_of_all_examples,

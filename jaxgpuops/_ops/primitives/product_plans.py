@@ -7,7 +7,7 @@ Where float32 may be multiplied as TF32, it is rounded to the nearest TF32 first
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -262,15 +262,15 @@ def forward(a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:
     return of.product.unpack(_product(left, right, precision))
 
 
-def a_gradient(cotangent: jax.Array, a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:
-    """Returns `cotangent @ b.mT`, summed over the batch axes along which `a` was broadcast."""
-    of = Stacks.of(a.shape, b.shape)
-    left = _Operand(of.product.pack(cotangent), contracted=-1)
-    return of.a.unpack(_product(left, _Operand(of.b.pack(b), contracted=-1), precision))
-
-
-def b_gradient(cotangent: jax.Array, a: jax.Array, b: jax.Array, *, precision: Any) -> jax.Array:
-    """Returns `a.mT @ cotangent`, summed over the batch axes along which `b` was broadcast."""
-    of = Stacks.of(a.shape, b.shape)
-    right = _Operand(of.product.pack(cotangent), contracted=-2)
-    return of.b.unpack(_product(_Operand(of.a.pack(a), contracted=-2), right, precision))
+def backward(
+    dy: jax.Array, _outputs: Any, a: Any, b: Any, *, precision: Any, wanted: Collection[str]
+) -> dict[str, jax.Array]:
+    """Returns `dy @ b.mT` and `a.mT @ dy`, each summed over the axes that its operand lacks."""
+    of, gradients = Stacks.of(a.shape, b.shape), {}
+    if "a" in wanted:
+        operands = _Operand(of.product.pack(dy), -1), _Operand(of.b.pack(b), -1)
+        gradients["a"] = of.a.unpack(_product(*operands, precision))
+    if "b" in wanted:
+        operands = _Operand(of.a.pack(a), -2), _Operand(of.product.pack(dy), -2)
+        gradients["b"] = of.b.unpack(_product(*operands, precision))
+    return gradients

@@ -91,11 +91,7 @@ def linear_recurrence(
     if initial is not None:
         state, state_shape = jnp.asarray(initial), (*shape[:axis], *shape[axis + 1 :])
         arguments.broadcastable(op, "initial", state, state_shape)
-        state = (
-            jnp.broadcast_to(state.astype(wide(dtype)), state_shape)
-            if state.shape != state_shape
-            else state.astype(wide(dtype))
-        )
+        state = jnp.broadcast_to(state.astype(wide(dtype)), state_shape)
         initial = with_parts(jnp.expand_dims(state, axis))
     if resets is not None:
         resets = _as_resets(op, resets)

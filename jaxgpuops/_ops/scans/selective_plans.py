@@ -144,14 +144,13 @@ def forward(*, wanted: Collection[str], initial: Any, **inputs: Any) -> Arrays:
     plan, batch = SelectivePlan.of("selective_scan", u, A), u.shape[:-2]
     inputs = plan.prepared(inputs)
     driving = inputs | dict(C=None, D=None)
+    saved = jax.ShapeDtypeStruct((*batch, plan.chunks, *A.shape), A.dtype)
     found = plan.launch(
         kernels.selective_scan,
         **inputs,
         entering=plan.entering(kernels.selective_scan, initial, reverse=False, **driving),
         y=tiling.like(u) if "y" in wanted else None,
-        saved=tiling.like(jax.ShapeDtypeStruct((*batch, plan.chunks, *A.shape), A.dtype))
-        if "saved" in wanted
-        else None,
+        saved=saved if "saved" in wanted else None,
         leaving=plan.of_spans if "final" in wanted else None,
     )
     if "final" in wanted:

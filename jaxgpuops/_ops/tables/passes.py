@@ -17,7 +17,6 @@ from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.embeddings.passes import TABLE
 from jaxgpuops._engines.segments import rounding
 from jaxgpuops._ops.tables import cpu, reference
-from jaxgpuops._ops.tables.moments import Moments
 from jaxgpuops._ops.tables.reference import Update
 from jaxgpuops.extend import LazyModule, declare_settings, define_op
 
@@ -31,34 +30,16 @@ def _update(
     *,
     buffer: dict[str, jax.Array],
     targets: jax.Array,
-    bags: jax.Array,
-    weights: jax.Array | None,
-    gradients: jax.Array,
-    rates: jax.Array,
     seed: jax.Array,
     first_row: jax.Array,
-    max_norm: jax.Array | None,
-    moments: Moments,
-    rate_rows: tuple[int, ...],
     mesh_axes: MeshAxes,
+    **fields: Any,
 ) -> dict[str, jax.Array]:
     """Updates this device's rows. It keeps every device's uses, so no sum depends on the mesh."""
     if TABLE in mesh_axes:
         first_row += lax.axis_index(mesh_axes[TABLE]) * buffer["rows"].shape[0]
-    job = Update(
-        buffer=buffer,
-        first_row=first_row,
-        targets=targets - first_row,
-        bags=bags,
-        weights=weights,
-        gradients=gradients,
-        rates=rates,
-        seed=rounding.from_row(seed, first_row),
-        max_norm=max_norm,
-        moments=moments,
-        rate_rows=rate_rows,
-    )
-    return update(job)
+    seed = rounding.from_row(seed, first_row)
+    return update(Update(buffer, first_row, targets - first_row, seed=seed, **fields))
 
 
 def _signature(buffer: dict[str, jax.Array], **_: Any) -> str:

@@ -21,10 +21,6 @@ def _is_explicit(array: Any) -> bool:
     return bool(jax.typeof(array).sharding.mesh.explicit_axes)
 
 
-def _names(entry: Any) -> tuple[str, ...]:
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
-
-
 def joined(arrays: Sequence[jax.Array], axis: int) -> jax.Array | None:
     """Concatenates, also where an explicit mesh splits the arrays in different ways."""
     if not arrays:
@@ -68,9 +64,9 @@ class Placement:
     def of(cls, op: str, stripes: int, rows: jax.Array | None = None) -> "Placement":
         """Returns the placement of a buffer's `rows`. New rows are split over the whole mesh."""
         mesh = meshes.mesh_of([] if rows is None else [jax.typeof(rows)])
-        typed = mesh.explicit_axes if rows is None else _names(jax.typeof(rows).sharding.spec[0])
+        typed = mesh.explicit_axes if rows is None else jax.typeof(rows).sharding.spec[0]
         # One axis of an array cannot be split over both kinds of mesh axis.
-        found = cls(mesh, tuple(typed if mesh.explicit_axes else mesh.auto_axes))
+        found = cls(mesh, tuple(jax.tree.leaves(typed if mesh.explicit_axes else mesh.auto_axes)))
         if stripes % found.devices:
             raise ValueError(
                 f"{op}: {found.devices} devices cannot share {stripes} stripes of rows. Use a "

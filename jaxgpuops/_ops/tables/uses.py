@@ -161,24 +161,24 @@ def _normalised(group: Group, uses: Uses, weights: jax.Array, implementation: An
     return jnp.where(totals == 0, 0, counted / divisors)
 
 
+def _filled(arrays: Sequence[Any], defaults: Sequence[jax.Array]) -> jax.Array | None:
+    """Concatenates the arrays, with its default for each that is None. Returns None if all are."""
+    if all(array is None for array in arrays):
+        return None
+    return jnp.concatenate([d if a is None else a for a, d in zip(arrays, defaults)])
+
+
 def uses_of(group: Group, packed: Packed, implementation: str | None) -> Uses:
     """Lists the uses of a packed batch: the dense features' first, and then the ragged ones'."""
     parts = [_dense(group, packed)] if group.dense else []
     parts += [_ragged(group, packed, implementation)] if group.ragged else []
     rows, bags = (jnp.concatenate(arrays) for arrays in zip(*[part[:2] for part in parts]))
-    uses = Uses(rows, bags, None, parts[-1].bad)
-    divides = any(m.feature.combiner in ("mean", "sqrtn") and m.slots for m in group.members)
-    if not divides and all(part.weights is None for part in parts):
+    ones = [jnp.ones(part.rows.shape, group.wide_dtype) for part in parts]
+    uses = Uses(rows, bags, _filled([part.weights for part in parts], ones), parts[-1].bad)
+    if not any(m.feature.combiner in ("mean", "sqrtn") and m.slots for m in group.members):
         return uses
-    weights = jnp.concatenate(
-        [
-            jnp.ones(part.rows.shape, group.wide_dtype) if part.weights is None else part.weights
-            for part in parts
-        ]
-    )
-    if divides:
-        weights = _normalised(group, uses, weights, implementation)
-    return uses._replace(weights=weights)
+    weights = jnp.concatenate(ones) if uses.weights is None else uses.weights
+    return uses._replace(weights=_normalised(group, uses, weights, implementation))
 
 
 def joined(groups: Sequence[Group], parts: Sequence[Uses]) -> Uses:
@@ -186,17 +186,11 @@ def joined(groups: Sequence[Group], parts: Sequence[Uses]) -> Uses:
     if len(parts) == 1:
         return parts[0]
     firsts = itertools.accumulate((group.bags for group in groups), initial=0)
+    dtype = groups[0].wide_dtype
     bags = [jnp.where(p.bags >= 0, p.bags + first, DROPPED) for p, first in zip(parts, firsts)]
-    ones = [jnp.ones(part.rows.shape, groups[0].wide_dtype) for part in parts]
-
-    def filled(arrays: list[Any], defaults: list[jax.Array]) -> jax.Array | None:
-        if all(array is None for array in arrays):
-            return None
-        return jnp.concatenate([d if a is None else a for a, d in zip(arrays, defaults)])
-
     return Uses(
         jnp.concatenate([part.rows for part in parts]),
         jnp.concatenate(bags),
-        filled([part.weights for part in parts], ones),
-        filled([part.bad for part in parts], [jnp.zeros(group.bags, bool) for group in groups]),
+        _filled([p.weights for p in parts], [jnp.ones(p.rows.shape, dtype) for p in parts]),
+        _filled([part.bad for part in parts], [jnp.zeros(group.bags, bool) for group in groups]),
     )
