@@ -15,9 +15,9 @@ from jax import lax
 from jaxgpuops._core.arguments import wide
 from jaxgpuops._core.call import MeshAxes, Vmapped
 from jaxgpuops._engines.rows.shards import CLASSES, Columns, Uneven
-from jaxgpuops._engines.segments import CPU, readers, reductions, shards
+from jaxgpuops._engines.segments import readers, reductions, shards
 from jaxgpuops._engines.segments.jobs import DROPPED, Reduce
-from jaxgpuops._engines.selection import JNP, KERNELS, Backend
+from jaxgpuops._engines.selection import CPU, JNP, KERNELS, Backend
 from jaxgpuops._engines.selection.points import Pairs, Points
 from jaxgpuops._engines.selection.top_k import as_rows, merged, own_indices
 from jaxgpuops.extend import Saved, define_op_over
@@ -119,7 +119,7 @@ NEAREST = define_op_over(
     _backward,
     JNP,
     KERNELS,
-    JNP._replace(segments=CPU),
+    CPU,
     axes=_signature,
     saves=Saved(["queries", "points", "rows"], ["indices"]),
 )

@@ -1,7 +1,10 @@
-"""The selection engine in jnp."""
+"""The selection engine in jnp: each row's k best entries, and each query's k nearest points.
+
+`nearest` scores a chunk of the points at a time, so that it never holds all the scores. `cpu.py`
+has faster ways for long rows and wide points.
+"""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +14,8 @@ from jax import lax
 
 from jaxgpuops._core.arguments import is_float, nominal_size, widen
 from jaxgpuops._core.numerics import chain
-from jaxgpuops._engines.selection import cancellation, cuts
-from jaxgpuops._engines.selection.points import (
-    NARROW,
-    Pairs,
-    Points,
-    along,
-    in_chunks,
-    members_of,
-    scores_of,
-)
-from jaxgpuops._triton.tiling import ceil_pow2
+from jaxgpuops._engines.selection import cuts
+from jaxgpuops._engines.selection.points import NARROW, Pairs, Points, along, in_chunks, scores_of
 from jaxgpuops.extend import setting
 
 # rank(queries, points) -> `[clouds, queries, points]` that are in the order of the scores.
@@ -29,33 +23,18 @@ type Rank = Callable[[jax.Array, jax.Array], jax.Array]
 
 _HELD_BYTES = 2**24  # of scores
 _CHUNK_POINTS, _CHUNK_COORDINATES = 2**14, 2**18
-_LONG_ROW = 2**14
 
 
-def _best_positions(keys: jax.Array, dtype: Any, k: int) -> jax.Array:
-    """Floats are fastest on a CPU. Those that come from keys have one NaN and one 0."""
-    return lax.top_k(widen(cuts.value_of(keys, dtype)) if is_float(dtype) else keys, k)[1]
-
-
-def _likely_positions(x: jax.Array, k: int) -> jax.Array:
-    """Returns the members of the k blocks with the best maxima, and the row's last few."""
-    rows, length = x.shape
-    block = ceil_pow2(math.isqrt(length // k))
-    whole = length - length % block
-    blocks = lax.stop_gradient(x)[:, :whole].reshape(rows, whole // block, block)
-    maxima = cuts.key_of(cuts.greatest(blocks))
-    members = members_of(jnp.sort(_best_positions(maxima, x.dtype, k), 1), block)
-    rest = whole + lax.broadcasted_iota(jnp.int32, (rows, length - whole), 1)
-    return jnp.concatenate([members, rest], 1)
+def best_positions(x: jax.Array, k: int) -> jax.Array:
+    """Returns the positions of the k best entries of each row, best first."""
+    keys = cuts.key_of(x)
+    # Floats are sorted fastest. Those that come from keys have only one NaN and one 0.
+    return lax.top_k(widen(cuts.value_of(keys, x.dtype)) if is_float(x.dtype) else keys, k)[1]
 
 
 def top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """Returns the values and positions of the k <= length best entries of `[rows, length]`."""
-    if nominal_size(x.shape[1:]) > max(_LONG_ROW, 64 * k):  # so that no long row is copied
-        likely = _likely_positions(x, k)
-        positions = along(likely, _best_positions(cuts.key_of(along(x, likely)), x.dtype, k))
-    else:
-        positions = _best_positions(cuts.key_of(x), x.dtype, k)
+    positions = best_positions(x, k)
     return along(x, positions, are_distinct=True), positions
 
 
@@ -88,7 +67,8 @@ def weigher(x: jax.Array, weights: cuts.Weights) -> cuts.Weigh:
     return weigh
 
 
-def _products(queries: jax.Array, points: jax.Array) -> jax.Array:
+def products(queries: jax.Array, points: jax.Array) -> jax.Array:
+    """Returns the inner products of all pairs, as `[clouds, queries, points]`."""
     return jnp.einsum("cqw,cpw->cqp", queries, points, precision="highest")
 
 
@@ -101,13 +81,6 @@ def _by_differences(queries: jax.Array, points: jax.Array) -> jax.Array:
     columns = jnp.moveaxis(queries, 2, 0), jnp.moveaxis(points, 2, 0)
     first, rest = tuple(c[0] for c in columns), tuple(c[1:] for c in columns)
     return -lax.scan(lambda s, c: (s + square(c), None), square(first), rest, unroll=NARROW)[0]
-
-
-def _expanded(centre: jax.Array, queries: jax.Array, points: jax.Array) -> jax.Array:
-    """Ranks points by products around `centre`, in the order of minus their squared distances."""
-    queries, points = queries - centre, points - centre
-    squares = jnp.square(points).sum(2)[:, None]
-    return jnp.where(squares == jnp.inf, -jnp.inf, 2 * _products(queries, points) - squares)
 
 
 def _candidates(queries: jax.Array, points: Points, k: int, rank: Rank, size: int) -> jax.Array:
@@ -137,27 +110,15 @@ def _candidates(queries: jax.Array, points: Points, k: int, rank: Rank, size: in
 
 
 def nearest(
-    queries: jax.Array, points: Points, k: int, metric: str, examples: int
+    queries: jax.Array, points: Points, k: int, metric: str, examples: int, rank: Rank | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the scores and indices `[clouds, queries, k]` of the k <= length best points.
 
     A slot that stays empty has the score -inf and any index. `examples` counts those of a vmap.
+    `rank` chooses the points, and by default gives the scores themselves.
     """
     queries = queries.astype(jnp.promote_types(widen(queries).dtype, points.dtype))
-
-    def search(rank: Rank) -> cancellation.Search:
-        return lambda k: _search(queries, points, k, metric, examples, rank)
-
-    if metric == "dot" or queries.shape[2] <= NARROW:
-        return search(_products if metric == "dot" else _by_differences)(k)
-    centre = points.centre()
-    searches = search(functools.partial(_expanded, centre)), search(_by_differences)
-    return cancellation.guarded(*searches, queries - centre, points, k)
-
-
-def _search(
-    queries: jax.Array, points: Points, k: int, metric: str, examples: int, rank: Rank
-) -> tuple[jax.Array, jax.Array]:
+    rank = rank or (products if metric == "dot" else _by_differences)
     clouds, count, width = queries.shape
     cells = setting("nearest.bytes", _HELD_BYTES) // 4 // nominal_size((clouds, examples))
     size = min(max(min(_CHUNK_POINTS, _CHUNK_COORDINATES // width, cells), k), points.length)

@@ -11,7 +11,7 @@ from jaxgpuops._core.arguments import lowest
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.rows.shards import CLASSES, Columns, Uneven
 from jaxgpuops._engines.segments.jobs import Over
-from jaxgpuops._engines.selection import JNP, KERNELS, Backend
+from jaxgpuops._engines.selection import CPU, JNP, KERNELS, Backend
 from jaxgpuops._engines.selection.points import along
 from jaxgpuops.extend import Saved, define_op_over
 
@@ -101,6 +101,7 @@ TOP_K = define_op_over(
     _backward,
     JNP,
     KERNELS,
+    CPU,
     axes=f"x: ... {CLASSES} -> values: ... _, indices: ... _",
     saves=Saved(outputs=["indices"]),
 )

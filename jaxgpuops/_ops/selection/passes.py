@@ -1,4 +1,4 @@
-"""The ops of `segment_top_k`, `farthest_points` and `sample`, written once over two backends."""
+"""The ops of `segment_top_k`, `farthest_points` and `sample`, written once over their backends."""
 
 import math
 from collections.abc import Callable, Collection
@@ -251,6 +251,7 @@ SAMPLE = define_op_over(
     _sample_backward,
     _JNP,
     _KERNELS,
+    _JNP._replace(engine=selection.CPU),
     axes=_signature,
     saves=Saved(["logits", "scale", "min_p"], _DRAWN),
 )
