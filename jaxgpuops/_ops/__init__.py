@@ -1,1 +1,1 @@
-"""The families of ops. Each has its public functions, its passes and its samples."""
+"""The families of ops. Each has its public functions and its passes."""
