@@ -1,4 +1,8 @@
-"""The launches that search long rows for a cut. The kernels' `cuts.py` has the idea."""
+"""Launches the search for the threshold (a `Cut`) that keeps the best entries of a long row.
+
+Each pass tries several thresholds, the pivots, at once: it counts the entries at or above each, or
+sums their probabilities. `triton_kernels/selection/cuts.py` has the kernels.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -46,7 +50,7 @@ class Chunks(NamedTuple):
     def warps() -> int:
         return setting("cuts.warps", 4)
 
-    def weighing(self, weights: Weights) -> "Chunks":
+    def with_weights(self, weights: Weights) -> "Chunks":
         """Returns the plan with the flags for `weights`."""
         return self._replace(has_floor=weights.floor is not None, by_mass=weights.scale is not None)
 
@@ -71,7 +75,9 @@ def _weigh_chunks(
     dtype = jnp.int32 if weights.scale is None else weights.scale.dtype
     totals = jax.ShapeDtypeStruct((len(x), plan.chunks, pivots.shape[1]), dtype)
     arrays = dict(pivots=pivots, tied=tied, totals=totals, **_arguments(x, weights))
-    return plan.weighing(weights).run(kernels.weigh, x, PIVOTS=pivots.shape[1], **arrays)["totals"]
+    return plan.with_weights(weights).run(kernels.weigh, x, PIVOTS=pivots.shape[1], **arrays)[
+        "totals"
+    ]
 
 
 def weigher(x: jax.Array, weights: Weights) -> cuts.Weigh:
@@ -125,6 +131,6 @@ def cut_between(
         **found | _arguments(x, weights) | dict(low=low, high=high, above=above, target=target),
         cut_key=like(low, cuts.key_dtype(x.dtype)),
         cut_last=like(low, jnp.int32),
-        S=plan.weighing(weights)._replace(tile=slots),
+        S=plan.with_weights(weights)._replace(tile=slots),
     )
     return Cut(found["cut_key"], found["cut_last"])

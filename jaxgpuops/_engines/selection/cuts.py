@@ -1,7 +1,8 @@
-"""Keys, which order values, and cuts, which keep a row's best entries; and the search for a cut.
+"""Finds the threshold that keeps a row's best entries, without sorting the row.
 
-Entries rank by key, and equal keys by position, the lower first. Arrays are `[rows, length]`, and
-what belongs to a whole row is `[rows]`.
+A key is an integer that sorts as a value does. Entries rank by key, and equal keys by position, the
+lower first. A `Cut` is a threshold in that order, and `search` finds one a few bits at a time.
+Arrays are `[rows, length]`, and what belongs to a whole row is `[rows]`.
 """
 
 import math

@@ -215,7 +215,10 @@ class Work:
 
 
 def _counts(arrays: Arrays, weighs: bool) -> jax.Array:
-    """Which rows to compute. One that is neither needed nor finite has 0 for every derivative."""
+    """Returns which rows to compute: the needed ones, and with `weighs` those of weight 0 too.
+
+    Such a row is still left out if it has no label or is not finite, as all its derivatives are 0.
+    """
     if not weighs:
         return arrays["is_needed"]
     may_count: Any = True

@@ -48,7 +48,8 @@ class _Head:
     of_logits: Callable[[Chunk], Arrays]
     own_terms: Callable[..., dict[str, str]]  # from the op's arguments and options
     results: tuple[str, ...]
-    # In float16 the largest cotangent is scaled to 2**lift, which leaves the slopes the rest.
+    # In float16, cotangents are scaled so that the largest is about 2**lift. The logits' gradient
+    # is that times the loss's derivative, and must neither underflow nor pass 2**16.
     lift: int = 4
 
     def terms(self, *, tables: tuple[str, ...], **inputs: Any) -> dict[str, str]:

@@ -1,10 +1,17 @@
-"""Chooses the cheaper of two ways to differentiate `linear_log_probs` when its kernel is frozen.
+"""Saves `linear_log_probs` one matrix product when only its `log_prob` is differentiated.
 
-The op returns the log-probabilities twice. The gradient of `LOG_PROB_ALONE` is found in the forward
-pass, which makes two matrix products in all. That of `log_prob` waits for the backward pass, which
-makes three, but serves the entropy and the logsumexp at no further cost. So the first is better
-only if those two have no cotangent. JAX knows that no sooner than it transposes, so a primitive
-joins the two copies, and its transpose rule chooses. The copy that gets no cotangent is dead code.
+With a frozen weight matrix, as under LoRA, there are two ways to get the gradient of `x`:
+
+- Early. The forward pass computes each row's gradient of `log_prob` while it has the logits, and
+  the backward pass only scales it. That takes two matrix products, but serves `log_prob` alone.
+- Late. The backward pass computes the logits again. That takes three products, and serves the
+  entropy and the logsumexp too.
+
+When the op is called, nobody knows yet which results the loss will use. So the op returns the
+log-probabilities twice: `LOG_PROB_ALONE` with the early gradient, and `log_prob` with the late one.
+`joined` makes one array of the two. In reverse mode its transpose rule sees which results have a
+cotangent, and hands that of the log-probabilities to the cheaper copy. The other copy is then dead
+code, which JAX removes.
 """
 
 from collections.abc import Sequence
@@ -32,6 +39,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any) -> list[Any]:
+    """Chooses the early gradient unless the entropy or the logsumexp has a cotangent."""
     of_log_prob, *others = cotangents
     is_alone = all(isinstance(cotangent, ad.Zero) for cotangent in others)
     found = [of_log_prob, None, *others] if is_alone else [None, of_log_prob, *others]

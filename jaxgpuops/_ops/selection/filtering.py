@@ -1,4 +1,8 @@
-"""Turns `top_k` and `top_p` into one cut of each row, in jnp and for long rows' kernels."""
+"""Works out which classes `sample` keeps under `top_k` and `top_p`, for jnp and the kernels alike.
+
+Either filter keeps a row's best classes down to some logit, so both come to one threshold for each
+row: a `Cut`. The backend supplies the search for it.
+"""
 
 from collections.abc import Callable
 

@@ -1,7 +1,7 @@
-"""A collection's update on a CPU, without the reference's array of [uses, width].
+"""A collection's update on a CPU, which never holds a gradient row for every id of the batch.
 
-It steps through the sorted uses in chunks that fit the cache. If the uses far outnumber the rows,
-it sums all the rows' gradients at once instead, and sorts nothing.
+A use is one id of the batch. This sorts the uses by row, and takes them in chunks that fit the
+cache. If the uses far outnumber the rows, it sums all the rows' gradients at once, with no sort.
 """
 
 from typing import Any

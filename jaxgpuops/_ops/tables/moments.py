@@ -1,8 +1,13 @@
-"""Says which moments a buffer keeps, and where they lie. Users store this, so it must not change.
+"""Names and lays out one buffer's optimiser state. Checkpoints hold it, so it must not change.
 
-If a buffer's tables all have one kind of optimiser, each moment is laid out as the rows are. If
-the kinds differ, each moment holds only the tables that keep it, so that Adam on a small table
-costs nothing for a large one beside it. A moment's role is one of `update_rules.ROLES`.
+A buffer is one array with the rows of several tables (`layout.py`). A moment is an array that an
+optimiser keeps beside those rows, and its role says which: Adam's `"means"` of the gradients, the
+`"squares"` of Adam or Adagrad, or `"row_squares"`, which has one number for each row.
+
+If all the buffer's tables have one kind of optimiser, a row's moments have the same index as the
+row. If the kinds differ, each moment holds only the tables that need it, so that Adam on a small
+table costs nothing for a large one beside it. A row's moments then have another index, which
+`shifts` gives, but they stay in the row's stripe: a part of the buffer that no mesh splits.
 """
 
 import dataclasses
@@ -39,13 +44,13 @@ class Moments:
         return (height,) if role == "row_squares" else (height, self.buffer.width)
 
     def extra_depth(self, role: str) -> int:
-        """Returns how many rows longer a moment's stripes are than the buffer's: 0 or less."""
+        """Returns the rows in a stripe of this moment less those in one of the buffer: 0 or less."""
         return self.layouts[role].depth - self.buffer.depth
 
     def shifts(self, role: str) -> tuple[int, ...]:
-        """Returns how much deeper in its stripe each table's moment lies than its rows do.
+        """Returns for each table how far its moments have moved within a stripe, against its rows.
 
-        A stored row's moment is at `row + row // buffer.depth * extra_depth + shift`.
+        A stored row has its moment at `row + row // buffer.depth * extra_depth + shift`.
         """
         own, stripes = self.layouts[role].starts, self.buffer.stripes
         return tuple((own.get(k, at) - at) // stripes for k, at in self.buffer.starts.items())

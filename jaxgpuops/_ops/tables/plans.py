@@ -1,6 +1,7 @@
-"""Launches the optimiser step on a buffer of tables as one segment walk.
+"""Launches the optimiser step on a buffer of tables, as one call of the segment engine's kernel.
 
-The walk sums the gradient of each used row, and its store applies the optimiser to that row.
+That kernel sums the gradient of each used row. In place of writing the sum, it calls a "store" from
+`triton_kernels/tables/update.py`, which applies the optimiser to the row.
 """
 
 import dataclasses
