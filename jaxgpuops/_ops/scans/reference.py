@@ -1,4 +1,9 @@
-"""The linear recurrence and its adjoint in jnp. `jobs.Recurrence` says what they return."""
+"""The linear recurrence and its adjoint in jnp. `jobs.Recurrence` says what they return.
+
+`_step` is the equation, and a loop over it gives the states. But a float32 loop drifts: it sums a
+million terms of 0.1 to 100,958. So a long sequence is cut into blocks. What a block does to a state
+is a map `h -> product * h + sum`, and those maps are a shorter recurrence of the same kind.
+"""
 
 import functools
 import math
@@ -24,8 +29,7 @@ from jaxgpuops._ops.scans.steps import (
     to_parts,
 )
 
-# A longer scan is done in unrolled blocks, which is faster, and keeps a long sum accurate.
-_LONGEST_LOOP = 256
+_MOST_SERIAL_STEPS = 256  # whose float32 sum is still good to about 1e-5
 _BLOCK = 8
 
 type Steps = Any  # (a, b, resets) as numbers and booleans. A constant has one step.
@@ -86,7 +90,7 @@ def _in_blocks(job: Recurrence, first: jax.Array, steps: Steps, are_products: bo
 
 def _states(job: Recurrence, first: jax.Array, steps: Steps, are_products: bool) -> jax.Array:
     length = steps[1].shape[job.axis]
-    is_short = jax.export.is_symbolic_dim(length) or length <= _LONGEST_LOOP
+    is_short = jax.export.is_symbolic_dim(length) or length <= _MOST_SERIAL_STEPS
     return (_by_a_loop if is_short else _in_blocks)(job, first, steps, are_products)
 
 
