@@ -102,14 +102,9 @@ def _label_gap(job: Job, row_max: jax.Array) -> jax.Array:
     return -numerics.shifted(capped(job, picked).squeeze(job.axis), row_max)
 
 
-def _is_label_here(job: Job) -> jax.Array:
-    assert job.labels is not None
-    return (job.labels >= 0) & (job.labels < job.x.shape[job.axis])
-
-
 def _terms_apart(job: Job, row_max: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The exponential of each row's label, and the others with 0 in its place."""
-    own = jnp.where(_is_label_here(job), jnp.exp(-_label_gap(job, row_max)), 0)
+    own = jnp.where(job.has_column(job.labels), jnp.exp(-_label_gap(job, row_max)), 0)
     return own, jnp.where(is_label(job), 0, jnp.exp(_shifted(job, row_max)))
 
 
@@ -140,7 +135,10 @@ def _gather(job: Job) -> Stats:
         target = job.masked(_smoothed(job) * _class_weights(job))
         weighted_sum, total_weight = times(target, -shifted).sum(job.axis), target.sum(job.axis)
     if _has_labels(job) and job.label_weights is not None:
-        share, gap = jnp.where(_is_label_here(job), job.label_weights, 0), _label_gap(job, row_max)
+        share, gap = (
+            jnp.where(job.has_column(job.labels), job.label_weights, 0),
+            _label_gap(job, row_max),
+        )
         weighted_sum, total_weight = weighted_sum + times(share, gap), total_weight + share
     return stats._replace(weighted_sum=weighted_sum, total_weight=total_weight)
 

@@ -5,8 +5,6 @@ for jnp, and in `passes.py` for the kernel, which `plans.py`, `spaces.py` and `t
 `cpu.py` is for the few formulas that a CPU computes faster in another form.
 """
 
-from jaxgpuops._engines.pointwise.formula import AVERAGED, BIASED, GATED, PLAIN, WEIGHTED, Formula
-from jaxgpuops._engines.pointwise.op import Pointwise, examples_in_front
 from jaxgpuops.extend import declare_settings
 
 declare_settings("pointwise", "tile", "warps")
@@ -14,14 +12,3 @@ declare_settings("transpose", "tile", "warps", "width")
 declare_settings("fold", "above", "bytes")
 declare_settings("sum", "tile", "warps", "width", "waves")
 declare_settings("map_and_sum", "tile", "warps", "width", "waves")
-
-__all__ = [
-    "AVERAGED",
-    "BIASED",
-    "GATED",
-    "PLAIN",
-    "WEIGHTED",
-    "Formula",
-    "Pointwise",
-    "examples_in_front",
-]

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import arguments
-from jaxgpuops._engines.pointwise import Formula, scalars
+from jaxgpuops._engines.pointwise import scalars
+from jaxgpuops._engines.pointwise.formula import Formula
 from jaxgpuops.extend import LazyModule
 
 _kernels = LazyModule("jaxgpuops._kernels.activations.formulas")

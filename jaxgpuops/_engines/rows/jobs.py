@@ -132,6 +132,10 @@ class Job:
         own = self.x.ndim + self.axis
         return jnp.expand_dims(per_column, [axis for axis in range(self.x.ndim) if axis != own])
 
+    def has_column(self, labels: Any) -> jax.Array:
+        """Returns whether each of `labels` is a column of `x`, and so on this device."""
+        return (labels >= 0) & (labels < self.x.shape[self.axis])
+
     def masked(self, array: jax.Array, fill: float = 0) -> jax.Array:
         """Returns `array` with `fill` in the cells that `where` excludes."""
         return array if self.where is None else jnp.where(self.where, array, fill)

@@ -6,8 +6,8 @@ from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
 from jaxgpuops._core.arguments import public
-from jaxgpuops._engines.pointwise import BIASED, GATED, PLAIN
 from jaxgpuops._engines.pointwise.activations import Activation, activation_named
+from jaxgpuops._engines.pointwise.formula import BIASED, GATED, PLAIN
 from jaxgpuops._ops.activations import passes
 
 

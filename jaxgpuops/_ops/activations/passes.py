@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpuops._core import arguments
-from jaxgpuops._engines.pointwise import Pointwise
 from jaxgpuops._engines.pointwise.activations import ACTIVATIONS, Activation
+from jaxgpuops._engines.pointwise.op import Pointwise
 from jaxgpuops.extend import LazyModule, Saved, define_op
 
 _plans = LazyModule("jaxgpuops._ops.activations.plans")

@@ -59,10 +59,6 @@ def _job(
     return formulas.shielded(backend, on_this_device(job, mesh_axes, uneven))
 
 
-def _in_one_launch(job: Job, inputs: Arrays, **options: Any) -> Arrays | None:
-    return _plans.in_one_launch(job, inputs["given"], inputs["divisor"], **options)
-
-
 @classes_follow_convolutions
 def _forward(
     backend: Backend,
@@ -76,7 +72,7 @@ def _forward(
 ) -> Arrays:
     job = _job(backend, mesh_axes, uneven, factors=factors, **inputs)
     emits = "logits_gradient" in wanted
-    if backend.on_gpu and (found := _in_one_launch(job, inputs, emits=emits)):
+    if backend.on_gpu and (found := _plans.in_one_launch(job, inputs, emits=emits)):
         found["logits_gradient"] = found.get("gradient")
         if wanted <= {"loss", "logits_gradient"}:
             return found
@@ -111,7 +107,7 @@ def _backward(
     if "logits" in wanted:
         found = None
         if backend.on_gpu:
-            found = _in_one_launch(job, inputs, emits=True, cotangent=cotangent)
+            found = _plans.in_one_launch(job, inputs, emits=True, cotangent=cotangent)
         gradients["logits"] = found["gradient"] if found else backend.sweep(job, stats)[1]
     if "targets" in wanted:
         of_targets = job.but(formula=TARGET_GRADIENT, result_dtype=inputs["targets"].dtype)

@@ -99,20 +99,16 @@ def _plans(job: Job, given: Given) -> tuple[rows.RowPlan, WeightsPlan] | None:
 
 
 def in_one_launch(
-    job: Job,
-    given: Given,
-    divisor: jax.Array | None,
-    *,
-    emits: bool,
-    cotangent: jax.Array | None = None,
+    job: Job, inputs: dict[str, Any], *, emits: bool, cotangent: jax.Array | None = None
 ) -> dict[str, jax.Array] | None:
     """Returns the `loss`, the logits' `gradient` and a small job's statistics, by name.
 
     It returns None if the kernel does not take the job.
 
-    It reads `given` in place of the job's labels and factors, so XLA drops the code that makes
-    those. With a cotangent, it gives the gradient alone.
+    Of the op's `inputs` it reads `given`, in place of the job's labels and factors, so XLA drops
+    the code that makes those. With a cotangent, it gives the gradient alone.
     """
+    given, divisor = inputs["given"], inputs["divisor"]
     if (plans := _plans(job, given)) is None:
         return None
     plan, weights_plan = plans

@@ -210,19 +210,20 @@ def _forward(
     wanted: Collection[str],
     mesh_axes: MeshAxes,
 ) -> Arrays:
-    over, heads = mesh_axes.get(ENTRIES, ()), values.shape[1:-1]
-    job = Reduce(
-        ATTENTION,
-        Reader(functools.partial(_read, score, backend), score.device_code),
-        flat(values),
-        dtype=dtype,
-        weights=None if bias is None else flat(bias),
-        operands=dict(per_segment=flat(queries), per_value=flat(keys), factor=factor),
-        groups=math.prod(heads),
-        wants_count="masses" in wanted,
-        **edges.along(graph, over),
-    )
+    over = mesh_axes.get(ENTRIES, ())
+    reader = Reader(functools.partial(_read, score, backend), score.device_code)
+    operands = dict(per_segment=flat(queries), per_value=flat(keys), factor=factor)
+    job = job_of(reader, operands, values, bias, wanted, dtype=dtype, **edges.along(graph, over))
     return outputs_of(shards.reduce(backend, job, over), values, wanted)
+
+
+def job_of(
+    reader: Reader, operands: Arrays, values: Any, bias: Any, wanted: Collection[str], **fields: Any
+) -> Reduce:
+    """Returns the `ATTENTION` reduction of `values`, under the scores that `reader` computes."""
+    fields |= dict(groups=math.prod(values.shape[1:-1]), wants_count="masses" in wanted)
+    weights = None if bias is None else flat(bias)
+    return Reduce(ATTENTION, reader, flat(values), weights=weights, operands=operands, **fields)
 
 
 def outputs_of(state: State, values: jax.Array, wanted: Collection[str]) -> dict[str, jax.Array]:

@@ -15,7 +15,6 @@ negative slope. Forward, `per_value` holds the senders' features, unless those a
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -113,17 +112,8 @@ def _forward(
         values = sender_features
     else:
         operands["per_value"] = flat(sender_features)
-    job = Reduce(
-        attention.ATTENTION,
-        _SCORED,
-        flat(values),
-        dtype=dtype,
-        weights=None if bias is None else flat(bias),
-        operands=operands,
-        groups=math.prod(heads),
-        wants_count="masses" in wanted,
-        **edges.along(graph, over),
-    )
+    fields = edges.along(graph, over)
+    job = attention.job_of(_SCORED, operands, values, bias, wanted, dtype=dtype, **fields)
     state, scores = engine.attend(job, over, "scores" in wanted)
     outputs = attention.outputs_of(state, values, wanted)
     if "scores" in wanted:

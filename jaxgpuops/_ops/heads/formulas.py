@@ -74,8 +74,7 @@ def _gather_tokens(job: Job) -> Stats:
     if job.labels is not None and job.x.size:
         picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
         logit = (capped(job, picked) * job.number(0)).squeeze(job.axis)
-        is_here = (job.labels >= 0) & (job.labels < job.x.shape[job.axis])
-        stats = stats._replace(total_weight=jnp.where(is_here, logit, 0))
+        stats = stats._replace(total_weight=jnp.where(job.has_column(job.labels), logit, 0))
     if job.formula.finds_argmax:
         column = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim + job.axis)
         is_max = logits == job.along(stats.row_max)

@@ -23,13 +23,9 @@ def _picked(array: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.take_along_axis(array, labels, -1, mode="clip")
 
 
-def _is_here(job: Job, labels: jax.Array) -> jax.Array:
-    return (labels >= 0) & (labels < job.x.shape[-1])
-
-
 def _at_labels(job: Job, labels: jax.Array) -> Job:
     """Returns a job whose rows are the labels' logits. It masks those that this device lacks."""
-    return job.but(x=_picked(job.x, labels), where=_is_here(job, labels))
+    return job.but(x=_picked(job.x, labels), where=job.has_column(labels))
 
 
 def _tangent(value: jax.Array, job: Job, stats: Stats, tangents: Job) -> jax.Array:
@@ -75,11 +71,11 @@ class Picks(NamedTuple):
         labels, sums = runs[0], lax.associative_scan(add_if_equal, runs, axis=1)[1]
         slots = lax.broadcasted_iota(jnp.int32, labels.shape, 1)
         ends_a_run = (labels != jnp.roll(labels, -1, 1)) | (slots == labels.shape[1] - 1)
-        columns = jnp.where(ends_a_run & _is_here(job, labels), labels, job.x.shape[-1] + slots)
+        columns = jnp.where(ends_a_run & job.has_column(labels), labels, job.x.shape[-1] + slots)
         return cls(columns, _picked(job.x, columns), sums)
 
     def _job(self, job: Job) -> Job:
-        return job.but(x=self.logits, where=_is_here(job, self.columns))
+        return job.but(x=self.logits, where=job.has_column(self.columns))
 
     def written_into(self, gradient: jax.Array, job: Job, stats: Stats) -> jax.Array:
         """Returns the logits' gradient, from the one that `job` emitted without any label.

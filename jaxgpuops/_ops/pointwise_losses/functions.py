@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxgpuops._core import arguments
 from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.loss_reduction import REDUCTIONS, Reduction, takes_one_pass
-from jaxgpuops._engines.pointwise import AVERAGED, PLAIN, WEIGHTED, Pointwise
-from jaxgpuops._engines.pointwise.formula import Averaged
+from jaxgpuops._engines.pointwise.formula import AVERAGED, PLAIN, WEIGHTED, Averaged
+from jaxgpuops._engines.pointwise.op import Pointwise
 from jaxgpuops._ops.pointwise_losses import passes
 
 

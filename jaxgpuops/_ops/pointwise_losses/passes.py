@@ -7,7 +7,9 @@ logarithms for a target of 1 and of 0. Where a probability is 0, a gradient divi
 import jax
 import jax.numpy as jnp
 
-from jaxgpuops._engines.pointwise import Formula, Pointwise, scalars
+from jaxgpuops._engines.pointwise import scalars
+from jaxgpuops._engines.pointwise.formula import Formula
+from jaxgpuops._engines.pointwise.op import Pointwise
 from jaxgpuops.extend import LazyModule
 
 _kernels = LazyModule("jaxgpuops._kernels.pointwise_losses.formulas")

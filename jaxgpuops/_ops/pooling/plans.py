@@ -6,7 +6,6 @@ one before. A place is a cell's number in its window; an inner place is its numb
 the window that earlier stages have pooled.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -24,15 +23,7 @@ from jaxgpuops.extend import setting
 _COST_OF_A_LAUNCH = 2**24  # in visits to a cell
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Stage:
-    """One stage's pool, with the shapes and the place dtypes of its input and its result."""
-
-    pool: Pool
-    input_shape: tuple[int, ...]
-    result_shape: tuple[int, ...]
-    inner_place_dtype: np.dtype
-    place_dtype: np.dtype
+type _Stage = tuple[Geometry, Pool]  # its windows, and the same as the kernels take them
 
 
 def _as_stages(
@@ -56,14 +47,7 @@ def _as_stages(
             has_wide_places=tiling.is_huge(inner_cells * part.cells),
             **scales if i == len(parts) - 1 else {},
         )
-        stage = _Stage(
-            pool=pool,
-            input_shape=with_spatial(x.shape, part.dims, [axis.size for axis in part.axes]),
-            result_shape=part.pooled_shape(x.shape),
-            inner_place_dtype=np.min_scalar_type(inner_cells - 1),
-            place_dtype=np.min_scalar_type(inner_cells * part.cells - 1),
-        )
-        found.append(stage)
+        found.append((part, pool))
     return found
 
 
@@ -72,13 +56,13 @@ def _stages(x: jax.Array, geometry: Geometry, *, is_forward: bool, **options: An
 
     The two passes may differ in their stages, since a place is the same however it was found.
     """
-    [whole] = _as_stages(x, [geometry], **options)
-    if strip_plans.fits(whole.pool, is_forward=is_forward):
-        return [whole]
+    [(_, pool)] = whole = _as_stages(x, [geometry], **options)
+    if strip_plans.fits(pool, is_forward=is_forward):
+        return whole
     flat, parts = planes(x.shape, geometry.dims), stages.separated(geometry)
     saved = flat.batch * flat.channels * (stages.cost([geometry]) - stages.cost(parts))
     launching = setting("pool_stages.launch", _COST_OF_A_LAUNCH) * (len(parts) - 1)
-    return _as_stages(x, parts, **options) if saved > launching else [whole]
+    return _as_stages(x, parts, **options) if saved > launching else whole
 
 
 def _forward(
@@ -88,16 +72,17 @@ def _forward(
     between = x.dtype if is_max else wide(x.dtype)
     every = _stages(x, is_forward=True, between=between, is_max=is_max, **options)
     pooled, places = x, None
-    for stage in every:
-        is_last, shape = stage is every[-1], stage.result_shape
-        plans = strip_plans if strip_plans.fits(stage.pool, is_forward=True) else loop_plans
+    for i, (part, pool) in enumerate(every):
+        is_last, shape = i == len(every) - 1, part.pooled_shape(x.shape)
+        place_dtype = np.min_scalar_type(pool.inner_cells * part.cells - 1)
+        plans = strip_plans if strip_plans.fits(pool, is_forward=True) else loop_plans
         found = plans.forward(
-            stage.pool,
+            pool,
             x=pooled,
             inner_places=places,
             blend=blend if is_last else None,
             y=jax.ShapeDtypeStruct(shape, x.dtype if is_last else between),
-            places=jax.ShapeDtypeStruct(shape, stage.place_dtype) if with_place else None,
+            places=jax.ShapeDtypeStruct(shape, place_dtype) if with_place else None,
         )
         pooled, places = found["y"], found.get("places")
     return pooled, places
@@ -106,12 +91,12 @@ def _forward(
 def _backward(dy: jax.Array, x: jax.Array, place: Any = None, **options: Any) -> jax.Array:
     """Returns the gradient of `x`: of a max pool given each maximum's `place`, else of a mean."""
     every = _stages(x, is_forward=False, between=wide(x.dtype), is_max=place is not None, **options)
-    for stage in reversed(every):
-        is_first, shape = stage is every[0], stage.input_shape
-        inner_places = jax.ShapeDtypeStruct(shape, stage.inner_place_dtype)
-        plans = strip_plans if strip_plans.fits(stage.pool, is_forward=False) else loop_plans
+    for i, (part, pool) in reversed(list(enumerate(every))):
+        is_first, shape = i == 0, with_spatial(x.shape, part.dims, [a.size for a in part.axes])
+        inner_places = jax.ShapeDtypeStruct(shape, np.min_scalar_type(pool.inner_cells - 1))
+        plans = strip_plans if strip_plans.fits(pool, is_forward=False) else loop_plans
         found = plans.backward(
-            stage.pool,
+            pool,
             dy=dy,
             places=place,
             dx=jax.ShapeDtypeStruct(shape, x.dtype if is_first else wide(x.dtype)),

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpuops._core import arguments, table
 from jaxgpuops._core.arguments import public, weak_like, wide
-from jaxgpuops._engines.pointwise import Pointwise
+from jaxgpuops._engines.pointwise.op import Pointwise
 from jaxgpuops._ops.primitives import passes
 from jaxgpuops._triton.tiling import cdiv
 

@@ -13,7 +13,8 @@ from jax import lax
 
 from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide
-from jaxgpuops._engines.pointwise import Formula, Pointwise, examples_in_front
+from jaxgpuops._engines.pointwise.formula import Formula
+from jaxgpuops._engines.pointwise.op import Pointwise, examples_in_front
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op
 
 _kernels = LazyModule("jaxgpuops._kernels.primitives.arithmetic")

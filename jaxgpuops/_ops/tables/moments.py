@@ -44,7 +44,7 @@ class Moments:
         return (height,) if role == "row_squares" else (height, self.buffer.width)
 
     def extra_depth(self, role: str) -> int:
-        """Returns the rows in a stripe of this moment less those in one of the buffer: 0 or less."""
+        """Returns the length of this moment's stripes minus that of the buffer's: 0 or less."""
         return self.layouts[role].depth - self.buffer.depth
 
     def shifts(self, role: str) -> tuple[int, ...]:
