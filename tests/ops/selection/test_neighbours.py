@@ -76,7 +76,7 @@ def test_neighbours_in_tight_clusters_that_are_far_apart(dtype, implementation):
 
 @pytest.mark.no_device
 def test_under_vmap_only_one_of_the_two_searches_runs():
-    search = jax.vmap(lambda q, p: jgo.nearest(q, p, 2, implementation="xla"))
+    search = jax.vmap(lambda q, p: jgo.nearest(q, p, 2, implementation="cpu"))
     clouds = jax.ShapeDtypeStruct((3, 20, 12), np.float32)
     assert "stablehlo.case" in jax.jit(search).lower(clouds, clouds).as_text()
 

@@ -58,10 +58,11 @@ def test_top_k_of_random_shapes_is_that_of_lax(seed, implementation):
 
 
 @pytest.mark.no_device
-def test_a_long_row_on_a_cpu():
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_a_long_row_in_jnp(implementation):
     x = awkward(np.random.default_rng(0), (2, 20_011))
     x[1], x[1, -1] = np.nan_to_num(x[1], posinf=0), 99
-    assert_same(call(jgo.top_k, x, k=9, implementation="xla"), oracles.top_k(x, 9))
+    assert_same(call(jgo.top_k, x, k=9, implementation=implementation), oracles.top_k(x, 9))
 
 
 @on_kernels
