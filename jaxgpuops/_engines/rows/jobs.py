@@ -32,6 +32,12 @@ class Stats(NamedTuple):
     argmax: jax.Array | None = None  # the first column of the maximum, if the formula finds it
     summary: jax.Array | None = None  # the row's result in x's dtype, if a kernel has written it
 
+    @classmethod
+    def of(cls, **gathered: jax.Array) -> "Stats":
+        """Returns the given statistics, with zeros for the rest of `GATHERED`."""
+        zeros = jnp.zeros_like(next(iter(gathered.values())))
+        return cls(**dict.fromkeys(GATHERED, zeros) | gathered)
+
     @property
     def total(self) -> jax.Array:
         """The sum of exponentials, `sum(exp(x - shift(row_max)))`."""
@@ -125,6 +131,10 @@ class Job:
         """One value for each column, shaped to broadcast against `x`."""
         own = self.x.ndim + self.axis
         return jnp.expand_dims(per_column, [axis for axis in range(self.x.ndim) if axis != own])
+
+    def has_column(self, labels: Any) -> jax.Array:
+        """Returns whether each of `labels` is a column of `x`, and so on this device."""
+        return (labels >= 0) & (labels < self.x.shape[self.axis])
 
     def masked(self, array: jax.Array, fill: float = 0) -> jax.Array:
         """Returns `array` with `fill` in the cells that `where` excludes."""

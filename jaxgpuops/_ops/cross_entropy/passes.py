@@ -21,7 +21,7 @@ from jaxgpuops._engines.rows import Backend
 from jaxgpuops._engines.rows.jobs import GATHERED, Job, Stats
 from jaxgpuops._engines.rows.shards import CLASSES, Uneven, on_this_device
 from jaxgpuops._triton.layouts import classes_follow_convolutions
-from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op_over
+from jaxgpuops.extend import LazyModule, Saved, declare_settings
 
 type Arrays = dict[str, Any]
 
@@ -59,10 +59,6 @@ def _job(
     return formulas.shielded(backend, on_this_device(job, mesh_axes, uneven))
 
 
-def _in_one_launch(job: Job, inputs: Arrays, **options: Any) -> Arrays | None:
-    return _plans.in_one_launch(job, inputs["given"], inputs["divisor"], **options)
-
-
 @classes_follow_convolutions
 def _forward(
     backend: Backend,
@@ -76,7 +72,7 @@ def _forward(
 ) -> Arrays:
     job = _job(backend, mesh_axes, uneven, factors=factors, **inputs)
     emits = "logits_gradient" in wanted
-    if backend.on_gpu and (found := _in_one_launch(job, inputs, emits=emits)):
+    if backend.on_gpu and (found := _plans.in_one_launch(job, inputs, emits=emits)):
         found["logits_gradient"] = found.get("gradient")
         if wanted <= {"loss", "logits_gradient"}:
             return found
@@ -111,7 +107,7 @@ def _backward(
     if "logits" in wanted:
         found = None
         if backend.on_gpu:
-            found = _in_one_launch(job, inputs, emits=True, cotangent=cotangent)
+            found = _plans.in_one_launch(job, inputs, emits=True, cotangent=cotangent)
         gradients["logits"] = found["gradient"] if found else backend.sweep(job, stats)[1]
     if "targets" in wanted:
         of_targets = job.but(formula=TARGET_GRADIENT, result_dtype=inputs["targets"].dtype)
@@ -137,13 +133,4 @@ def _saves(*, one_pass: bool, **_: Any) -> Saved:
     )
 
 
-cross_entropy = define_op_over(
-    "cross_entropy",
-    _forward,
-    _backward,
-    rows.JNP,
-    rows.KERNELS,
-    rows.CPU,
-    axes=_signature,
-    saves=_saves,
-)
+cross_entropy = rows.define_op("cross_entropy", _forward, _backward, axes=_signature, saves=_saves)

@@ -74,8 +74,7 @@ def _gather_tokens(job: Job) -> Stats:
     if job.labels is not None and job.x.size:
         picked = jnp.take_along_axis(job.x, job.along(job.labels), job.axis, mode="clip")
         logit = (capped(job, picked) * job.number(0)).squeeze(job.axis)
-        is_here = (job.labels >= 0) & (job.labels < job.x.shape[job.axis])
-        stats = stats._replace(total_weight=jnp.where(is_here, logit, 0))
+        stats = stats._replace(total_weight=jnp.where(job.has_column(job.labels), logit, 0))
     if job.formula.finds_argmax:
         column = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim + job.axis)
         is_max = logits == job.along(stats.row_max)
@@ -91,15 +90,10 @@ def _rebase_tokens(part: Stats, row_max: jax.Array) -> jax.Array:
 
 def _slopes(job: Job, stats: Stats) -> dict[str, jax.Array]:
     """Returns the derivative of each token statistic by the scaled logits."""
-    shifted, sumexp_minus_one = (
-        shifted_logits(job, stats.row_max),
-        job.along(stats.defined_sumexp_minus_one),
-    )
-    terms, inverse, target = (
-        jnp.exp(shifted),
-        1 / (1 + sumexp_minus_one),
-        is_label(job).astype(sumexp_minus_one.dtype),
-    )
+    shifted = shifted_logits(job, stats.row_max)
+    sumexp_minus_one = job.along(stats.defined_sumexp_minus_one)
+    terms, inverse = jnp.exp(shifted), 1 / (1 + sumexp_minus_one)
+    target = is_label(job).astype(terms.dtype)
     return {
         "log_prob": (target - terms) * inverse + target * (sumexp_minus_one * inverse),
         "logsumexp": terms * inverse,
@@ -217,9 +211,7 @@ def _sides(job: Job) -> tuple[_Side, _Side, jax.Array]:
 
 def _gather_divergence(job: Job) -> Stats:
     student, _, terms = _sides(job)
-    divergence = terms.sum(job.axis)
-    unused = jnp.zeros_like(divergence)
-    return Stats(unused, unused, divergence, student.pulls.sum(job.axis))
+    return Stats.of(weighted_sum=terms.sum(job.axis), total_weight=student.pulls.sum(job.axis))
 
 
 def _divergence_slopes(job: Job, stats: Stats) -> jax.Array:

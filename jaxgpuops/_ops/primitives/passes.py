@@ -13,12 +13,12 @@ from jax import lax
 
 from jaxgpuops._core import axes
 from jaxgpuops._core.arguments import wide
-from jaxgpuops._engines.pointwise import Formula, Pointwise, examples_in_front
+from jaxgpuops._engines.pointwise.formula import Formula
+from jaxgpuops._engines.pointwise.op import Pointwise, examples_in_front
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op
 
 _kernels = LazyModule("jaxgpuops._kernels.primitives.arithmetic")
 _plans = LazyModule("jaxgpuops._ops.primitives.plans")
-_product_plans = LazyModule("jaxgpuops._ops.primitives.product_plans")
 
 declare_settings("creation", "tile")
 for _kernel in ("matmul", "deep_matmul"):
@@ -30,73 +30,37 @@ declare_settings("matmul", "round_a_first_from", "round_b_first_from", "pad_from
 # As `Formula.reads`, this says that the gradients depend on no operand.
 _NOTHING = {"x": (), "y": ()}
 
-abs = Pointwise("abs", Formula(jnp.abs, _kernels.abs, _kernels.abs_gradient))
-add = Pointwise(
-    "add",
-    Formula(jnp.add, _kernels.add, _kernels.add_gradient, reads=_NOTHING, linear_in=("x, y",)),
-)
-cos = Pointwise("cos", Formula(jnp.cos, _kernels.cos, _kernels.cos_gradient))
+abs = Pointwise("abs", Formula(jnp.abs, _kernels.abs))
+add = Pointwise("add", Formula(jnp.add, _kernels.add, reads=_NOTHING, linear_in=("x, y",)))
+cos = Pointwise("cos", Formula(jnp.cos, _kernels.cos))
 divide = Pointwise(
     "divide",
-    Formula(
-        jnp.divide,
-        _kernels.divide,
-        _kernels.divide_gradient,
-        reads={"x": ["y"], "y": ["x", "y"]},
-        linear_in=("x",),
-    ),
+    Formula(jnp.divide, _kernels.divide, reads={"x": ["y"], "y": ["x", "y"]}, linear_in=("x",)),
 )
-exp = Pointwise("exp", Formula(jnp.exp, _kernels.exp, _kernels.exp_gradient))
+exp = Pointwise("exp", Formula(jnp.exp, _kernels.exp))
 multiply = Pointwise(
     "multiply",
-    Formula(
-        jnp.multiply,
-        _kernels.multiply,
-        _kernels.multiply_gradient,
-        reads={"x": ["y"], "y": ["x"]},
-        linear_in=("x", "y"),
-    ),
+    Formula(jnp.multiply, _kernels.multiply, reads={"x": ["y"], "y": ["x"]}, linear_in=("x", "y")),
 )
 negative = Pointwise(
-    "negative",
-    Formula(
-        jnp.negative,
-        _kernels.negative,
-        _kernels.negative_gradient,
-        reads=_NOTHING,
-        linear_in=("x",),
-    ),
+    "negative", Formula(jnp.negative, _kernels.negative, reads=_NOTHING, linear_in=("x",))
 )
-rsqrt = Pointwise("rsqrt", Formula(lax.rsqrt, _kernels.rsqrt, _kernels.rsqrt_gradient))
-sign = Pointwise("sign", Formula(jnp.sign, _kernels.sign, _kernels.sign_gradient, reads=_NOTHING))
-sin = Pointwise("sin", Formula(jnp.sin, _kernels.sin, _kernels.sin_gradient))
-sqrt = Pointwise("sqrt", Formula(jnp.sqrt, _kernels.sqrt, _kernels.sqrt_gradient))
-square = Pointwise("square", Formula(jnp.square, _kernels.square, _kernels.square_gradient))
+rsqrt = Pointwise("rsqrt", Formula(lax.rsqrt, _kernels.rsqrt))
+sign = Pointwise("sign", Formula(jnp.sign, _kernels.sign, reads=_NOTHING))
+sin = Pointwise("sin", Formula(jnp.sin, _kernels.sin))
+sqrt = Pointwise("sqrt", Formula(jnp.sqrt, _kernels.sqrt))
+square = Pointwise("square", Formula(jnp.square, _kernels.square))
 subtract = Pointwise(
-    "subtract",
-    Formula(
-        jnp.subtract,
-        _kernels.subtract,
-        _kernels.subtract_gradient,
-        reads=_NOTHING,
-        linear_in=("x, y",),
-    ),
+    "subtract", Formula(jnp.subtract, _kernels.subtract, reads=_NOTHING, linear_in=("x, y",))
 )
 
 # Shapes
 
 # `template` is an unread operand of the result's shape, so vmap and sharding need no special rule.
 _REPEAT = Formula(
-    lambda x, _template: x,
-    _kernels.first,
-    _kernels.first_gradient,
-    reads=_NOTHING,
-    unread=["template"],
-    linear_in=("x",),
+    lambda x, _template: x, _kernels.first, reads=_NOTHING, unread=["template"], linear_in=("x",)
 )
-_IDENTITY = Formula(
-    lambda x: x, _kernels.identity, _kernels.identity_gradient, reads=_NOTHING, linear_in=("x",)
-)
+_IDENTITY = Formula(lambda x: x, _kernels.identity, reads=_NOTHING, linear_in=("x",))
 broadcast_to = Pointwise("broadcast_to", _REPEAT)
 full = Pointwise("full", _REPEAT)
 sum = Pointwise("sum", _IDENTITY)
@@ -170,19 +134,12 @@ def _matmul_of_all_examples(
     return matmul(**operands, precision=precision, implementation=implementation)
 
 
-def _matmul_backward(
-    cotangent: jax.Array, _outputs: Any, *, wanted: Collection[str], **named: Any
-) -> dict[str, jax.Array]:
-    gradients = {"a": _product_plans.a_gradient, "b": _product_plans.b_gradient}
-    return {name: of(cotangent, **named) for name, of in gradients.items() if name in wanted}
-
-
 matmul = define_op(
     "matmul",
     _matmul_reference,
     axes=_matmul_signature,
-    forward=_product_plans.forward,
-    backward=_matmul_backward,
+    forward="jaxgpuops._ops.primitives.product_plans:forward",
+    backward="jaxgpuops._ops.primitives.product_plans:backward",
     saves=_matmul_saves,
     linear_in=["a", "b"],
     vmap=_matmul_of_all_examples,
