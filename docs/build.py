@@ -34,7 +34,8 @@ Every op also takes a keyword-only `implementation`:
 
 def documented():
     """Each public module, with its functions and classes by name."""
-    for module in (jgo, jgo.tables, jgo.sparse, jgo.graph, jgo.primitives, jgo.extend):
+    others = (jgo.nnx, jgo.linen, jgo.tables, jgo.sparse, jgo.graph, jgo.primitives, jgo.extend)
+    for module in (jgo, *others):
         members = {name: getattr(module, name) for name in module.__all__}
         yield module, {n: m for n, m in members.items() if callable(m) and m.__name__ == n}
 

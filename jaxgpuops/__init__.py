@@ -78,7 +78,7 @@ from jaxgpuops._tuning.tuning import Tuning
 
 _table.mark_built_in()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "QuantizedRows",

@@ -52,11 +52,13 @@ def read_variables(tree: Any) -> Any:
 
 
 def _is_frozen(value: Any) -> bool:
-    if value is None or isinstance(value, str | int | float):
+    """Whether a static argument is hashable as it is."""
+    # Every eager call gets here, and a tuple of types is faster than a union.
+    if value is None or isinstance(value, (str, int, float)):
         return True
     if isinstance(value, tuple):
         return all(map(_is_frozen, value))
-    return not (isinstance(value, list | np.ndarray | jax.Array) or _is_variable(value))
+    return not (isinstance(value, (list, np.ndarray, jax.Array)) or _is_variable(value))
 
 
 def frozen(op: str, name: str, value: Any) -> Any:
@@ -75,7 +77,7 @@ def frozen(op: str, name: str, value: Any) -> Any:
 
 def _would_wrap(ids: Any) -> bool:
     """Whether JAX, with x64 off, would turn these ids into other numbers."""
-    if not isinstance(ids, np.ndarray | np.integer | int) or jax.config.jax_enable_x64:
+    if not isinstance(ids, (np.ndarray, np.integer, int)) or jax.config.jax_enable_x64:
         return False
     ids = np.asarray(ids)
     is_wide = ids.dtype.kind in "iu" and ids.itemsize == 8 and ids.size > 0

@@ -63,7 +63,7 @@ class Call:
     direction: Direction
     implementation: str | None
     options: tuple[tuple[str, Any], ...]
-    tuning: settings.Tuning
+    tuning: settings.Overrides
     config: Config
     signature: axes.Axes
     structure: Any  # of the arguments, as a dict of pytrees

@@ -16,7 +16,7 @@ import jax
 
 from jaxgpuops._core.table import Target
 
-type Tuning = tuple[tuple[str, int], ...]
+type Overrides = tuple[tuple[str, int], ...]
 
 _declared: set[str] = set()
 _target = jax.make_user_context(default_value=None)
@@ -51,7 +51,7 @@ def tuning(overrides: Mapping[str, int]) -> contextlib.AbstractContextManager[An
     return _tuning(tuple(sorted(overrides.items())))
 
 
-def current_tuning() -> Tuning:
+def current_tuning() -> Overrides:
     """Returns the overrides that are in force, as sorted (name, value) pairs."""
     return _tuning.value
 
@@ -82,7 +82,7 @@ def current_target() -> Target:
 
 
 @contextlib.contextmanager
-def lowering_to(target: Target, overrides: Tuning) -> Iterator[None]:
+def lowering_to(target: Target, overrides: Overrides) -> Iterator[None]:
     """Sets the target and the overrides of settings, for a block in which a pass is traced."""
     with _target(target), _tuning(overrides):
         yield

@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
     backend: str | None = None
     atomics: bool = False
-    settings: settings.Tuning = ()
+    settings: settings.Overrides = ()
 
 
 DEFAULT = Choice()
@@ -124,7 +124,7 @@ class Pass:
         changed = forward.but(tuning=self._overrides(choice))
         return changed.output_types(arguments) == forward.output_types(arguments)
 
-    def _overrides(self, choice: Choice) -> settings.Tuning:
+    def _overrides(self, choice: Choice) -> settings.Overrides:
         return tuple(sorted(choice.settings + self.call.tuning))
 
     @functools.cached_property

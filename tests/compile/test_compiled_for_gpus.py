@@ -213,6 +213,15 @@ ON_EIGHT = {
 
 
 @needs_compiler
+@pytest.mark.parametrize("table", [P("x"), P(None, "x")], ids=["rows", "columns"])
+def test_a_small_table_is_gathered_and_not_its_large_result(table):
+    args = [bf16(4096, 1024), i32(65536)]
+    program = offline.compile_for_h100s(graded(jgo.embedding_lookup, 0), args, [table, P("x")])
+    assert max(elements for _, elements in collectives(program)) <= 65536 * 1024 // 8
+    assert program.memory_analysis().temp_size_in_bytes < 65536 * 1024
+
+
+@needs_compiler
 @pytest.mark.parametrize(
     "name, axis_type",
     [

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core import axes
-from jaxgpuops._core.arguments import widen
+from jaxgpuops._core import axes, meshes
+from jaxgpuops._core.arguments import nominal_size, widen
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.embeddings.codings import Coding
 from jaxgpuops._engines.segments import (
@@ -100,9 +100,20 @@ def _lookup_backward(
     return {"table": gradient.reshape(table.shape)}
 
 
-def _lookup_signature(table: jax.Array, **_: Any) -> str:
+def is_smaller_than_its_lookup(table: jax.Array, indices: jax.Array) -> bool:
+    """Whether the table is less to move between devices than the rows that are looked up."""
+    return nominal_size(table.shape[:1]) <= nominal_size(indices.shape)
+
+
+def _lookup_signature(table: jax.Array, indices: jax.Array) -> str:
+    """If both arrays are split over one mesh axis, the one that comes first stays where it is."""
     rows, features = table_terms(table)
-    return f"table: {rows}, indices: ... -> result: ... {features}"
+    terms = [f"table: {rows}", "indices: ..."]
+    # On explicit axes the result's type must not depend on the sizes. `out_sharding` is for those.
+    is_explicit = meshes.mesh_of([jax.typeof(table), jax.typeof(indices)]).explicit_axes
+    if is_smaller_than_its_lookup(table, indices) and not is_explicit:
+        terms.reverse()
+    return f"{', '.join(terms)} -> result: ... {features}"
 
 
 LOOKUP = define_op_over(

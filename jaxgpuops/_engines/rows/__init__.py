@@ -19,6 +19,9 @@ from jaxgpuops.extend import LazyModule, declare_settings, define_op_over
 declare_settings("rows", "resident", "tile", "held", "body_from", "lanes")
 declare_settings("chunks", "tile", "held", "lag", "most_streamed", "most_turning")
 
+# A CPU stores the exponentials of rows up to this long more slowly than it takes them twice.
+_SHORT_ROW = 32
+
 
 class Backend(NamedTuple):
     """The sweep that a pass calls: the reference's, the CPU's or the one in Triton."""
@@ -30,7 +33,8 @@ class Backend(NamedTuple):
 
 def _cpu_sweep(job: Job, stats: Stats | None = None, emits: bool = True) -> Any:
     """Runs the reference, and lets it skip work that no row needs."""
-    return reference.sweep(job.but(may_branch=True), stats, emits)
+    is_short = job.x.shape[job.axis] <= _SHORT_ROW
+    return reference.sweep(job.but(may_branch=True, recomputes=is_short), stats, emits)
 
 
 JNP = Backend(reference.sweep, on_gpu=False, is_differentiated=True)

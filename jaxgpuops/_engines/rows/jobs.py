@@ -106,6 +106,8 @@ class Job:
     has_room: bool = field(default=False, metadata=_STATIC)
     # Whether jnp code may branch to skip work that no row needs. A GPU would stall on a branch.
     may_branch: bool = field(default=False, metadata=_STATIC)
+    # Whether to take the exponentials twice even if there is room to store them.
+    recomputes: bool = field(default=False, metadata=_STATIC)
 
     def but(self, **changes: Any) -> "Job":
         """Returns a copy of the job with the given fields changed."""

@@ -12,14 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.arguments import nominal_size
 from jaxgpuops._core.numerics import shift, zero_with_derivative
 from jaxgpuops._engines.rows.jobs import Job, Stats
 
 # One term dominates a sum of exponentials below this, and taking 1 off loses over three bits.
 _DOMINATED = 1.125
-# A CPU stores the exponentials of rows up to this long more slowly than it takes them twice.
-_SHORT_ROW = 32
 
 # Returns a value's tangent from the value, its job and statistics, and the job's tangents.
 type TangentRule = Callable[[jax.Array, Job, Stats, Job], jax.Array]
@@ -76,7 +73,7 @@ def exponential_stats(
         if matters is not None:
             is_dominated &= matters(row_max)
         fixed, stored, one = lax.stop_gradient((job, terms, job.along(jnp.minimum(total, 1))))
-        shares = job.has_room and nominal_size([terms.shape[job.axis]]) > _SHORT_ROW
+        shares = job.has_room and not job.recomputes
 
         def others() -> jax.Array:
             """Sums the exponentials again, with 0 for the term of the dominant maximum.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxgpuops._core import arguments, meshes
-from jaxgpuops._core.arguments import nominal_size, public
+from jaxgpuops._core.arguments import public
 from jaxgpuops._engines.embeddings import codings, passes
 from jaxgpuops._engines.embeddings.indices import checked_indices
 from jaxgpuops._engines.embeddings.quantized import QuantizedRows, decoded
@@ -74,9 +74,7 @@ def embedding_lookup(
     if out_sharding is None:
         return passes.LOOKUP(table=table, indices=gather_indices, implementation=implementation)
     placed = _checked_sharding(out_sharding, table, gather_indices)
-    if nominal_size(table.shape[:1]) <= nominal_size(
-        gather_indices.shape
-    ):  # the table is then less to move than the result
+    if passes.is_smaller_than_its_lookup(table, gather_indices):
         table = jax.reshard(
             table, placed.update(spec=jax.P(None, *placed.spec[gather_indices.ndim :]))
         )
