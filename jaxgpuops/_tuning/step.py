@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,8 +21,8 @@ class Step:
     """A function with its arguments, which running it neither changes nor donates."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._function = function
-        self._leaves, self._structure = jax.tree.flatten(list(args))
+        self._function, self._args = function, list(args)
+        self._leaves = jax.tree.leaves(self._args)
         self._is_array = list(map(_is_array, self._leaves))
         arrays = keep(self._leaves, self._is_array)
         if any(isinstance(array, jax.core.Tracer) for array in arrays):
@@ -38,7 +38,7 @@ class Step:
         """
         is_ref = [isinstance(leaf, jax.Ref) for leaf in self._leaves]
         own = [jax.new_ref(leaf) if ref else leaf for leaf, ref in zip(leaves, is_ref)]
-        args = jax.tree.unflatten(self._structure, own)
+        args = _rebuilt(self._args, iter(own), {})
         found = jax.tree.leaves((self._function(*args), args))
         given = set(map(id, leaves))
         return [_value(leaf) for leaf in found if _is_array(leaf) and id(leaf) not in given]
@@ -57,6 +57,19 @@ class Step:
         found = [recorded for recorded in recorder.recorded if recorded.watched.count]
         recorder.recorded.clear()  # JAX's caches keep the recorder
         return found
+
+
+def _rebuilt(tree: Any, leaves: Iterator[Any], made: dict[int, tuple[Any, Any]]) -> Any:
+    """Returns a copy of `tree` with the next `leaves`.
+
+    Unlike in `jax.tree.unflatten`, an object that occurs twice stays one, as a tied layer must.
+    """
+    children, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)
+    if children and children[0] is tree:
+        copy = next(leaves)
+    else:
+        copy = jax.tree.unflatten(structure, [_rebuilt(child, leaves, made) for child in children])
+    return made.setdefault(id(tree), (tree, copy))[1]  # it holds `tree`, so its id is not reused
 
 
 def _is_array(leaf: Any) -> bool:

@@ -119,7 +119,7 @@ class Tuning:
         problem = f"Tuning.load: {os.fspath(path)}"
         remedy = "Restore it, or run jgo.tune again."
         try:
-            content = json.loads(Path(path).read_bytes())
+            content = _parsed(Path(path).read_bytes())
         except ValueError as error:
             raise ValueError(f"{problem} is damaged, and no JSON: {error}. {remedy}") from error
         if not isinstance(content, dict) or content.get("format") != _FORMAT:
@@ -149,7 +149,12 @@ def _milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds * 1e3:,.{3 if abs(seconds) < 0.01 else 1}f} ms"
 
 
+def _parsed(text: str | bytes) -> Any:
+    """Reads JSON, in which 8 and 8.0 are one number. It gives an integer for both."""
+    return json.loads(text, parse_float=lambda s: int(x) if (x := float(s)).is_integer() else x)
+
+
 def _checksum(content: dict[str, Any]) -> str:
-    """Hashes the values, so that a tool may lay the file out anew, or write 0.0 as 0."""
-    values = json.loads(json.dumps(content), parse_int=float)
+    """Hashes the values, so that a tool may lay the file out anew."""
+    values = _parsed(json.dumps(content))
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

@@ -75,8 +75,10 @@ def test_a_damaged_file_gets_an_error_that_names_it(tmp_path, content, cause):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_may_be_laid_out_anew(tmp_path, encoding):
     text = json.dumps(json.loads(TEXT), indent=4, sort_keys=True)
+    text = text.replace('"toy.tile": 8', '"toy.tile": 8.0')
     (tmp_path / "mine.json").write_text(text, encoding, newline="\r\n")
-    assert jgo.Tuning.load(tmp_path / "mine.json") == jgo.Tuning.load(FIXTURE)
+    tuning = jgo.Tuning.load(tmp_path / "mine.json")
+    assert tuning == jgo.Tuning.load(FIXTURE) and "toy.tile=8\n" in str(tuning)
 
 
 @needs_devices

@@ -109,7 +109,8 @@ def test_a_challenger_must_win_by_the_margin_and_steadily(monkeypatch, challenge
 
 
 def test_arguments_are_neither_mutated_nor_donated():
-    model = nnx.Linear(12, 4, rngs=nnx.Rngs(0))
+    layer = nnx.Linear(12, 12, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(layer, layer)  # with tied weights
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
 
     @nnx.jit(static_argnums=4, donate_argnums=2)
@@ -117,11 +118,11 @@ def test_arguments_are_neither_mutated_nor_donated():
         optimizer.update(model, nnx.grad(lambda m: getattr(jgo, name)(m(x)).sum())(model))
         counter[...] += 1
 
-    kernel, given, counter = np.array(model.kernel[...]), jnp.array(x), jax.new_ref(0)
+    kernel, given, counter = np.array(layer.kernel[...]), jnp.array(x), jax.new_ref(0)
     tuning = tune(step, model, optimizer, given, counter, "tanh")
     # The step returns nothing, and its backward pass is found all the same.
     assert any("backward" in tuned.name for tuned in tuning.calls[0].passes)
-    np.testing.assert_array_equal(model.kernel[...], kernel)
+    np.testing.assert_array_equal(layer.kernel[...], kernel)
     assert not given.is_deleted() and counter[...] == optimizer.step[...] == 0
 
 
