@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpuops._engines.branching import in_any_example
 from jaxgpuops._engines.selection.points import Points
 
 # search(k) -> the scores and indices `[clouds, queries, k]`. Scores are minus squared distances.
@@ -20,17 +21,6 @@ type Search = Callable[[int], tuple[jax.Array, jax.Array]]
 # In units of the dtype's epsilon: the error of two expanded distances, relative to the square of
 # the query's offset; and the relative difference below which two distances count as equal.
 _ERROR, _TOLERANCE = 16, 1024
-
-
-@jax.custom_batching.custom_vmap
-def _any(flags: jax.Array) -> jax.Array:
-    """Under vmap, one answer for all examples, so that `lax.cond` still runs only one branch."""
-    return flags.any()
-
-
-@_any.def_vmap
-def _any_of_all(_size: int, _is_mapped: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _any(flags), False
 
 
 def guarded(
@@ -43,6 +33,6 @@ def guarded(
     last, runner_up = (-lax.stop_gradient(scores[..., i]) for i in (k - 1, k))
     epsilon = jnp.finfo(scores.dtype).eps
     error = _ERROR * epsilon * jnp.square(offsets.astype(scores.dtype)).sum(-1)
-    is_in_doubt = _any(error > (runner_up - last) + _TOLERANCE * epsilon * last)
+    is_in_doubt = in_any_example(error > (runner_up - last) + _TOLERANCE * epsilon * last)
     found = scores[..., :k], indices[..., :k]
     return lax.cond(is_in_doubt, lambda: by_differences(k), lambda: found)
