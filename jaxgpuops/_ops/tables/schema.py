@@ -34,14 +34,32 @@ def _checked_specs(what: str, given: Any, type_: type) -> dict[str, Any]:
     return dict(given)
 
 
+def _comparable(value: Any) -> Any:
+    """Returns specs as lists that keep a dict's order, and in which a function is its identity."""
+    if isinstance(value, dict):
+        return [(name, _comparable(item)) for name, item in value.items()]
+    if isinstance(value, Schema | Table | Feature | Optimizer):
+        return [_comparable(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return id(value) if callable(value) else value
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
-    """A `Collection`'s arguments, checked, and the buffers and moments that follow from them."""
+    """A `Collection`'s arguments, checked, and the buffers and moments that follow from them.
+
+    It compares by value, so that equal collections share the programs that `jax.jit` compiles.
+    """
 
     tables: dict[str, Table]
     features: dict[str, Feature]
     optimizer: Optimizer | None
     stripes: int
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and _comparable(self) == _comparable(other)
+
+    def __hash__(self) -> int:
+        return hash((*self.tables, *self.features))
 
     @classmethod
     def of(cls, tables: Any, features: Any, optimizer: Any, stripes: Any) -> "Schema":

@@ -35,6 +35,20 @@ def random_arrays(tables):
     return {k: rng.standard_normal((t.rows, t.width), np.float32) for k, t in tables.items()}
 
 
+def test_equal_collections_share_their_programs_and_others_do_not():
+    def change(rate, combiner="sum"):
+        tables, features = {"t": Table(4, 1)}, {"f": Feature("t", combiner)}
+        collection = Collection(tables, features, jgo.tables.sgd(rate), stripes=1)
+        state = collection.from_arrays({"t": np.zeros((4, 1))})
+        state = collection.update(state, {"f": np.int32([[0, 1]])}, {"f": np.float32([[-1]])})
+        return collection.to_arrays(state)["t"][0, 0]
+
+    assert change(0.5) == 0.5
+    with jax.no_tracing():
+        again = change(0.5)
+    assert (again, change(0.5, "mean"), change(2.0)) == (0.5, 0.25, 2)
+
+
 @needs_devices
 @pytest.mark.parametrize(
     "mesh", some([[(4,), AUTO], [()], [(3,), EXPLICIT], [(2, 2), EXPLICIT, AUTO]], 2)
