@@ -51,7 +51,8 @@ CPU = JNP._replace(
     spread=cpu.spread,
     dots=cpu.dots,
     reduce_and_dots=lambda sums, dots: (cpu.reduce(sums).value, cpu.dots(dots)),
-    product_gradient=cpu.product_gradient,
+    product_gradient=cpu.factors.gradient,
+    softmax=cpu.softmax,
     **_NOT_DIFFERENTIATED,
 )
 KERNELS = Backend(

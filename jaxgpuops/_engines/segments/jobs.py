@@ -259,3 +259,5 @@ class Backend(NamedTuple):
     # For an array that several jobs read. In jnp it is widened once, so that the terms of its
     # derivative are added up before they are rounded.
     for_several_uses: Callable[[jax.Array], jax.Array]
+    # (job, divisors) -> the softmax of rows on one device, if that beats `reduce` and `spread`.
+    softmax: Callable[..., jax.Array] | None = None

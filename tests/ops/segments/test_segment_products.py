@@ -79,6 +79,25 @@ def test_segments_that_cross_blocks_and_levels(seed, is_sorted, implementation):
     )
 
 
+def test_a_cpu_divides_only_where_that_gives_the_reference_s_answer():
+    """Factors of 1e-12 and 1e12 take products out of float32. One example of three is special."""
+    rng = np.random.default_rng(0)
+    ids = np.int32(rng.permutation(np.arange(-4, 60) // 4))
+    x = np.float32(rng.standard_normal((3, 64, 2)))
+    x[:, ids % 2 == 1] *= np.float32([1e-12, 1e12])
+
+    @partial(jax.jit, static_argnums=1)
+    def results(x, implementation):
+        product = partial(jgo.segment_prod, num_segments=16, implementation=implementation)
+        value, pullback = jax.vjp(jax.vmap(lambda x: product(x, ids)), x)
+        return value, *pullback(jnp.ones_like(value))
+
+    for special in [(2, 1), (0, 1), (INF, 1), (NAN, 1), (INF, 0)]:
+        x[1, ids == 2, 0], x[2, ids == -1] = (*special, 3, 1), special[0]
+        for found, expected in zip(results(x, "cpu"), results(x, "xla")):
+            same(found, expected)
+
+
 def test_the_gradient_exports_with_a_symbolic_number_of_rows():
     x, ids, count = problem(0)
     [rows] = jax.export.symbolic_shape("rows")

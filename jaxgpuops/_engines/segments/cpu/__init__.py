@@ -6,26 +6,21 @@ never differentiates this code, and its sizes are concrete.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.arguments import wide, widen
-from jaxgpuops._core.numerics import chain
-from jaxgpuops._engines.segments import products, readers, reductions, reference, spreads
-from jaxgpuops._engines.segments.cpu import chunks, sums
-from jaxgpuops._engines.segments.indexing import updated
-from jaxgpuops._engines.segments.jobs import (
-    MOST_ROWS,
-    Dots,
-    ProductGradient,
-    Reduce,
-    Rows,
-    Spread,
-    State,
-)
+from jaxgpuops._core.arguments import widen
+from jaxgpuops._core.numerics import below, shift
+from jaxgpuops._engines.segments import reductions, reference, spreads
+from jaxgpuops._engines.segments.cpu import chunks, factors, sums
+from jaxgpuops._engines.segments.indexing import cleared, invalid, take
+from jaxgpuops._engines.segments.jobs import INVALID, MOST_ROWS, Dots, Reduce, Rows, Spread, State
+
+_SHORT_ROW = 16  # XLA does not vectorise the exponentials of narrower rows
 
 
 def _logsumexp(job: Reduce) -> State:
@@ -42,19 +37,6 @@ def _logsumexp(job: Reduce) -> State:
     return State(maxima, sums.reduce(terms).value)
 
 
-def _products(job: Reduce) -> State:
-    """Returns each segment's product of the `values` that are not 0, and its zeros as the aux."""
-
-    def multiply_chunk(state: State, chunk: chunks.Arrays, _first: Any) -> State:
-        x, ids = widen(chunk["values"]), chunk["ids"]
-        nonzeros = updated("multiply", state.value, ids, jnp.where(x == 0, 1, x))
-        return State(nonzeros, updated("add", state.aux, ids, (x == 0).astype(x.dtype)))
-
-    ones, arrays = jnp.ones(job.shape, wide(job.row.dtype)), dict(ids=job.ids, values=job.values)
-    size = chunks.size(*job.values.shape)
-    return chunks.loop(multiply_chunk, State(ones, 0 * ones), arrays, size)
-
-
 def reduce(job: Reduce) -> State:
     """Returns the `State` of each of the job's segments."""
     if job.reduction.weighs:
@@ -65,7 +47,7 @@ def reduce(job: Reduce) -> State:
     elif job.reduction == reductions.LOGSUMEXP:
         state = _logsumexp(job)
     elif job.reduction == reductions.PRODUCT:
-        state = _products(job)
+        state = factors.reduce(job)
     else:
         return reference.reduce(job)
     return reference.finished(job, reference.counted(job, state))
@@ -74,10 +56,10 @@ def reduce(job: Reduce) -> State:
 def spread(job: Spread) -> jax.Array:
     """Returns the job's formula for each row, as `[rows, width]`.
 
-    XLA does not vectorise the exponentials of short rows, so there each element becomes a row.
+    For the exponentials of short rows, each element becomes a row.
     """
     has_exp, width = job.formula in (spreads.SHARES, spreads.BY_SHARES), job.width
-    if not has_exp or not 1 < width < 16 or job.maxima.size > MOST_ROWS:
+    if not has_exp or not 1 < width < _SHORT_ROW or job.maxima.size > MOST_ROWS:
         return reference.spread(job)
     ids = job.ids[:, None]
     ids = jnp.where(ids < 0, ids, ids * width + lax.iota(jnp.int32, width))
@@ -87,10 +69,21 @@ def spread(job: Spread) -> jax.Array:
     return reference.spread(job).reshape(-1, width)
 
 
-def product_gradient(job: ProductGradient) -> jax.Array:
-    """Returns each row's gradient: its segment's cotangent times the product of the other rows."""
-    others = products.others_by_loops(widen(job.x), job.ids, len(job.cotangent))
-    return chain(readers.gathered(job.cotangent, job.ids), others).astype(job.dtype)
+def softmax(job: Reduce, divisors: Callable[[jax.Array], jax.Array] | None = None) -> jax.Array:
+    """Returns the softmax of each segment's `values`, with each exponential computed only once.
+
+    `divisors`, if given, maps each segment's sum of exponentials to what its rows are divided by.
+    """
+    x, ids = widen(job.values), job.ids
+    maxima = reductions.segment_maxima(Rows(x, ids), job.count)
+    exponents = below(x, take(shift(maxima), ids))
+    if x.shape[1] < _SHORT_ROW:  # one long row, kept apart from the gathers, is vectorised
+        exponents = lax.optimization_barrier(exponents.ravel())
+    powers = lax.optimization_barrier(jnp.exp(exponents)).reshape(x.shape)
+    totals = sums.reduce(dataclasses.replace(job, reduction=reductions.SUM, values=powers)).value
+    totals = jnp.where(totals == jnp.inf, jnp.nan, divisors(totals) if divisors else totals)
+    shares = cleared(ids < 0, powers / take(totals, ids))
+    return invalid(ids == INVALID, shares, x.dtype).astype(job.values.dtype)
 
 
 def dots(job: Dots) -> jax.Array:
