@@ -358,6 +358,10 @@ ARGMAX = _define(
 
 
 def _softmax(local: _LocalRows, **_: Any) -> Arrays:
+    if local.backend.softmax and not local.over:
+        where = job_fields(local.segments)
+        job = Reduce(reductions.LOGSUMEXP, readers.ROWS, local.x, dtype=wide(local.dtype), **where)
+        return local.shaped(result=local.backend.softmax(job))
     x, (maxima, totals, _sizes) = local.x, local.reduce(reductions.LOGSUMEXP, wide(local.dtype))
     result = local.spread(
         spreads.SHARES, dtype=x.dtype, divisors=totals, maxima=maxima, x=x, marks_invalid=True
