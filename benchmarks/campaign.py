@@ -6,6 +6,7 @@ something has failed, and 3 if something is left to run.
 """
 
 import argparse
+import itertools
 import os
 import re
 import shutil
@@ -26,12 +27,14 @@ from benchmarks.harness.pool import ROOT
 from benchmarks.store import Row
 from benchmarks.workloads import DETERMINISTIC
 
-PARTS = ("rows", "random", "tests", "peers", "sanitizer", "overheads")
+PARTS = ("rows", "random", "tests", "peers", "sanitizer", "interfaces", "overheads")
 FAILED, UNFINISHED = 1, 3
 MOST_WORKERS, BYTES_PER_WORKER = 16, 3e9  # each has a CUDA context, and arrays to tune on
 # The rows' scale, and a factor on the size of the random cases.
 SIZES = {"gpu": ("FULL", 1), "cpu": ("SMALL", 1 / 64), "rehearsal": ("TINY", 1e-4)}
-REHEARSED = {"rows": 8, "random": 3, "tests": 5, "peers": 2}  # how many tasks of each part
+SMALL, LARGE = 2**12, 2**26  # elements in the two cases that go through each interface, on a GPU
+# A rehearsal's number of tasks of each part, and the one op that it takes through the interfaces.
+REHEARSED, REHEARSED_OP = {"rows": 8, "random": 3, "tests": 5, "peers": 2, "interfaces": 3}, "relu"
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -80,7 +83,7 @@ class Campaign:
         self.options, self.on_gpu = options, device["kind"] != "cpu"
         # A rehearsal does what a GPU does, except that it is small.
         self.is_like_gpu = self.on_gpu or options.rehearse
-        self.parts = options.only or (PARTS[:-1] if self.is_like_gpu else PARTS[:2])
+        self.parts = options.only or PARTS[: 6 if options.rehearse else 5 if self.on_gpu else 2]
         room = max(int(device["memory"] // BYTES_PER_WORKER), 1)
         workers = options.workers or min(os.cpu_count() or 1, MOST_WORKERS, room)
         for_cpu = not self.is_like_gpu
@@ -98,10 +101,10 @@ class Campaign:
     def _workloads(self) -> Iterator[Task]:
         options, is_full = self.options, self.on_gpu or self.options.static
         scale, times = SIZES["rehearsal" if options.rehearse else "gpu" if is_full else "cpu"]
+        times, has_halves = times * options.times, is_full or options.rehearse
         found = {"rows": recipes.rows(scale), "random": []}
         for seed in options.seed if "random" in self.parts else []:
-            has_halves = is_full or options.rehearse
-            found["random"] += recipes.random_cases(seed, times * options.times, has_halves)
+            found["random"] += recipes.random_cases(seed, times, has_halves)
         for part in filter(self.parts.__contains__, found):
             for recipe, w in found[part]:
                 baselines = [name for name in w.plain if name != DETERMINISTIC]
@@ -109,6 +112,14 @@ class Campaign:
         for _, w in found["rows"] if options.peers and "peers" in self.parts else []:
             if w.peer and w.group != "other shapes":
                 yield Task("peers", w.name, {"description": w.peer, "on_gpu": self.on_gpu}, w.group)
+        sizes = {"large": max(round(LARGE * times), SMALL), "small": SMALL}
+        for seed, size in (
+            itertools.product(options.seed, sizes) if "interfaces" in self.parts else []
+        ):
+            cases = recipes.random_cases(seed, times, has_halves, sizes[size])
+            for recipe, w in {w.group: (recipe, w) for recipe, w in cases}.values():
+                if w.group == REHEARSED_OP or options.pattern or not options.rehearse:
+                    yield from self.results.interfaces(size, recipe, w)
 
     def _tests(self) -> Iterator[Task]:
         if not {"tests", "sanitizer"} & set(self.parts):
@@ -158,6 +169,7 @@ class Campaign:
             ("rows", "random"): workloads,
             ("tests",): self.stages.tests,
             ("peers",): lambda tasks: self.stages.peers(tasks, python),
+            ("interfaces",): self.stages.interfaces,
         }
         for parts, runner in runners.items():
             due = [t for t in self.tasks if t.part in parts and self.needs[t.part, t.name] == need]

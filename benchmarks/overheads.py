@@ -1,11 +1,10 @@
-"""Measures the costs of import, compilation and eager calls, and how costs grow with size."""
+"""Measures the costs of import and compilation, and how costs grow with size."""
 
 import itertools
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import jax
@@ -40,26 +39,12 @@ def _slowest_compile() -> tuple[float, str]:
     return max(times)
 
 
-def _calls(function: Callable[..., jax.Array], args: list[jax.Array], count: int) -> None:
-    for _ in range(count):
-        function(*args).block_until_ready()
-
-
 def _rows() -> Iterator[dict[str, Any]]:
     yield {"name": "`import jaxgpuops` after jax", "value": _import_seconds(), "unit": " s"}
     seconds, op = _slowest_compile()
     yield {"name": "Slowest op to trace and compile", "value": seconds, "unit": f" s (`{op}`)"}
     for family in FAMILIES:
-        tiny = family(1)
-        op, args = tiny.name.split()[0], programs.inputs_to_time(tiny)[0][: len(tiny.inputs)]
-        contenders = (tiny.ours, jax.jit(next(iter(tiny.plain.values()))))
-        ours, plain = (timing.measure(partial(_calls, f, args), 15)["seconds"] for f in contenders)
-        yield {
-            "name": f"`{op}`: eager call over jitted plain JAX",
-            "value": ours / plain,
-            "unit": "x",
-        }
-        costs = []
+        op, costs = family(1).name.split()[0], []
         for workload in (family(4096), family(40960)):
             program = programs.lower(workload, workload.ours).compile()
             run = programs.stopwatch(program, itertools.cycle(programs.inputs_to_time(workload)))
@@ -67,11 +52,8 @@ def _rows() -> Iterator[dict[str, Any]]:
             memory = program.memory_analysis()
             costs.append((seconds, memory.temp_size_in_bytes + memory.output_size_in_bytes))
         for what, small, large in zip(("time", "memory"), *costs):
-            yield {
-                "name": f"`{op}`: {what} at ten times the size",
-                "value": large / small,
-                "unit": "x",
-            }
+            name = f"`{op}`: {what} at ten times the size"
+            yield {"name": name, "value": large / small, "unit": "x"}
 
 
 def rows() -> dict[str, Any]:

@@ -75,7 +75,13 @@ def _compare_runs(built: Built, arrays: list[jax.Array]) -> Row:
     return {}
 
 
-def _one_by_one(runs: Mapping[str, timing.Run], slow: set[str], failures: Row) -> Row:
+def race(runs: Mapping[str, timing.Run], slow: set[str], failures: Row, rounds: int) -> Row:
+    """Times the contenders in `rounds` turns, or without any, one by one, as suits a GPU.
+
+    There, a baseline that cannot run is added to `failures`.
+    """
+    if rounds:
+        return timing.in_turns(runs, rounds)
     times, best = {"ours": timing.measure(runs["ours"])}, math.inf
     for name, run in list(runs.items())[1:]:
         try:
@@ -98,9 +104,7 @@ def _time(built: Built, sets: list[Any], memory: int, for_cpu: bool, profiles: b
             twins[name] = first_with[program.fingerprint]
         else:
             runs[name] = programs.stopwatch(program.load(), rotation, built.inputs.updates)
-    times = (
-        timing.in_turns(runs, CPU_ROUNDS) if for_cpu else _one_by_one(runs, built.slow, failures)
-    )
+    times = race(runs, built.slow, failures, CPU_ROUNDS * for_cpu)
     for name, found in times.items():
         found["temporary_bytes"] = built.contenders[name].temporary_bytes
     for name, first in twins.items():

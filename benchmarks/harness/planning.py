@@ -4,12 +4,14 @@ import dataclasses
 import enum
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import digests, store
 from benchmarks.harness.pool import ROOT, Job
+from benchmarks.report import ratios
 from benchmarks.store import Row
+from benchmarks.workloads import Workload, library_call
 from jaxgpuops._core import toolchain
 
 VERSIONS = {name: toolchain.version(name) for name in ("jax", "jax-triton", "triton")}
@@ -21,6 +23,7 @@ _PARTS = {
     "random": ("-shapes", _WORKLOADS),
     "tests": ("-tests", (*_PACKAGE, "tests/**/*.py", "examples/*.py")),
     "peers": ("-peers", ("benchmarks/peers.py",)),
+    "interfaces": ("-interfaces", _WORKLOADS),
     "overheads": ("-overheads", _WORKLOADS),
 }
 
@@ -64,7 +67,7 @@ def need(task: Task, stored: Row, todays_code: str | None) -> Need:
     is_stale = (
         "last_attempt" in stored
         or (todays_code is not None and todays_code != stored.get("device_code"))
-        or (task.part != "tests" and "row_error" not in stored)
+        or (task.part in ("rows", "random") and "row_error" not in stored)
         or any(name not in stored["times"] | stored["failures"] for name in task.baselines)
     )
     return Need.STALE if is_stale else Need.OLD
@@ -87,6 +90,21 @@ class Results:
 
     def need(self, task: Task) -> Need:
         return need(task, self.of(task), self.today.get(task.name, {}).get("device_code"))
+
+    def interfaces(self, size: str, recipe: Sequence[object], case: Workload) -> Iterator[Task]:
+        """Yields a task for each interface of a case.
+
+        Baselines by hand take long to compile, so only one runs beside the library call: the winner
+        of this op's stored random case, at the large size and through the interface that it won in.
+        """
+        found = [row for row in self.rows["random"].values() if row["group"] == case.group]
+        winners = [ratios.best_baseline(r) for _, r in ratios.measured(ratios.over_best, found)[0]]
+        best = [name for name in winners if name in case.plain and size == "large"][:1]
+        whole = "grad" if any(i.has_gradient for i in case.inputs) and not case.updates else "jit"
+        for interface in dict.fromkeys(("eager", "jit", whole, "vmap")):
+            names = dict.fromkeys([library_call(case.plain), *best * (interface == whole)])
+            job = {"recipe": recipe, "interface": interface, "baselines": list(names)}
+            yield Task("interfaces", f"{interface}, {size}: {case.name}", job, case.group)
 
     def add(self, part: str, row: Row) -> None:
         rows, path = self.rows[part], self.paths[part]

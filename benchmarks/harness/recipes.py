@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.random_cases import cases_of
+from benchmarks.random_cases.dice import Dice
 from benchmarks.workloads import Workload, at_scale, scales
 
 type Recipe = Sequence[Any]
@@ -40,8 +41,16 @@ def _row(scale_name: str, index: int, shrink: int) -> Workload:
     return twins[min(earlier, len(twins) - 1)]
 
 
-def _random_case(seed: int, number: int, times: float, has_halves: bool, shrink: int) -> Workload:
-    return cases_of(seed)[number].workload(times / shrink, has_halves)
+def _random_case(
+    seed: int, number: int, times: float, has_halves: bool, elements: int, shrink: int
+) -> Workload:
+    case = cases_of(seed)[number]
+
+    def resized(dice: Dice, op: str) -> Workload:
+        return case.generator(dataclasses.replace(dice, elements=elements // shrink), op)
+
+    chosen = case._replace(generator=resized) if elements else case
+    return chosen.workload(times / shrink, has_halves)
 
 
 def rows(scale_name: str) -> list[tuple[Recipe, Workload]]:
@@ -50,7 +59,9 @@ def rows(scale_name: str) -> list[tuple[Recipe, Workload]]:
     return [([ROW, scale_name, i], w) for i, w in enumerate(workloads)]
 
 
-def random_cases(seed: int, times: float, has_halves: bool) -> list[tuple[Recipe, Workload]]:
-    """Returns a seed's random cases, at `times` their usual size."""
-    made = [[RANDOM_CASE, seed, d.number, times, has_halves] for d in cases_of(seed)]
+def random_cases(
+    seed: int, times: float, has_halves: bool, elements: int = 0
+) -> list[tuple[Recipe, Workload]]:
+    """Returns a seed's random cases, at `times` their usual size or else with these `elements`."""
+    made = [[RANDOM_CASE, seed, d.number, times, has_halves, elements] for d in cases_of(seed)]
     return [(recipe, build(recipe)) for recipe in made]

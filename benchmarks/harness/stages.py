@@ -129,6 +129,12 @@ class Stages:
         pool = _pool("peers:row", settings, 1, PATIENCE["time"], python)
         return _run(pool, _each(tasks), self.end)
 
+    def interfaces(self, tasks: Sequence[Task]) -> Outcomes:
+        """One process compiles and times, since an eager call cannot be built ahead."""
+        pool = _pool("interfaces:measure", device.EXCLUSIVE, 1, PATIENCE["build"])
+        due = [dataclasses.replace(t, job=t.job | {"for_cpu": self.for_cpu}) for t in tasks]
+        return _run(pool, _each(due), self.end)
+
     def overheads(self) -> Result:
         pool = _pool("overheads:rows", device.EXCLUSIVE, 1, PATIENCE["build"])
         return _one_job(pool, self.end)

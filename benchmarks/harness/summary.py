@@ -1,14 +1,12 @@
 """What the campaign prints: a line for each result as it comes, and a summary at the end."""
 
 import collections
-import statistics
 from collections.abc import Sequence
 
 from benchmarks import symptoms
 from benchmarks.harness.planning import Task
-from benchmarks.report import cells, ratios
+from benchmarks.report import cells, stored
 from benchmarks.store import Row
-from benchmarks.workloads import library_call
 
 EXAMPLE = "tests/docs/test_examples.py::test_the_cnn_reaches_97_percent"
 MOST_LISTED = 20
@@ -17,6 +15,7 @@ _TITLES = {
     "random": "Random cases",
     "tests": "Tests",
     "peers": "Rows of PyTorch peers",
+    "interfaces": "Cases through an interface",
 }
 
 
@@ -45,27 +44,14 @@ def line(row: Row) -> str:
     return " ".join(f"{row['name']}: {'; '.join(parts) or 'done'}".split())
 
 
-def _speeds(rows: Sequence[Row]) -> list[str]:
+def _speeds(rows: Sequence[Row]) -> str:
     """Returns each group's range of both ratios. Artefacts are left out, as in the results."""
-    groups = collections.defaultdict(list)
-    for row in rows:
-        groups[row["group"]].append(row | {"library": library_call(row["times"])})
-
-    def cell(measure: ratios.Measure, found: list[Row]) -> str:
-        if not (values := ratios.fair(measure, found)):
-            return "no fair figure"
-        median = cells.number(measure, statistics.median(values))
-        return f"{cells.extremes(measure, values)}, median {median}"
-
-    table = [("Speed", "rows", *cells.BOTH_RATIOS)] + [
-        (
-            f"  {group}",
-            len(found),
-            *[cell(measure, found) for measure in cells.BOTH_RATIOS.values()],
-        )
-        for group, found in sorted(groups.items())
-    ]
-    return ["{:22}{:>5}  {:32}{}".format(*line) for line in table] if groups else []
+    lines = []
+    for group in sorted({row["group"] for row in rows}):
+        found = [row for row in rows if row["group"] == group]
+        both = [cells.spread(m, found, with_median=True) for m in cells.BOTH_RATIOS.values()]
+        lines.append([group, len(found), *both])
+    return cells.table(["Group", "Rows", *cells.BOTH_RATIOS], lines)
 
 
 def _listed(title: str, lines: Sequence[str]) -> list[str]:
@@ -79,14 +65,17 @@ def text(found: Sequence[tuple[Task, Row | None]]) -> str:
     def passed(part: str) -> list[Row]:
         return [row for task, row in found if task.part == part and state(row) == "passed"]
 
-    counts = []
+    def timed(part: str) -> list[Row]:
+        return stored.timed(map(stored.with_library, passed(part)))
+
+    counts, tables = [], [(_speeds, "rows"), (cells.interfaces, "interfaces")]
     for part, title in _TITLES.items():
         if states := collections.Counter(state(row) for task, row in found if task.part == part):
             counts.append(f"{title}: {', '.join(f'{n} {s}' for s, n in sorted(states.items()))}")
     counts += [f"The example's training: {state(r)}" for t, r in found if t.name == EXAMPLE]
     worst = [f"{name}: {why}" for _, name, why in symptoms.ranked(passed("random"))]
     sections = [
-        _speeds([row for row in passed("rows") if "times" in row]),
+        *[[summed(rows)] for summed, part in tables if (rows := timed(part))],
         _listed("Random cases that are worth a look, worst first", worst),
         _listed("Failures", [f"{t.name}: {_failure(r)}" for t, r in found if state(r) == "failed"]),
         counts,

@@ -1,5 +1,6 @@
 """How the pages write a figure, a row's name and a table."""
 
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,6 +36,16 @@ def number(measure: Measure, value: float) -> str:
 
 def extremes(measure: Measure, values: list[float]) -> str:
     return " to ".join(dict.fromkeys(number(measure, pick(values)) for pick in (min, max)))
+
+
+def spread(measure: Measure, found: list[Row], with_median: bool = False) -> str:
+    """Returns the range of the fair figures, and says so if only some of the rows have one."""
+    if not (values := ratios.fair(measure, found)):
+        return "only artefacts" if ratios.measured(measure, found)[0] else NOT_MEASURED
+    text = extremes(measure, values)
+    if with_median:
+        text += f", median {number(measure, statistics.median(values))}"
+    return text + f" ({len(values)} of {len(found)} rows)" * (len(values) < len(found))
 
 
 def figure(measure: Measure, row: Row, otherwise: str = NOT_MEASURED) -> str:
@@ -88,3 +99,26 @@ def origin(found: Iterable[Row]) -> str:
     devices = listed(row["device"] for row in found if "device" in row)
     versions = listed(f"{n} {version}" for row in found for n, version in row["versions"].items())
     return f"Device: {devices}. Commit {listed(row['commit'] for row in found)}. {versions}."
+
+
+def interfaces(found: list[Row]) -> str:
+    """Returns a table of the median and the worst op, for each interface and size."""
+
+    def cell(measure: Measure, rows: list[Row]) -> str:
+        if not (pairs := ratios.measured(measure, rows)[0]):
+            return ""
+        median, (least, worst) = statistics.median(value for value, _ in pairs), pairs[0]
+        return f"{number(measure, median)}, worst {number(measure, least)} `{worst['group']}`"
+
+    groups: dict[str, list[Row]] = {}
+    for row in found:
+        groups.setdefault(row["name"].partition(":")[0], []).append(row)
+    measures = BOTH_RATIOS | {"Its memory over ours": ratios.leaner_than_best}
+    return table(
+        ["Interface", "Ops", "Failed", *measures],
+        [
+            [label, len(rows), sum("failure" in row for row in rows)]
+            + [cell(measure, rows) for measure in measures.values()]
+            for label, rows in sorted(groups.items())
+        ],
+    )

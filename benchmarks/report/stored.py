@@ -63,14 +63,16 @@ def gpu_rows() -> list[Row]:
     return [min(of_workload, key=lacks) for of_workload in zip(*map(rows, store.GPUS))]
 
 
-def random_cases(*devices: str) -> list[Row]:
+def with_library(row: Row) -> Row:
+    """Adds the name of the library call to a row as the campaign stores it."""
+    variants = [*row.get("times", ()), *row.get("failures", ())]
+    return {"times": {}, "library": library_call(variants)} | row
+
+
+def random_cases(*devices: str, file: str = "shapes") -> list[Row]:
     """Returns the stored random cases, each from the first device that has it."""
-    found = {n: row for d in reversed(devices) for n, row in read(f"{d}-shapes").items()}
-    return [
-        {"times": {}, "library": library_call([*row.get("times", ()), *row.get("failures", ())])}
-        | row
-        for row in found.values()
-    ]
+    found = {n: row for d in reversed(devices) for n, row in read(f"{d}-{file}").items()}
+    return list(map(with_library, found.values()))
 
 
 def timed(found: Iterable[Row]) -> list[Row]:

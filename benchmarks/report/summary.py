@@ -5,7 +5,6 @@ import statistics
 from benchmarks import store
 from benchmarks.report import cells, ratios, stored
 from benchmarks.report.cells import BOTH_RATIOS, NOT_MEASURED, table
-from benchmarks.report.ratios import Measure
 from benchmarks.report.targets import TARGETS, Target
 from benchmarks.store import Row
 
@@ -53,16 +52,6 @@ FAMILIES = {
 }
 
 
-def _range(measure: Measure, found: list[Row], with_median: bool = False) -> str:
-    """Returns the range of the fair figures, and says so if only some of the rows have one."""
-    if not (values := ratios.fair(measure, found)):
-        return "only artefacts" if ratios.measured(measure, found)[0] else NOT_MEASURED
-    text = cells.extremes(measure, values)
-    if with_median:
-        text += f", median {cells.number(measure, statistics.median(values))}"
-    return text + f" ({len(values)} of {len(found)} rows)" * (len(values) < len(found))
-
-
 def _steps(gpu: list[Row]) -> str:
     def line(label: str, row: Row) -> list[str]:
         cost = cells.cost(row) if ratios.each(ratios.seconds, [row]) else NOT_MEASURED
@@ -80,7 +69,7 @@ def _families(gpu: list[Row]) -> str:
         shares = ratios.fair(ratios.of_copy, found)
         return [
             label + cells.marks(*found),
-            *[_range(measure, found) for measure in BOTH_RATIOS.values()],
+            *[cells.spread(measure, found) for measure in BOTH_RATIOS.values()],
             cells.extremes(ratios.of_copy, shares) if shares else "",
         ]
 
@@ -94,13 +83,20 @@ def _overall(sources: dict[str, list[Row]]) -> str:
     def line(label: str, found: list[Row]) -> list[object]:
         failed = sum("failure" in row for row in found)
         right = sum("error" in row and "failure" not in row for row in found)
-        both = [_range(measure, found, with_median=True) for measure in BOTH_RATIOS.values()]
+        both = [cells.spread(measure, found, with_median=True) for measure in BOTH_RATIOS.values()]
         return [label + cells.marks(*found), len(stored.timed(found)), right, failed, *both]
 
     return table(
         ["Rows", "Timed", "Passed a check against float64", "Failed", *BOTH_RATIOS],
         [line(label, found) for label, found in sources.items()],
     )
+
+
+def _interfaces(label: str, *devices: str) -> list[str]:
+    found = stored.random_cases(*devices, file="interfaces")
+    if not found:
+        return [f"On {label}: {NOT_MEASURED}."]
+    return [f"On {label}. {cells.origin(found)}", cells.interfaces(found)]
 
 
 def _verdict(target: Target, found: list[Row]) -> tuple[str, list[str]]:
@@ -161,6 +157,11 @@ def page() -> str:
         "A [random case](measuring.md#random-shapes) has a random shape, dtype and options. "
         "Every op has some.",
         _overall(sources),
+        "## Each interface",
+        "One small and one large random case of every op, beside plain JAX "
+        "[through the same interface](measuring.md#interfaces).",
+        *_interfaces("a GPU", *store.GPUS),
+        *_interfaces("a CPU", "cpu"),
         *_targets(sources),
     ]
     return cells.with_legend("\n\n".join(sections)) + "\n"
