@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from benchmarks import programs, timing
 from benchmarks.harness import building, measuring, recipes
 from benchmarks.store import Row
 from benchmarks.workloads import Floats, Workload
+from benchmarks.workloads.spec import Function
 
 type Case = tuple[Workload, list[list[jax.Array]]]  # with sets of arguments to rotate through
 
@@ -66,12 +68,15 @@ def measure(recipe: recipes.Recipe, interface: str, baselines: list[str], for_cp
     case = _case(*recipe) if interface == "grad" else _forward(*_case(*recipe))
     workload, sets = _mapped(*case) if interface == "vmap" else case
     functions = {"ours": workload.ours} | {name: workload.plain[name] for name in baselines}
-    if interface == "eager":
-        ready = {name: programs.both_passes(workload, f) for name, f in functions.items()}
-    else:
-        with ThreadPoolExecutor(building.THREADS) as threads:
-            lowered = (programs.lower(workload, f) for f in functions.values())
-            ready = dict(zip(functions, threads.map(jax.stages.Lowered.compile, lowered)))
+
+    def compiled(function: Function) -> Any:
+        if interface != "eager":
+            return programs.lower(workload, function).compile()
+        function(*sets[0])
+        return programs.both_passes(workload, function)
+
+    with ThreadPoolExecutor(building.THREADS) as threads:
+        ready = dict(zip(functions, threads.map(compiled, functions.values())))
     rotation, failures = itertools.cycle(sets), dict[str, str]()
     runs = {name: programs.stopwatch(f, rotation, workload.updates) for name, f in ready.items()}
     times = measuring.race(runs, set(), failures, CPU_ROUNDS * for_cpu)

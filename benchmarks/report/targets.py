@@ -43,8 +43,7 @@ _OFF_THE_ROOFLINE = (
 )
 _ON_A_CPU = (
     "Checks of bad ids, more accurate sums and formulas, loops that save memory but use fewer "
-    "threads, and exponentials or logits that we compute again where XLA stores them. "
-    "`segment_prod`'s gradient loops over the rows, where its baseline needs positive factors."
+    "threads, and exponentials or logits that we compute again where XLA stores them."
 )
 TARGETS = [
     Target(

@@ -21,7 +21,7 @@ def _scattered(method: str, table: jax.Array, ids: jax.Array, x: jax.Array, term
     def step(table: jax.Array, chunk: chunks.Arrays, _first: Any) -> jax.Array:
         return updated(method, table, chunk["ids"], term(widen(chunk["x"])).astype(table.dtype))
 
-    return chunks.loop(step, table, dict(ids=ids, x=x), chunks.size(*x.shape, most=2**14))
+    return chunks.loop(step, table, dict(ids=ids, x=x), chunks.size(len(x), x.shape[1], 2**14))
 
 
 def reduce(job: Reduce) -> State:

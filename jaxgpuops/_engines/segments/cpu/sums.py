@@ -32,7 +32,7 @@ def _add_rows(job: Reduce, targets: jax.Array, heights: list[int], dtype: Any) -
     returns a list of tables for the reader's values, and another for its aux if the job keeps that.
     """
     (entries,), width = job.ids.shape, job.shape[1]
-    if job.gather_indices is None and job.operands:  # so that a chunk can index the operands
+    if job.gather_indices is None and job.operands.keys() - {"per_segment"}:  # for a chunk to index
         job = dataclasses.replace(job, gather_indices=lax.iota(jnp.int32, entries))
     arrays = chunks.per_entry(job) | {"targets": targets}
     is_cast = dtype != wide(job.row.dtype)
