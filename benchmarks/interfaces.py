@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -23,9 +24,7 @@ EXAMPLES = 4  # under vmap
 CPU_ROUNDS = 5
 
 
-@functools.lru_cache(1)  # a case's interfaces run one after another
-def _case(*recipe: object) -> Case:
-    jax.clear_caches()  # or the eager calls would keep thousands of programs
+def _case(recipe: recipes.Recipe) -> Case:
     workload = recipes.build(recipe)
     specs, rng = programs.specs(workload), np.random.default_rng(0)
 
@@ -63,20 +62,39 @@ def _mapped(workload: Workload, sets: list[list[jax.Array]]) -> Case:
     return replace(workload, ours=vmap(workload.ours), plain=plain, inputs=inputs), [arrays]
 
 
-def measure(recipe: recipes.Recipe, interface: str, baselines: list[str], for_cpu: bool) -> Row:
-    """Returns a row with the times of ours and of the named baselines. It checks no values."""
-    case = _case(*recipe) if interface == "grad" else _forward(*_case(*recipe))
-    workload, sets = _mapped(*case) if interface == "vmap" else case
-    functions = {"ours": workload.ours} | {name: workload.plain[name] for name in baselines}
+def _compiled(interface: str, case: Case, function: Function) -> Any:
+    workload, sets = case
+    if interface != "eager":
+        return programs.lower(workload, function).compile()
+    function(*sets[0])
+    return programs.both_passes(workload, function)
 
-    def compiled(function: Function) -> Any:
-        if interface != "eager":
-            return programs.lower(workload, function).compile()
-        function(*sets[0])
-        return programs.both_passes(workload, function)
 
+@functools.lru_cache(1)
+def _prepared(job: str) -> dict[str, tuple[Case, dict[str, Future[Any]]]]:
+    """Compiles for all of a case's interfaces at once, since that takes most of the time."""
+    jax.clear_caches()  # or the eager calls would keep thousands of programs
+    recipe, baselines = json.loads(job)
+    whole, found = _case(recipe), {}
     with ThreadPoolExecutor(building.THREADS) as threads:
-        ready = dict(zip(functions, threads.map(compiled, functions.values())))
+        for interface, names in baselines.items():
+            case = whole if interface == "grad" else _forward(*whole)
+            workload, _ = case = _mapped(*case) if interface == "vmap" else case
+            functions = {"ours": workload.ours} | {name: workload.plain[name] for name in names}
+            start = functools.partial(threads.submit, _compiled, interface, case)
+            found[interface] = case, {name: start(f) for name, f in functions.items()}
+    return found
+
+
+def measure(
+    recipe: recipes.Recipe, interface: str, baselines: dict[str, list[str]], for_cpu: bool
+) -> Row:
+    """Returns a row with the times of ours and the baselines. It checks no values.
+
+    `baselines` has their names for this interface, and for the case's others that are to follow.
+    """
+    (workload, sets), futures = _prepared(json.dumps([recipe, baselines]))[interface]
+    ready = {name: future.result() for name, future in futures.items()}
     rotation, failures = itertools.cycle(sets), dict[str, str]()
     runs = {name: programs.stopwatch(f, rotation, workload.updates) for name, f in ready.items()}
     times = measuring.race(runs, set(), failures, CPU_ROUNDS * for_cpu)

@@ -132,7 +132,12 @@ class Stages:
     def interfaces(self, tasks: Sequence[Task]) -> Outcomes:
         """One process compiles and times, since an eager call cannot be built ahead."""
         pool = _pool("interfaces:measure", device.EXCLUSIVE, 1, PATIENCE["build"])
-        due = [dataclasses.replace(t, job=t.job | {"for_cpu": self.for_cpu}) for t in tasks]
+        of_case, due = collections.defaultdict[str, Job](dict), []
+        for task in tasks:  # those of one case share a dict of their baselines
+            shared = of_case[str(task.job["recipe"])]
+            shared[task.job["interface"]] = task.job["baselines"]
+            job = task.job | {"baselines": shared, "for_cpu": self.for_cpu}
+            due.append(dataclasses.replace(task, job=job))
         return _run(pool, _each(due), self.end)
 
     def overheads(self) -> Result:

@@ -32,8 +32,8 @@ def test_every_contender_goes_through_the_interface(interface, floats, monkeypat
     plain = {name: scaled(name) for name in ("jax", "left out")}
     monkeypatch.setattr(recipes, "build", lambda _: Workload("", "", scaled("ours"), plain, inputs))
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # other tests share them
-    interfaces._case.cache_clear()
-    row = interfaces.measure(["planted"], interface, ["jax"], for_cpu=True)
+    interfaces._prepared.cache_clear()
+    row = interfaces.measure(["planted"], interface, {interface: ["jax"]}, for_cpu=True)
     assert list(row["times"]) == ["ours", "jax"]
     kinds = {tuple(kinds) for name, *kinds in seen if name == "jax"}
     assert (kinds == {(type(jnp.ones(1)).__name__,) * 3}) == (interface == "eager")
