@@ -360,6 +360,8 @@ def softmax(
     `divisors`, if given, maps each segment's sum of exponentials to what its rows are divided by.
     """
     job = Reduce(reductions.LOGSUMEXP, readers.ROWS, x, dtype=wide(x.dtype), **job_fields(segments))
+    if backend.softmax and not over:
+        return backend.softmax(job, divisors)
     maxima, totals, _sizes = shards.reduce(backend, job, over)
     arrays = dict(x=x, maxima=maxima, divisors=divisors(totals) if divisors else totals)
     shares = Spread(spreads.SHARES, segments.ids, x.shape[1], x.dtype, **arrays, marks_invalid=True)
