@@ -1,4 +1,4 @@
-"""Measures the costs of import and compilation, and how costs grow with size."""
+"""Measures the costs of import, tracing and compilation, and how costs grow with size."""
 
 import itertools
 import subprocess
@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import programs, timing
+from benchmarks import programs, timing, tracing
 from benchmarks.workloads import Workload, heads, losses, pools, segments, softmaxes, tables
 from jaxgpuops._checks.comparing import with_gradients
 from jaxgpuops._checks.samples import samples
@@ -43,6 +43,7 @@ def _rows() -> Iterator[dict[str, Any]]:
     yield {"name": "`import jaxgpuops` after jax", "value": _import_seconds(), "unit": " s"}
     seconds, op = _slowest_compile()
     yield {"name": "Slowest op to trace and compile", "value": seconds, "unit": f" s (`{op}`)"}
+    yield from tracing.rows()
     for family in FAMILIES:
         op, costs = family(1).name.split()[0], []
         for workload in (family(4096), family(40960)):

@@ -47,7 +47,8 @@ def _comparable(value: Any) -> Any:
 class Schema:
     """A `Collection`'s arguments, checked, and the buffers and moments that follow from them.
 
-    It compares by value, so that equal collections share the programs that `jax.jit` compiles.
+    It compares by value, so that equal collections share the programs that `jax.jit` compiles. One
+    with an `init` equals only itself, since what that function reads may have changed meanwhile.
     """
 
     tables: dict[str, Table]
@@ -56,6 +57,8 @@ class Schema:
     stripes: int
 
     def __eq__(self, other: object) -> bool:
+        if self is other or any(table.init for table in self.tables.values()):
+            return self is other
         return isinstance(other, Schema) and _comparable(self) == _comparable(other)
 
     def __hash__(self) -> int:

@@ -49,6 +49,16 @@ def test_equal_collections_share_their_programs_and_others_do_not():
     assert (again, change(0.5, "mean"), change(2.0)) == (0.5, 0.25, 2)
 
 
+def test_a_new_collection_calls_its_init_again():
+    def init(_key, shape, dtype):
+        return np.full(shape, pretrained, dtype)
+
+    for pretrained in (1, 2):
+        tables, features = {"t": Table(4, 1, init=init)}, {"f": Feature("t")}
+        collection = Collection(tables, features, jgo.tables.sgd(1), stripes=1)
+        assert (collection.to_arrays(collection.init(jax.random.key(0)))["t"] == pretrained).all()
+
+
 @needs_devices
 @pytest.mark.parametrize(
     "mesh", some([[(4,), AUTO], [()], [(3,), EXPLICIT], [(2, 2), EXPLICIT, AUTO]], 2)
