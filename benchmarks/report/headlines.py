@@ -26,7 +26,18 @@ GCN = Headline("GCN step, 2.5M edges, bfloat16", "`jax.ops`", "^graphs: GCN bf16
 LOSS = Headline("`cross_entropy`, 128k classes", "optax", "^losses: cross_entropy.*128256")
 HEAD = Headline("Language-model head", "optax", "^losses: linear_cross_entropy")
 MLP = Headline("`gelu` inside an MLP", "`jax.nn`", "^training.*gelu in an MLP")
-GAINS = (POOL, TABLE, GCN, LOSS)
+LLAMA = Headline("Llama 1B step, half the labels ignored", "Flax and optax", "^whole steps: fine-t")
+GAINS = (
+    TABLE,
+    GCN,
+    Headline("GraphSAGE step, the same", "`jax.ops`", "^graphs: GraphSAGE bf16.* 169343 "),
+    Headline("DLRM step", "`jnp.unique`", "^whole steps: DLRM"),
+    LLAMA,
+    Headline("Mamba 130M step", "`lax.scan`", "^whole steps: Mamba"),
+    Headline("Conformer step with CTC", "optax", "^whole steps: Conformer"),
+    POOL,
+    LOSS,
+)
 PICTURED = (
     POOL,
     TABLE,
@@ -36,9 +47,7 @@ PICTURED = (
     Headline("`softmax`, rows of 32,768", "`jax.nn`", "^softmax: softmax.*32768"),
     LOSS,
     Headline("`embedding_bag`, float32", "`jax.ops`", "^segments: embedding_bag f32"),
-    Headline(
-        "Llama 1B step, half the labels ignored", "Flax and optax", "^whole steps: fine-tuning"
-    ),
+    LLAMA,
     MLP,
     Headline("`segment_sum`, sorted float32", "`jax.ops`", "^segments: segment_sum f32"),
     HEAD,
@@ -82,7 +91,9 @@ def gains() -> str:
 
     def line(headline: Headline) -> list[str]:
         row = headline.row(gpu)
-        library = f"**{ratio(over_library, row)}** ({headline.library})"
+        library = ratio(over_library, row)
+        if ratios.fair(over_library, [row]):
+            library = f"**{library}** ({headline.library})"
         return [headline.label + cells.marks(row), library, ratio(over_best, row)]
 
     speeds = cells.table(["Forward plus backward on an H100", *BOTH_RATIOS], map(line, GAINS))
