@@ -148,6 +148,8 @@ def _repeated(
     shape = _as_shape(op.name, shape)
     arguments.broadcastable(op.name, name, x, shape)
     dtype = arguments.promoted(op.name, x, integers=True)
+    if x.shape == shape:  # nothing is repeated, so nothing needs a copy
+        return x
     stored = jnp.uint8 if dtype == jnp.bool_ else dtype
     operands = {"x": x, "template": jnp.zeros(shape, jnp.int8)}
     return weak_like(op(operands, dtype=stored, implementation=implementation).astype(dtype), x)

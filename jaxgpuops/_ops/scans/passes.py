@@ -15,7 +15,7 @@ from jax import lax
 from jaxgpuops._core import axes
 from jaxgpuops._core.call import MeshAxes
 from jaxgpuops._engines.segments.jobs import Over
-from jaxgpuops._ops.scans import reference, selective_reference
+from jaxgpuops._ops.scans import cpu, reference, selective_reference
 from jaxgpuops._ops.scans.jobs import Arrays, Recurrence, Rows
 from jaxgpuops._ops.scans.steps import last_step, shifted
 from jaxgpuops.extend import LazyModule, Saved, declare_settings, define_op, define_op_over
@@ -152,6 +152,7 @@ RECURRENCE = define_op_over(
     _recurrence_backward,
     reference,
     _plans,
+    cpu,
     axes=_recurrence_signature,
     saves=_recurrence_saves,
     linear_in=["b, initial"],

@@ -29,7 +29,7 @@ from jaxgpuops._ops.scans.steps import (
     to_parts,
 )
 
-_MOST_SERIAL_STEPS = 256  # whose float32 sum is still good to about 1e-5
+MOST_SERIAL_STEPS = 256  # whose float32 sum is still good to about 1e-5
 _BLOCK = 8
 
 type Steps = Any  # (a, b, resets) as numbers and booleans. A constant has one step.
@@ -90,7 +90,7 @@ def _in_blocks(job: Recurrence, first: jax.Array, steps: Steps, are_products: bo
 
 def _states(job: Recurrence, first: jax.Array, steps: Steps, are_products: bool) -> jax.Array:
     length = steps[1].shape[job.axis]
-    is_short = jax.export.is_symbolic_dim(length) or length <= _MOST_SERIAL_STEPS
+    is_short = jax.export.is_symbolic_dim(length) or length <= MOST_SERIAL_STEPS
     return (_by_a_loop if is_short else _in_blocks)(job, first, steps, are_products)
 
 

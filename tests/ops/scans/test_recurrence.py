@@ -302,3 +302,20 @@ def test_each_example_has_its_own_segments_under_vmap(implementation):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(normal(3, 4))
+
+
+@pytest.mark.parametrize(
+    "shape, shared",
+    [
+        ((1501, 12, 4), (1, 12, 1)),
+        ((3, 701, 12, 4), (3, 1, 1, 4)),
+        ((1, 1501, 12, 4), (1501, 1, 1)),
+    ],
+    ids=["shared gates", "two batch axes", "a batch of one"],
+)
+@pytest.mark.every_case_in_ci
+def test_many_short_sequences_which_a_cpu_takes_in_groups(shape, shared):
+    a, b, initial = np.tanh(normal(*shared)), normal(*shape), normal(*shape[:-2], 4, seed=1)
+    options = dict(resets=normal(*shape[-3:-1], 1, seed=2) > 1, axis=len(shape) - 2, reverse=True)
+    function, oracle = partial(ours, **options), partial(oracles.recurrence, **options)
+    assert_right(function, oracle, a, b, initial, implementation=None)
