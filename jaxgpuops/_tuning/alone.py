@@ -1,4 +1,7 @@
-"""`Bench` runs one recorded pass by itself: it checks and times the ways to run it."""
+"""`Bench` runs one pass by itself, on operands that were recorded in the user's step.
+
+It checks the pass against its reference, times it, and searches for faster launch settings.
+"""
 
 import contextlib
 import functools
@@ -16,7 +19,7 @@ from jaxgpuops._tuning.passes import DEFAULT, PLAIN_REFERENCE, Choice
 from jaxgpuops._tuning.step import Recorded
 
 MARGIN = 0.05  # the share of the default's time by which another choice must win
-# A setting may add this much temporary memory: a share of the default's, and some bytes.
+# A setting may add this much temporary memory: 25% of the default's, plus 32 MiB.
 _MORE_MEMORY, _MORE_BYTES = 0.25, 2**25
 
 
@@ -33,7 +36,11 @@ class _Checked(NamedTuple):
 def bench_for(recorded: Recorded) -> Iterator["Bench"]:
     """Gives a pass's `Bench`, under JAX's options at the op's call, and outside the step's mesh."""
     with recorded.pass_.call.config.restored(), jax.set_mesh(None):
-        yield Bench(recorded)
+        bench = Bench(recorded)
+        try:
+            yield bench
+        finally:
+            vars(bench).clear()  # frees its arrays before the next one's are made
 
 
 class Bench:
@@ -50,7 +57,12 @@ class Bench:
             place = jax.NamedSharding(self._mesh, jax.P())
         self._operands = jax.device_put(recorded.operands(), place)
         self._default: _Checked | None = None
-        self._expected = Expected(self._compiled(PLAIN_REFERENCE), self._operands)
+        self._expected = Expected(
+            self._compiled(PLAIN_REFERENCE),
+            self._operands,
+            self._pass.updated_in_place,
+            has_products="dot_general" in self._pass.reference_ops,
+        )
 
     def _compiled(self, choice: Choice, donated: tuple[int, ...] = ()) -> Any:
         function: Callable[..., Any] = functools.partial(self._pass.run, choice)
@@ -91,6 +103,8 @@ class Bench:
             compiled = self._compiled(choice, tuple(updated))
             outputs = jax.block_until_ready(program())
         except Exception as error:
+            if choice == DEFAULT and "out of memory" in str(error).lower():
+                raise  # that is no fault of the kernel's
             raise _Rejected(f"fails with {summary(error)}") from error
         if problem := self._expected.disagreement(self._pass.call.wanted, outputs):
             raise _Rejected(f"disagrees with the reference: {problem}")
@@ -114,6 +128,7 @@ class Bench:
                 for value in values:
                     if time.monotonic() > end:
                         return chosen, saved
+                    trial = None  # frees the last one's copy of a table
                     trial = self._if_new(chosen | {name: value}, tried)
                     if trial is None or trial.temporary_bytes > most_bytes:
                         break

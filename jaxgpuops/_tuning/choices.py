@@ -51,9 +51,14 @@ class Choices:
 
     def _choice(self, found: Pass, device: str) -> Choice:
         op = found.call.op
-        entries = [e for e in self.entries if e[:3] == (op.name, found.arguments, found.name)]
+        of_the_call = [e for e in self.entries if e[:2] == (op.name, found.arguments)]
+        entries = [entry for entry in of_the_call if entry.name == found.name]
         if not entries:
-            return DEFAULT
+            # An evaluation's forward pass saves nothing, so a training step has no entry for it.
+            # It follows a call that got another backend, since the default one may be wrong.
+            follows = device == self.device and found.call.implementation is None
+            choices = [e.choice for e in of_the_call if e.choice.backend in op.backends.entries]
+            return choices[0] if choices and follows else DEFAULT
         if device != self.device:
             return _ignored(f"it was made on {self.device!r}, and the program is for {device!r}")
         where = f"its entry for {op.name}({found.arguments})"

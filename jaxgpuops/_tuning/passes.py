@@ -1,7 +1,7 @@
 """`Pass` is one pass of an op on one device's arrays, and `Choice` is a way to run it.
 
-A tuning finds its entry for a pass by the pass's `name`, and tells by its `digest` whether the
-entry was made for today's kernels.
+A tuning finds its entry for a pass by the op, the `arguments` and the `name`. The `digest` tells
+whether that entry was made for the same kernels and options.
 """
 
 import dataclasses
@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
@@ -73,8 +72,8 @@ class Pass:
 
     @property
     def options(self) -> str:
-        """The op's static options, and the settings that the user has overridden, as text."""
-        return _described((self.call.options, self.call.tuning))
+        """The op's static options, with the user's implementation and settings, as text."""
+        return _described((self.call.options, self.call.implementation, self.call.tuning))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -93,11 +92,11 @@ class Pass:
         return {k: v for k, v in asked.items() if fixed.isdisjoint((k, k.rpartition(".")[2]))}
 
     @functools.cached_property
-    def scatters(self) -> set[str]:
-        """The kinds of scatter in the plain reference, as StableHLO names them."""
+    def reference_ops(self) -> set[str]:
+        """The StableHLO ops in the plain reference, such as `"scatter"`."""
         with self.call.config.restored(), jax.set_mesh(None):
             plain = jax.jit(self.call.but(implementation=REFERENCE).reference)
-            return set(re.findall(r"stablehlo\.(\w*scatter)", plain.lower(*self.types).as_text()))
+            return set(re.findall(r"stablehlo\.(\w+)", plain.lower(*self.types).as_text()))
 
     def run(self, choice: Choice, *arrays: jax.Array) -> list[jax.Array]:
         """Traces the pass in the chosen way, in the program that it belongs to."""
@@ -147,7 +146,7 @@ class Pass:
 
 
 def _short(type_: jax.ShapeDtypeStruct) -> str:
-    dtype = re.sub(r"loat|nt|omplex", "", jnp.dtype(type_.dtype).name)
+    dtype = re.sub(r"loat|nt|omplex", "", type_.dtype.name)
     return f"{dtype}[{','.join(map(str, type_.shape))}]"
 
 
@@ -163,7 +162,9 @@ def _is_launch(equation: Any) -> bool:
 
 
 def _launches(jaxpr: Any) -> list[Any]:
-    return [equation.params["spec"] for equation in _equations(jaxpr) if _is_launch(equation)]
+    """Returns the launches without their targets, which list all the program's convolutions."""
+    specs = [equation.params["spec"] for equation in _equations(jaxpr) if _is_launch(equation)]
+    return [dataclasses.replace(spec, target=None) for spec in specs]
 
 
 def _source(function: Any) -> str:

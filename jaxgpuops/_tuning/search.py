@@ -103,7 +103,7 @@ def candidates(call: _OpCall, device: str, deterministic: bool) -> list[Choice]:
             others = sorted(first.call.op.backends.entries.keys() - {REFERENCE, TRITON})
             found += map(Choice, others)
     else:
-        scatters = {kind for one in passes for kind in one.scatters}
+        scatters = {op for one in passes for op in one.reference_ops if "scatter" in op}
         if scatters and not deterministic:
             found.append(PLAIN_REFERENCE)
         elif "select_and_scatter" in scatters:  # the one scatter that no kernel replaces
@@ -184,9 +184,10 @@ class _Search:
                 with bench_for(recorded) as bench:
                     problems = bench.problems([DEFAULT, *others]) | problems
                     cost += 0 if DEFAULT in problems else count * bench.seconds()
-            except jax.errors.JaxRuntimeError as error:
-                row.notes.append(f"It is not checked, as its reference fails with {summary(error)}")
-                return
+            except jax.errors.JaxRuntimeError as error:  # there is too little memory, as a rule
+                row.notes.append(f"Its check is not whole, as it fails with {summary(error)}")
+                if DEFAULT not in problems:
+                    return
         for choice, why in problems.items():
             who = f'"{choice.backend}"' if choice.backend else "The default"
             row.notes.append(f"{who} is not used, since its {why}.")
@@ -211,9 +212,12 @@ class _Search:
         for call in self.each(calls, "timing the settings of", "its settings were timed"):
             for recorded, count, tuned in zip(call.recorded, call.counts, call.row.passes):
                 if recorded.pass_.defaults and time.monotonic() < end:
-                    with bench_for(recorded) as bench:
-                        tuned.settings, saved = bench.best_settings(end)
-                    call.row.saved += count * saved
+                    try:
+                        with bench_for(recorded) as bench:
+                            tuned.settings, saved = bench.best_settings(end)
+                        call.row.saved += count * saved
+                    except jax.errors.JaxRuntimeError as error:
+                        call.row.notes.append(f"Timing its settings fails with {summary(error)}")
             if time.monotonic() >= end:
                 call.row.notes.append("The time ran out before all its settings were timed.")
         if not (changed := [call.row for call in calls if call.row.saved]):

@@ -14,6 +14,7 @@ from jaxgpuops._core.call import Call, Share
 from jaxgpuops._core.masks import keep, of_masked
 from jaxgpuops._core.sharding import Function, Splitter
 from jaxgpuops._core.table import Target
+from jaxgpuops._core.traced import is_key
 from jaxgpuops._tuning.passes import Choice, Pass
 
 
@@ -105,10 +106,16 @@ class Recorded:
     watched: _Watched
     device: Any
 
-    def operands(self) -> list[np.ndarray]:
+    def operands(self) -> list[Any]:
         """Returns the first device's share of the operands."""
-        pairs = zip(self.watched.operands, self.pass_.types)
-        return [np.asarray(whole[tuple(map(slice, t.shape))], t.dtype) for whole, t in pairs]
+
+        def share(whole: np.ndarray, type_: jax.ShapeDtypeStruct) -> Any:
+            part = whole[tuple(map(slice, type_.shape))]
+            if is_key(type_):
+                return jax.random.wrap_key_data(part, dtype=type_.dtype)
+            return np.asarray(part, type_.dtype)
+
+        return list(map(share, self.watched.operands, self.pass_.types))
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -131,7 +138,8 @@ class _Recorder:
             return found.run(self.choice, *shards)
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
-            jax.debug.callback(watched, *arrays)  # XLA's partitioner cannot hold one, in `run`
+            data = [jax.random.key_data(array) if is_key(array) else array for array in arrays]
+            jax.debug.callback(watched, *data)  # XLA's partitioner cannot hold one, in `run`
             return split(run)(*arrays)
 
         return function

@@ -10,7 +10,7 @@ from flax import nnx
 import jaxgpuops as jgo
 from jaxgpuops._checks.comparing import assert_close, with_gradients
 from jaxgpuops._checks.samples import samples
-from jaxgpuops._tuning import stopwatch
+from jaxgpuops._tuning import search, stopwatch
 from jaxgpuops._tuning.agreement import Expected
 from jaxgpuops._tuning.alone import bench_for
 from jaxgpuops._tuning.passes import DEFAULT, PLAIN_REFERENCE
@@ -76,6 +76,54 @@ def test_a_wrong_default_is_reported_and_gets_the_reference(passes, problem):
     assert problem in str(tuning)
     with tuning:
         assert_close(step(x), (np.sin(2.0 * x).sum(), 2 * np.cos(2.0 * x)))
+
+
+@needs_devices
+def test_evaluation_does_not_run_a_kernel_that_training_found_wrong():
+    op = jgo.extend.define_op(
+        "saving",
+        lambda x: {"y": 2 * x, "saved": x + 1},
+        axes="x: ... -> y: ..., saved: ...",
+        cpu=lambda x: {"y": wrong(x), "saved": x + 1},
+    )
+    with pytest.warns(UserWarning, match="disagrees"):
+        tuning = tune(with_gradient(op), x)
+    with tuning:
+        np.testing.assert_array_equal(op(x), 2 * x)
+
+
+@needs_devices
+def test_a_wrong_default_is_replaced_even_if_a_later_pass_cannot_be_checked(monkeypatch):
+    def short_of_memory(recorded):
+        if recorded.pass_.call.direction == "backward":
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return bench_for(recorded)
+
+    monkeypatch.setattr(search, "bench_for", short_of_memory)
+    with pytest.warns(UserWarning, match="disagrees"):
+        (call,) = tune(with_gradient(doubling("large", cpu=wrong)), x).calls
+    assert call.backend == "xla" and "Out of memory" in call.notes[0]
+
+
+@needs_devices
+def test_a_call_with_its_own_implementation_keeps_it():
+    op = doubling("chosen", cpu=lambda x: toy_ops.slowly(marked(x)))
+
+    def step(x):
+        return op(x), op(x, implementation="cpu")
+
+    with tune(step, x):
+        np.testing.assert_array_equal(step(x), [2 * x, marked(x)])
+
+
+def test_an_op_may_take_a_key():
+    def noisy(x, key):
+        return x + jax.random.uniform(key, x.shape)
+
+    op = jgo.extend.define_op("noisy", noisy, axes="x: _ _, key: -> y: _ _")
+    with tune(op, x, key := jax.random.key(3)) as tuning:
+        assert_close(op(x, key), noisy(x, key))
+    assert tuning.calls[0].cost and not tuning.calls[0].notes
 
 
 @needs_devices
@@ -188,7 +236,37 @@ def test_no_built_in_op_is_taken_for_wrong(op, implementation):
 def test_a_sum_that_cancels_agrees_in_any_order_but_not_without_a_term(seed):
     terms = np.random.default_rng(seed).standard_normal((1000, 16), np.float32)
     terms = jnp.asarray(terms - terms.mean(0))
-    expected = Expected(lambda terms: [terms.sum(0)], [terms])
+    expected = Expected(lambda terms: [terms.sum(0)], [terms], {}, False)
     exact = jnp.asarray(np.asarray(terms, np.float64).sum(0), jnp.float32)
     assert expected.disagreement(["y"], [exact]) is None
     assert "of y are wrong" in expected.disagreement(["y"], [terms[1:].sum(0)])
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_an_update_that_changes_nothing_is_wrong(dtype):
+    table = jnp.asarray(1 + x / 8, dtype)
+    step = 0.0005 if dtype == jnp.float32 else 0.04
+
+    def update(table):
+        return [table.at[:2].add(step)]
+
+    expected = Expected(update, [table], {0: 0}, False)
+    assert expected.disagreement(["rows"], update(table)) is None
+    assert expected.disagreement(["rows"], [table])
+
+
+def test_near_ties_do_not_excuse_arbitrary_indices():
+    scores = jax.random.normal(jax.random.key(0), (8, 4096), jnp.bfloat16)
+    expected = Expected(lambda scores: [jax.lax.top_k(scores, 50)[1]], [scores], {}, False)
+    assert expected.disagreement(["indices"], [jnp.zeros((8, 50), jnp.int32)])
+
+
+def test_a_product_in_tf32_agrees_and_one_in_bfloat16_does_not():
+    a, b = jax.random.normal(jax.random.key(0), (2, 256, 256))
+    expected = Expected(lambda a, b: [a @ b], [a, b], {}, True)
+
+    def with_bits(kept):
+        return [jnp.matmul(*[(v.view("int32") & -(1 << 23 - kept)).view(v.dtype) for v in (a, b)])]
+
+    assert expected.disagreement(["y"], with_bits(10)) is None
+    assert expected.disagreement(["y"], with_bits(7))

@@ -2,9 +2,10 @@
 
 A row counts where `per_row["counts"]` is true; a row with an ignored label, say, does not.
 A step gets each per-row array cut to a chunk, with zeros where a row does not count or only fills
-the chunk. It returns values for the chunk's rows, and terms of sums. Both loops take zeros for all
-the rows' values and for the sums, and return them filled in. A caller whose terms are not simply
-added, such as rows to scatter, passes its own `add(sums, terms)`.
+the chunk. It returns values for the chunk's rows, and its terms of running sums such as a weight's
+gradient. Both loops start from `zeros`, a pair of all the rows' values and the sums, and return it
+filled in. A caller whose terms are not simply added, such as rows to scatter, passes its own
+`add(sums, terms)`.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,8 @@
 """JVP rules for segment logsumexp and softmax, for where JAX differentiates the forward pass.
 
-JAX does so under "xla", for example. `logsumexp` and `softmax` return their `result` as it is, with
-a tangent that transposes to the backward pass's formula. JAX's own tangent would let NaN through a
-zero cotangent. Arrays are whole, not one device's part.
+That happens with `implementation="xla"`, for example. `logsumexp` and `softmax` return their
+`result` as it is, with a tangent that transposes to the backward pass's formula. JAX's own tangent
+would let NaN through a zero cotangent. Arrays are whole, not one device's part.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """One function for each head, which turns a chunk's logits into its losses and their gradients.
 
 A chunk is some of the rows, and `chunks.py` does the matrix products around these functions.
-Each returns, by name, the rows' `"unweighted"` losses and their statistics, and the
+Each returns, by name, the rows' `"unweighted"` losses, statistics such as their entropy, and the
 gradient of each wanted array, `"logits"` among them. A gradient that it leaves out is 0.
 If it returns a `"loss_scale"`, the logits' gradient has been multiplied by that.
 """

@@ -1,4 +1,4 @@
-"""Saves `linear_log_probs` one matrix product when only its `log_prob` is differentiated.
+"""Lets `linear_log_probs` skip one matrix product when only its `log_prob` is differentiated.
 
 With a frozen weight matrix, as under LoRA, there are two ways to get the gradient of `x`:
 

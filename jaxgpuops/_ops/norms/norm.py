@@ -4,7 +4,8 @@ A set is the values that are normalised together. For RMS norm and layer norm th
 group norm it is a group's channels at all positions, in an array whose channel axis is reshaped
 to [groups, channels of a group].
 
-The parameters are `scale`, `bias` and group norm's `shift`. Each has the axes `features`, and
+The parameters are `scale`, `bias` and group norm's `shift`, which is added before the
+normalisation. Each has the axes `features`, and
 before them either nothing or batch axes that broadcast against those of the input.
 """
 

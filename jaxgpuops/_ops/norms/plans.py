@@ -2,8 +2,8 @@
 
 A set is the values that are normalised together. Where one launch cannot see a whole set, a first
 ("gather") writes each chunk's statistics, jnp merges them, and a second ("emit") writes the result.
-`row_plans.py` and `group_plans.py` choose the tiles. `triton_kernels/norms/formulas.py` defines the
-two means of the backward pass, drift and stretch.
+A chunk is one program's part of a set. `row_plans.py` and `group_plans.py` choose the tiles. The
+backward pass needs two averages over each set, the drift and stretch that `reference.py` defines.
 """
 
 import dataclasses

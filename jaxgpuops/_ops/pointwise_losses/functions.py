@@ -21,7 +21,7 @@ def _repeats(weights: jax.Array, shape: tuple[int, ...]) -> int:
     return math.prod(size for size, given in zip(shape, own) if given == 1)
 
 
-def _share(weights: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _inverse_total_weight(weights: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Returns 1 over the total weight of the examples, which have this shape.
 
     The result is 0 if no example has a weight other than 0, and NaN if the weights cancel.
@@ -61,7 +61,7 @@ def _loss(
         operands["weights"] = jnp.expand_dims(weights, range(-class_axes, 0))
         form = AVERAGED if reduction == "mean" else WEIGHTED
         if form is AVERAGED:
-            operands["share"] = _share(weights, examples, dtype)
+            operands["share"] = _inverse_total_weight(weights, examples, dtype)
             averaged = Averaged(operands["weights"].shape, _repeats(weights, examples))
     is_plain_mean = reduction == "mean" and weights is None
     loss = op(

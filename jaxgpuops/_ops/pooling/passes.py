@@ -2,8 +2,8 @@
 
 Each pass is written once, and calls a `backend`: the module of the reference, of the launch plans
 or of the CPU's code. For its backward pass, `max_pool` saves each maximum's `place`, which is its
-cell's number in the window. `max_unpool` saves `destinations`, which say whether each value is in
-the result.
+cell's number in the window. `max_unpool` saves `destinations`: a flag for each value, set if it
+is in the result.
 """
 
 import dataclasses

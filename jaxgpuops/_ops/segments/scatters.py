@@ -1,7 +1,8 @@
 """Replaces XLA's floating-point scatters with segment reductions, in the opaque code of any op.
 
 On a GPU those scatters use atomics, whose order varies; the reductions are deterministic. `RULES`
-maps each scatter primitive to its replacement, which returns None to keep XLA's own.
+maps each scatter primitive to its replacement, which returns None to keep XLA's own. It also runs
+`indexing.total` on the segment kernel, which is accurate without float64.
 """
 
 import functools

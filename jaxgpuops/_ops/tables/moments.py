@@ -1,4 +1,4 @@
-"""Names and lays out one buffer's optimiser state. Checkpoints hold it, so it must not change.
+"""Names and lays out one buffer's optimiser state. Checkpoints rely on both, in every release.
 
 A buffer is one array with the rows of several tables (`layout.py`). A moment is an array that an
 optimiser keeps beside those rows, and its role says which: Adam's `"means"` of the gradients, the
@@ -7,7 +7,7 @@ optimiser keeps beside those rows, and its role says which: Adam's `"means"` of 
 If all the buffer's tables have one kind of optimiser, a row's moments have the same index as the
 row. If the kinds differ, each moment holds only the tables that need it, so that Adam on a small
 table costs nothing for a large one beside it. A row's moments then have another index, which
-`shifts` gives, but they stay in the row's stripe: a part of the buffer that no mesh splits.
+`shifts` gives, but they stay in the row's stripe: a run of stored rows on one device.
 """
 
 import dataclasses
