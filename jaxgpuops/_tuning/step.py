@@ -109,7 +109,7 @@ class Recorded:
     def operands(self) -> list[Any]:
         """Returns the first device's share of the operands."""
 
-        def share(whole: np.ndarray, type_: jax.ShapeDtypeStruct) -> Any:
+        def share(whole: Any, type_: jax.ShapeDtypeStruct) -> Any:
             part = whole[tuple(map(slice, type_.shape))]
             if is_key(type_):
                 return jax.random.wrap_key_data(part, dtype=type_.dtype)
