@@ -3,17 +3,18 @@
 import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import flax
 import jax
 import jax.numpy as jnp
 
-import jaxgpuops
 from jaxgpuops._core.arguments import FLOATS
 
 # A warning points at the first line outside these packages, which is the user's.
-_LIBRARIES = tuple(os.path.join(package.__path__[0], "") for package in (jaxgpuops, flax, jax))
+_FOLDERS = (Path(__file__).parent.parent, flax.__path__[0], jax.__path__[0])
+_LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
 
 
 class Unsupported(Exception):

@@ -150,7 +150,7 @@ def ops_called_by(make_workloads, monkeypatch):
         return function(*args, **options)
 
     for module in (jgo, jgo.graph, jgo.primitives, jgo.sparse, jgo.tables):
-        for name in set(module.__all__) - {"swish", "use_implementation"}:
+        for name in set(module.__all__) - {"swish", "tune", "use_implementation"}:
             function, label = getattr(module, name), f"{module.__name__}.{name}"
             if callable(function) and name.islower():
                 public.add(label)
