@@ -29,7 +29,9 @@ _ID_ARGUMENTS = frozenset(("indices", "labels", "location", "rows"))
 
 def _is_variable(value: Any) -> bool:
     """Whether a value stands for an array, as a variable of Keras or of Flax NNX does."""
-    return hasattr(type(value), "__jax_array__") and not isinstance(value, jax.Array)
+    if not hasattr(type(value), "__jax_array__"):
+        return False
+    return not (isinstance(value, jax.Array) or jax.export.is_symbolic_dim(value))
 
 
 def _has_variables(tree: Any) -> bool:
