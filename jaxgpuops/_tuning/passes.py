@@ -79,16 +79,14 @@ class Pass:
     def digest(self) -> str:
         """A hash of the op's options and default kernels, or of its source if it launches none."""
         call = self.call
-        code = _launches(self._jaxpr(DEFAULT)) or list(map(_source, call.functions(self.target)))
+        code = _launches(self._by_default[0]) or list(map(_source, call.functions(self.target)))
         text = _described((self.options, call.mapped, self.mesh, self.target.backend, code))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @functools.cached_property
     def defaults(self) -> dict[str, int]:
         """The launch settings that the pass reads, but those that the user has overridden."""
-        with settings.listening() as asked:
-            self._jaxpr(DEFAULT)
-        fixed = dict(self.call.tuning).keys()
+        asked, fixed = self._by_default[1], dict(self.call.tuning).keys()
         return {k: v for k, v in asked.items() if fixed.isdisjoint((k, k.rpartition(".")[2]))}
 
     @functools.cached_property
@@ -110,6 +108,12 @@ class Pass:
             function = functools.partial(self.run, choice)
             return jax.make_jaxpr(function, axis_env=list(self.mesh.items()))(*self.types)
 
+    @functools.cached_property
+    def _by_default(self) -> tuple[Any, dict[str, int]]:
+        """The jaxpr of the default choice, and the settings that its plans have asked for."""
+        with settings.listening() as asked:
+            return self._jaxpr(DEFAULT), asked
+
     def code(self, choice: Choice) -> str:
         """Returns a text that is the same for two choices only if they give the same program."""
         jaxpr = self._jaxpr(choice)
@@ -129,7 +133,7 @@ class Pass:
     @functools.cached_property
     def updated_in_place(self) -> dict[int, int]:
         """Maps each operand that a kernel overwrites, such as a table, to its updated output."""
-        jaxpr = self._jaxpr(DEFAULT)
+        jaxpr = self._by_default[0]
         operand_of = {id(variable): i for i, variable in enumerate(jaxpr.jaxpr.invars)}
         for equation in jaxpr.eqns:
             pairs = []

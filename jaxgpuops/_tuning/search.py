@@ -129,7 +129,10 @@ class _Search:
                 "computes, and an op with implementation='xla' is plain jnp code."
             )
         self.device, self.calls = recorded[0].device.device_kind, _op_calls(recorded)
-        self.rows = [call.row for call in self.calls]
+
+    @property
+    def rows(self) -> list[TunedCall]:
+        return [call.row for call in self.calls]
 
     def say(self, text: str) -> None:
         if self.progress:
@@ -158,7 +161,6 @@ class _Search:
         for call in self.each(self.calls, "checking", "it was checked"):
             self.check(call)
         self.calls.sort(key=lambda call: -(call.row.cost or 0))
-        self.rows = [call.row for call in self.calls]
         if not self.has_time():
             return Tuning(self.device, self.rows)
         self.say("compiling the step")
